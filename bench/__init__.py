@@ -1,0 +1,1 @@
+"""Times jaxops beside its peers: `python -m bench [names]`."""

@@ -1,0 +1,53 @@
+"""Runs the benchmarks, and writes a table, JSON and a plot."""
+
+import argparse
+import importlib
+import pkgutil
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jaxops
+from bench import limits, report, suites, timing
+
+NAMES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+
+
+def _machine() -> dict[str, Any]:
+    info = jaxops.info()
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "isa": info["isa"],
+        "threads": info["threads"],
+        "jax": info["versions"]["jax"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
+    parser.add_argument("-k", default="", metavar="REGEX", help="only the cases that match")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--out", type=Path, default=Path("bench-results"))
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in NAMES]:
+        parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(NAMES)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    machine, peaks = _machine(), limits.measure()
+    print(report.describe(machine, peaks), report.HEADER, sep="\n", flush=True)
+    results = []
+    for name in arguments.names or NAMES:
+        for case in importlib.import_module(f"{suites.__name__}.{name}").cases():
+            if re.search(arguments.k, case.name):
+                results.append(timing.measure(case, arguments.rounds))
+                print(report.row(results[-1], peaks), flush=True)
+    report.write(arguments.out, results, machine, peaks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Checks that a case's contenders agree, then times them in turns."""
+
+import dataclasses
+import statistics
+import time
+
+import numpy as np
+
+from bench.case import OURS, Case, Run
+
+_TURN_SECONDS = 0.05
+# Idle workers of every library spin for a while, which would slow the next contender.
+_SETTLE_SECONDS = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    seconds: dict[str, float | None]  # The median for each contender; None if it is absent.
+    notes: dict[str, str]
+    bytes: int
+    flops: int
+    tokens: int
+
+    @property
+    def ours(self) -> float:
+        return self.seconds[OURS] or float("nan")
+
+    @property
+    def best_peer(self) -> tuple[str, float] | None:
+        peers = [(name, t) for name, t in self.seconds.items() if name != OURS and t is not None]
+        return min(peers, key=lambda peer: peer[1], default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        return None if self.best_peer is None else self.best_peer[1] / self.ours
+
+
+def _prepare(case: Case) -> dict[str, Run]:
+    runs = {}
+    for name, prepare in case.contenders.items():
+        try:
+            runs[name] = prepare()
+        except ImportError:
+            if name == OURS:
+                raise
+    return runs
+
+
+def _answer(run: Run) -> np.ndarray:
+    run.reset()
+    return np.array(run.answer(run.call()))
+
+
+def _turn(run: Run) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    samples: list[float] = []
+    while sum(samples) < _TURN_SECONDS:
+        run.reset()
+        start = time.perf_counter()
+        run.call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples) / run.repeats
+
+
+def measure(case: Case, rounds: int) -> Result:
+    runs = _prepare(case)
+    ours = _answer(runs[OURS])
+    for name, run in runs.items():
+        error = case.error(_answer(run), ours) if name != OURS else 0.0
+        if not error <= case.tolerance:
+            raise RuntimeError(
+                f"{case.name}: {name} differs from {OURS} by {error:.3g}, over {case.tolerance:g}"
+            )
+    turns = [{name: _turn(run) for name, run in runs.items()} for _ in range(rounds)]
+    seconds = {
+        name: statistics.median(turn[name] for turn in turns) if name in runs else None
+        for name in case.contenders
+    }
+    notes = {name: run.note for name, run in runs.items() if run.note}
+    return Result(case.name, seconds, notes, case.bytes, case.flops, case.tokens)

@@ -1,0 +1,61 @@
+// The Python module jaxops._cpu: one XLA handler, which finds each call's kernel by its attributes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "common/xla.h"
+#include "cpu/isa.h"
+#include "cpu/thread_pool.h"
+
+namespace jaxops {
+namespace {
+
+// Never freed: a computation may still be running when the process exits.
+std::vector<Isa>& isas = *new std::vector<Isa>;
+const int kAvailableCpus = AvailableCpus();
+
+const Isa& FindIsa(std::string_view name) {
+  for (const Isa& isa : isas) {
+    if (name.empty() || name == isa.name) return isa;
+  }
+  throw std::invalid_argument("this CPU does not run " + std::string(name));
+}
+
+void Run(std::string_view kernel, Call& call) {
+  const Handlers<Threads>& handlers = FindIsa(call.attributes().String("isa")).handlers;
+  const auto handler = handlers.find(kernel);
+  Require(handler != handlers.end(), "there is no such kernel");
+  const int count = Clamp(call.attributes().Int("threads"), 0, kMaxThreads);
+  Threads threads(count ? count : kAvailableCpus, RunOnPool);
+  handler->second(call, threads);
+}
+
+ffi::Error Handle(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return Serve(arguments, results, attributes, Run);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, Handle, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+}  // namespace
+}  // namespace jaxops
+
+NB_MODULE(_cpu, m) {
+  using namespace jaxops;
+  m.def("load_isas", [](const std::string& folder) {
+    if (isas.empty()) isas = LoadIsas(folder);
+  });
+  m.def("isas", [] {
+    std::vector<std::string_view> names;
+    for (const Isa& isa : isas) names.push_back(isa.name);
+    return names;
+  });
+  m.def("kernels", [] {
+    std::vector<std::string_view> names;
+    for (const auto& [name, handler] : FindIsa("").handlers) names.push_back(name);
+    return names;
+  });
+  m.def("available_cpus", [] { return kAvailableCpus; });
+  m.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(kHandler)); });
+}

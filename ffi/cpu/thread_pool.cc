@@ -1,0 +1,165 @@
+// A decode step is hundreds of loops of some tens of microseconds, about what waking a thread
+// costs. So workers spin briefly between loops before they sleep. A caller works too, and waits
+// only for workers that have started, so a sleeping or descheduled one delays nobody.
+#include "cpu/thread_pool.h"
+
+#include <sched.h>
+
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "common/tensor.h"
+
+namespace jaxops {
+namespace {
+
+constexpr std::chrono::microseconds kSpinBeforeSleep{500};
+
+// Spins until `done()`, giving the core away whenever another thread wants it.
+template <typename Done>
+void SpinUntil(Done done) {
+  for (unsigned spins = 1; !done(); ++spins) {
+    if (spins % 64 == 0) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+class Job {
+ public:
+  Job(const Loop& loop, int threads) : loop_(loop), threads_(threads) { fegetenv(&environment_); }
+
+  // Workers flush denormals exactly when the caller does, or results would depend on timing.
+  void AdoptEnvironment() const { fesetenv(&environment_); }
+
+  // Runs one range, or returns false if none is left.
+  bool Step() {
+    int64_t begin = next_.load(std::memory_order_relaxed), end;
+    do {
+      if (begin >= loop_.count) return false;
+      const int64_t share = loop_.long_first ? CeilDiv(loop_.count - begin, 2 * threads_) : 1;
+      end = std::min(begin + RoundUp(share, loop_.grain), loop_.count);
+    } while (!next_.compare_exchange_weak(begin, end, std::memory_order_relaxed));
+    try {
+      loop_.body(loop_.context, begin, end);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+    return true;
+  }
+
+  void RethrowError() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  const Loop loop_;
+  const int threads_;
+  std::fenv_t environment_;
+  std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
+  alignas(64) std::atomic<int64_t> next_{0};
+};
+
+class alignas(64) Worker {
+ public:
+  // Offers the job, unless the worker has another.
+  bool Offer(Job& job) {
+    uintptr_t idle = 0;
+    if (mailbox_.load(std::memory_order_relaxed) != idle) return false;
+    if (!mailbox_.compare_exchange_strong(idle, Offered(job))) return false;
+    if (asleep_.load()) Wake();
+    return true;
+  }
+
+  // Takes the offer back, or waits until the worker has left the job.
+  void Dismiss(Job& job) {
+    uintptr_t offered = Offered(job);
+    if (mailbox_.compare_exchange_strong(offered, 0)) return;
+    SpinUntil([&] { return mailbox_.load() != (Offered(job) | kAccepted); });
+  }
+
+ private:
+  static constexpr uintptr_t kAccepted = 1;
+  static uintptr_t Offered(Job& job) { return reinterpret_cast<uintptr_t>(&job); }
+
+  void Wake() {
+    const std::lock_guard lock(mutex_);
+    if (!started_) {
+      try {
+        std::thread([this] { Work(); }).detach();
+        started_ = true;
+      } catch (const std::system_error&) {
+        // Out of threads: the offer is never accepted, and the caller does the work.
+      }
+    }
+    asleep_.store(false);
+    woken_.notify_one();
+  }
+
+  void Work() {
+    for (;;) {
+      const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
+      uintptr_t offer;
+      SpinUntil([&] {
+        return (offer = mailbox_.load()) != 0 || std::chrono::steady_clock::now() > deadline;
+      });
+      if (offer == 0) {
+        std::unique_lock lock(mutex_);
+        asleep_.store(true);
+        woken_.wait(lock, [&] { return !asleep_.load() || mailbox_.load() != 0; });
+        asleep_.store(false);
+      } else if (mailbox_.compare_exchange_strong(offer, offer | kAccepted)) {
+        Job& job = *reinterpret_cast<Job*>(offer);
+        job.AdoptEnvironment();
+        while (job.Step()) {
+        }
+        mailbox_.store(0);
+      }
+    }
+  }
+
+  std::atomic<uintptr_t> mailbox_{0};  // Zero, or a job's address, with kAccepted once it runs.
+  std::atomic<bool> asleep_{true};
+  bool started_ = false;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+}  // namespace
+
+int AvailableCpus() {
+#if defined(__linux__)
+  cpu_set_t cpus;
+  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
+#endif
+  return std::clamp<int>(std::thread::hardware_concurrency(), 1, kMaxThreads);
+}
+
+void RunOnPool(const Loop& loop, int threads) {
+  const int wanted = std::min<int64_t>(threads, CeilDiv(loop.count, loop.grain)) - 1;
+  if (wanted <= 0) return loop.body(loop.context, 0, loop.count);
+
+  // Never freed: detached workers outlive static destructors.
+  static Worker* const workers = new Worker[kMaxThreads];
+  static const int cpus = AvailableCpus();
+  const int pool = std::max(threads, cpus) - 1;
+  Job job(loop, wanted + 1);
+  Worker* hired[kMaxThreads];
+  int count = 0;
+  do {  // Workers that other callers hold may come free while this loop runs.
+    for (int i = 0; i < pool && count < wanted; ++i) {
+      if (workers[i].Offer(job)) hired[count++] = &workers[i];
+    }
+  } while (job.Step());
+  for (int i = 0; i < count; ++i) hired[i]->Dismiss(job);
+  job.RethrowError();
+}
+
+}  // namespace jaxops

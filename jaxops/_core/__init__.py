@@ -1,0 +1,1 @@
+"""What every op is built on: declaration, transformation rules, options and checks."""

@@ -1,0 +1,97 @@
+"""Loads the compiled modules, and registers their kernels with XLA."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import numpy as np
+
+_MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
+PLATFORMS = tuple(_MODULES)
+_SELF_TEST = "self_test"
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """The kernels that work on one platform, or why there are none."""
+
+    kernels: frozenset[str] = frozenset()
+    problem: str | None = None
+
+
+def target(kernel: str) -> str:
+    """The custom call's name in compiled programs."""
+    return f"jaxops_{kernel}"
+
+
+@functools.cache
+def _module(platform: str) -> ModuleType:
+    module = importlib.import_module(_MODULES[platform])
+    if platform == "cpu":
+        module.load_isas(str(Path(str(module.__file__)).parent))
+    return module
+
+
+def isas() -> list[str]:
+    """The built instruction sets that this CPU runs, the preferred one first."""
+    try:
+        return _module("cpu").isas()
+    except (ImportError, RuntimeError):
+        return []
+
+
+def available_cpus() -> int:
+    return _module("cpu").available_cpus() if isas() else 0
+
+
+def _self_test(device: jax.Device) -> None:
+    """Runs one handler: a module built on newer XLA headers registers, then fails when called."""
+    word = jax.ShapeDtypeStruct((), np.int32)
+    call = jax.ffi.ffi_call(target(_SELF_TEST), word)
+    increment = jax.jit(functools.partial(call, kernel=_SELF_TEST, operands="x", threads=1, isa=""))
+    if (answer := np.asarray(increment(jax.device_put(np.int32(41), device)))) != 42:
+        raise RuntimeError(f"its self-test gave {answer}")
+
+
+def _load(platform: str) -> Backend:
+    if importlib.util.find_spec(_MODULES[platform]) is None:
+        return Backend(problem=f"jaxops was built without its {platform} module")
+    try:
+        device = jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        return Backend(problem=f"JAX has no {platform} device")
+    try:
+        module = _module(platform)
+        for kernel in module.kernels():
+            jax.ffi.register_ffi_target(
+                target(kernel),
+                module.handler(),
+                platform="cpu" if platform == "cpu" else platform.upper(),
+            )
+        _self_test(device)
+    except (ImportError, RuntimeError) as error:
+        problem = f"the {platform} module does not work with jax {jax.__version__}: {error}"
+        warnings.warn(f"jaxops runs on plain JAX, since {problem}", RuntimeWarning, stacklevel=1)
+        return Backend(problem=problem)
+    return Backend(frozenset(module.kernels()) - {_SELF_TEST})
+
+
+_backends: dict[str, Backend] = {}
+_loading = threading.Lock()
+
+
+def backend(platform: str) -> Backend:
+    """Loads and tests the platform's module on first use."""
+    with _loading:
+        if platform not in _backends:
+            # A new thread is outside whatever trace, mesh or transfer guard the caller is in.
+            with ThreadPoolExecutor(1) as thread:
+                _backends[platform] = thread.submit(_load, platform).result()
+        return _backends[platform]

@@ -1,0 +1,141 @@
+"""The declaration of an op, from which its behaviour under every transformation follows."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops._core import dispatch, options, sharding, signature
+from jaxops._core.dispatch import Call, Kernel
+from jaxops._core.sharding import Function
+
+
+class Op:
+    """An op with a plain-JAX reference, and a kernel of the same name on some platforms.
+
+    Args:
+        name: The kernel's name in the native modules.
+        operands: The array arguments; `signature` explains the notation. The first has rows.
+        reference: The specification and the derivative. It takes the operands and the static
+            attributes by keyword, and returns an array or a tuple of arrays.
+        kernels: What each platform's kernel can do, where that is less than the reference can.
+        aliases: The operands that a kernel updates in place, with the result each becomes.
+        public_name: The function that errors name, if it is not `name`.
+    """
+
+    declared: ClassVar[dict[str, "Op"]] = {}
+
+    def __init__(
+        self,
+        name: str,
+        operands: str,
+        reference: Callable[..., Any],
+        *,
+        kernels: Mapping[str, Kernel] | None = None,
+        aliases: Mapping[str, int] | None = None,
+        public_name: str | None = None,
+    ) -> None:
+        self.name = name
+        self.operands = signature.parse(operands)
+        self.reference = reference
+        self.kernels = dict(kernels or {})
+        self.aliases = dict(aliases or {})
+        self.public_name = public_name or name
+        Op.declared[name] = self
+
+    def __call__(self, *, implementation: str | None, **arguments: Any) -> Any:
+        """Runs the op. Operands may be None; the other arguments are static attributes."""
+        if implementation not in (None, *options.IMPLEMENTATIONS):
+            raise ValueError(
+                f"{self.public_name}: implementation must be None, 'xla' or 'native', "
+                f"got {implementation!r}"
+            )
+        arrays = {
+            operand: arguments[name]
+            for name, operand in self.operands.items()
+            if arguments.get(name) is not None
+        }
+        signature.check(self.public_name, arrays)
+        # Options are read here, once: transformation rules may run after their block has ended.
+        call = Call(
+            op=self,
+            operands=tuple(arrays),
+            attributes=tuple((k, v) for k, v in arguments.items() if k not in self.operands),
+            options=options.current().updated(implementation, None, None),
+            insists=implementation == "native",
+        )
+        results = _run(call, *arrays.values())
+        return results[0] if len(results) == 1 else results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
+    @jax.jit  # So that it is traced once for its shapes, its branch and its derivative.
+    def reference(*arrays: Array) -> tuple[Array, ...]:
+        results = call.op.reference(**call.arguments(arrays))
+        return tuple(results) if isinstance(results, tuple) else (results,)
+
+    # Bare shapes, since the reference may not accept the operands' shardings as they are.
+    shapes = jax.eval_shape(reference, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+    rank = len(call.operands[0].leading_shape(arrays[0]))
+    results = tuple(jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in shapes)
+    layout = call.layout(arrays, results)
+    arrays = sharding.align(layout, arrays)
+    plain = sharding.without_explicit_axes(reference, layout)
+    if call.options.implementation == "xla":
+        return plain(*arrays)
+    return _differentiable(_mappable(call, plain, results), plain)(*arrays)
+
+
+def _differentiable(function: Function, reference: Function) -> Function:
+    """`function`, with the derivatives of `reference`."""
+
+    def rule(arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        # A zero tangent times an infinite operand would be NaN, so those operands stay constants.
+        moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+
+        def of_moving(*values: Array) -> tuple[Array, ...]:
+            moved = dict(zip(moving, values, strict=True))
+            return reference(*(moved.get(i, x) for i, x in enumerate(arrays)))
+
+        return jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
+
+    differentiable = jax.custom_jvp(lambda *arrays: function(*arrays))
+    differentiable.defjvp(rule, symbolic_zeros=True)
+    return differentiable
+
+
+def _mappable(call: Call, reference: Function, results: dispatch.Cores) -> Function:
+    """The op, for which `vmap` only adds a row dimension: one call, and no weight is copied."""
+
+    @custom_vmap
+    def mappable(*arrays: Array) -> tuple[Array, ...]:
+        return dispatch.by_platform(call, reference, results, arrays)
+
+    @mappable.def_vmap
+    def rule(size: int, mapped: Sequence[bool], *arrays: Array) -> Any:
+        rank = len(call.operands[0].leading_shape(arrays[0])) - mapped[0]
+        lifted, padding = [], []
+        for operand, x, is_mapped in zip(call.operands, arrays, mapped, strict=True):
+            if operand.per_row and not is_mapped:
+                x, is_mapped = jnp.broadcast_to(x, (size, *x.shape)), True
+            # Leading dimensions line up on the right, so a mapped one may need ones after it.
+            ones = range(1, rank + 2 - len(operand.leading_shape(x))) if is_mapped else None
+            lifted.append(x if ones is None else lax.expand_dims(x, ones))
+            padding.append(ones)
+
+        def mapped_reference(*arrays: Array) -> tuple[Array, ...]:
+            pairs = zip(arrays, padding, strict=True)
+            unpadded = (x if ones is None else lax.squeeze(x, ones) for x, ones in pairs)
+            in_axes = tuple(None if ones is None else 0 for ones in padding)
+            return jax.vmap(reference, in_axes)(*unpadded)
+
+        aligned = sharding.align(call.layout(lifted, results), lifted)
+        return _mappable(call, mapped_reference, results)(*aligned), (True,) * len(results)
+
+    return mappable

@@ -1,0 +1,1 @@
+"""One file per op family: the plain-JAX reference, the declaration, the public function."""

@@ -1,0 +1,278 @@
+"""The rules for every op: each transformation keeps the values, and keeps the kernel."""
+
+import dataclasses
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from jaxops._core.op import Op
+from tests.contract.case import all_cases
+from tests.support import assert_close, assert_same_bits, compiled, kernels_in
+
+CASES = all_cases()
+PLATFORM = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+DEVICES = np.array(jax.devices()[:4])
+GRID = DEVICES.reshape((2, 2) if DEVICES.size == 4 else (-1, 1))
+COLLECTIVES = re.compile(r"all-gather|all-reduce|all-to-all|collective-permute")
+
+
+def for_cases(wanted=lambda case: True):
+    cases = [case for case in CASES if wanted(case)]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+@pytest.fixture(autouse=True)
+def _force_kernels():
+    with jaxops.options(implementation="native"):
+        yield
+
+
+def reference(case, *arguments):
+    with jaxops.options(implementation="xla"):
+        return jax.jit(case.function)(*arguments)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def assert_matches(case, actual, expected):
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            assert_close(x, y, case.tolerance)
+        else:
+            np.testing.assert_array_equal(x, y)
+
+
+def assert_one_local_call(case, program):
+    has_kernel = PLATFORM == "cpu" or case.op in jaxops.info()["kernels"][PLATFORM]
+    assert kernels_in(program) == [case.op] * has_kernel
+    assert not (has_kernel and COLLECTIVES.search(program.as_text()))
+
+
+def check(case, function, arguments, expected):
+    program = compiled(function, *arguments)
+    assert_one_local_call(case, program)
+    result = program(*arguments)
+    assert_matches(case, result, expected)
+    return result
+
+
+def axes(case, rows, shared):
+    return (rows,) * len(case.rows(0)) + (shared,) * len(case.shared(0))
+
+
+def arguments_of(case, seed=0):
+    return (*case.rows(seed), *case.shared(0))
+
+
+def stacked(case, count):
+    """`count` sets of rows on a new first axis, the shared arguments, and the expected results."""
+    rows = stack([case.rows(seed) for seed in range(count)])
+    expected = stack([reference(case, *arguments_of(case, seed)) for seed in range(count)])
+    return (*rows, *case.shared(0)), expected
+
+
+def placed(case, arguments, mesh, spec):
+    shardings = axes(case, NamedSharding(mesh, spec), NamedSharding(mesh, P()))
+    return tuple(map(jax.device_put, arguments, shardings))
+
+
+def test_every_declared_op_has_a_case_and_a_cpu_kernel():
+    assert {case.op for case in CASES} == set(Op.declared) == set(jaxops.info()["kernels"]["cpu"])
+
+
+@for_cases()
+def test_eager_and_jit(case):
+    arguments = arguments_of(case)
+    result = check(case, case.function, arguments, reference(case, *arguments))
+    assert_matches(case, case.function(*arguments), result)
+
+
+@for_cases()
+def test_xla_calls_no_kernel(case):
+    with jaxops.options(implementation="xla"):
+        assert "jaxops_" not in jax.jit(case.function).lower(*arguments_of(case)).as_text()
+
+
+@for_cases()
+def test_bits_do_not_depend_on_threads(case):
+    def run(threads):
+        with jaxops.options(threads=threads):
+            return jax.jit(case.function)(*arguments_of(case))
+
+    jax.tree.map(assert_same_bits, run(1), run(3))
+
+
+@for_cases()
+def test_x64_changes_nothing(case):
+    expected = reference(case, *arguments_of(case))
+    with jax.enable_x64():
+        check(case, case.function, arguments_of(case), expected)
+        assert_matches(case, reference(case, *arguments_of(case)), expected)
+
+
+@for_cases()
+def test_empty_batch(case):
+    arguments = (*jax.tree.map(lambda x: x[:0], case.rows(0)), *case.shared(0))
+    expected = jax.tree.map(lambda x: np.asarray(x)[:0], reference(case, *arguments_of(case)))
+    for result in jax.jit(case.function)(*arguments), reference(case, *arguments):
+        chex.assert_trees_all_equal_shapes_and_dtypes(result, expected)
+
+
+@for_cases()
+def test_scan(case):
+    count = len(case.rows(0))
+
+    def scanned(*arguments):
+        return lax.map(lambda rows: case.function(*rows, *arguments[count:]), arguments[:count])
+
+    check(case, scanned, *stacked(case, 3))
+
+
+@for_cases()
+def test_nested_vmap(case):
+    arguments, expected = stacked(case, 6)
+    count, in_axes = len(case.rows(0)), axes(case, 0, None)
+
+    def split(tree):
+        return jax.tree.map(lambda x: x.reshape(2, 3, *x.shape[1:]), tree)
+
+    function = jax.vmap(jax.vmap(case.function, in_axes), in_axes)
+    arguments = (*split(arguments[:count]), *arguments[count:])
+    check(case, function, arguments, split(expected))
+    assert " while(" not in compiled(function, *arguments).as_text() or PLATFORM != "cpu"
+
+
+@for_cases(lambda case: case.shared(0))
+def test_vmap_over_the_shared_arguments(case):
+    shared = [case.shared(seed) for seed in range(3)]
+    expected = stack([reference(case, *case.rows(0), *each) for each in shared])
+    function = jax.vmap(case.function, axes(case, None, 0))
+    check(case, function, (*case.rows(0), *stack(shared)), expected)
+
+
+@for_cases()
+def test_pmap(case):
+    arguments, expected = stacked(case, DEVICES.size)
+    function = jax.pmap(case.function, in_axes=axes(case, 0, None))
+    assert_one_local_call(case, function.lower(*arguments).compile())
+    assert_matches(case, function(*arguments), expected)
+
+
+@for_cases()
+def test_shard_map(case):
+    mesh, arguments = Mesh(DEVICES, "rows"), arguments_of(case)
+    specs = {"mesh": mesh, "in_specs": axes(case, P("rows"), P()), "out_specs": P("rows")}
+    function = jax.shard_map(case.function, **specs)
+    check(case, function, placed(case, arguments, mesh, P("rows")), reference(case, *arguments))
+
+
+MESHES = {
+    "auto": (AxisType.Auto, AxisType.Auto),
+    "explicit": (AxisType.Explicit, AxisType.Explicit),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+
+
+@for_cases()
+@pytest.mark.parametrize("kind", MESHES)
+def test_sharded_jit(case, kind):
+    mesh, arguments = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind]), arguments_of(case)
+    sharded = placed(case, arguments, mesh, P(("a", "b")))
+    result = check(case, case.function, sharded, reference(case, *arguments))
+    for x in jax.tree.leaves(result):
+        assert x.sharding.shard_shape(x.shape)[0] == x.shape[0] // DEVICES.size
+
+
+@for_cases()
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_vmap_over_a_sharded_axis(case, kind):
+    mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind])
+    arguments, expected = stacked(case, 2)
+    sharded = placed(case, arguments, mesh, P("a", "b"))
+    with jax.set_mesh(mesh):
+        check(case, jax.vmap(case.function, axes(case, 0, None)), sharded, expected)
+
+
+def as_function_of_floats(case, arguments):
+    """The sum of squares of the finite float results, and the float leaves that it depends on."""
+    leaves, tree = jax.tree.flatten(arguments)
+    floats = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)}
+
+    def loss(floats):
+        results = case.function(*tree.unflatten([floats.get(i, x) for i, x in enumerate(leaves)]))
+        results = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
+        return sum(
+            jnp.sum(jnp.where(jnp.isfinite(y), y, 0).astype("float32") ** 2) for y in results
+        )
+
+    return loss, floats
+
+
+@for_cases(lambda case: case.differentiable)
+def test_derivatives(case):
+    loss, floats = as_function_of_floats(case, arguments_of(case))
+    gradient = jax.jit(jax.grad(loss))(floats)
+    chex.assert_tree_all_finite(gradient)
+    squared_norm = sum(np.sum(np.asarray(g, np.float64) ** 2) for g in gradient.values())
+    assert squared_norm > 0
+    _, slope = jax.jit(lambda x, v: jax.jvp(loss, (x,), (v,)))(floats, gradient)
+    np.testing.assert_allclose(slope, squared_norm, rtol=1e-2)
+    with jaxops.options(implementation="xla"):
+        assert_matches(case, gradient, jax.jit(jax.grad(loss))(floats))
+
+
+@for_cases(lambda case: case.differentiable)
+def test_gradients_on_an_explicit_mesh_and_in_shard_map(case):
+    def gradient(arguments):
+        loss, floats = as_function_of_floats(case, arguments)
+        return jax.grad(loss)(floats)
+
+    def local_gradient(*arguments):
+        summed = dataclasses.replace(
+            case, function=jax.shard_map(case.function, in_specs=specs, out_specs=P("rows"))
+        )
+        loss, floats = as_function_of_floats(summed, arguments)
+        return jax.grad(loss)(floats)
+
+    specs = axes(case, P("rows"), P())
+    expected = jax.jit(gradient)(arguments_of(case))
+    mesh = Mesh(DEVICES, "rows", axis_types=(AxisType.Explicit,))
+    sharded = placed(case, arguments_of(case), mesh, P("rows"))
+    with jax.set_mesh(mesh):
+        assert_matches(case, jax.jit(gradient)(sharded), expected)
+        assert_matches(case, jax.jit(local_gradient)(*sharded), expected)
+
+
+@for_cases(lambda case: case.state is not None)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_state_is_updated_in_place(case, steps):
+    arguments = arguments_of(case)
+    before, after = arguments[: case.state], arguments[case.state + 1 :]
+
+    def run(state, before, after):
+        def step(_, state):
+            return case.new_state(case.function(*before, state, *after))
+
+        return step(0, state) if steps == 1 else lax.fori_loop(0, steps, step, state)
+
+    state = arguments[case.state]
+    program = compiled(run, state, before, after, donate_argnums=0)
+    assert_one_local_call(case, program)
+    largest = max(jax.tree.leaves(state), key=lambda x: x.nbytes)
+    shape = ",".join(map(str, largest.shape))
+    assert not re.search(rf"\[{shape}\]\S* copy\(", program.as_text())
+    assert program.memory_analysis().temp_size_in_bytes < largest.nbytes // 2
+    with jaxops.options(implementation="xla"):
+        expected = jax.jit(run)(state, before, after)
+    assert_matches(case, program(jax.tree.map(jnp.array, state), before, after), expected)

@@ -1,0 +1,43 @@
+"""Seeded data, comparisons with float64, and readings of compiled programs."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16]
+
+
+def normal(seed, *shape, dtype=jnp.float32):
+    """A NumPy array, since making it with JAX would compile a program for each shape."""
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Allows `tolerance` of the largest value for the sums, and one rounding to `actual`'s dtype."""
+    expected = f64(expected)
+    assert actual.shape == expected.shape
+    largest = np.max(np.abs(expected), where=np.isfinite(expected), initial=0)
+    rounding = float(jnp.finfo(actual.dtype).eps)
+    np.testing.assert_allclose(f64(actual), expected, rtol=rounding, atol=tolerance * largest)
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    bits = f"u{actual.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits), expected.view(bits))
+
+
+def kernels_in(compiled):
+    """The jaxops kernels that a compiled program calls, once per call."""
+    return re.findall(r'custom_call_target="jaxops_(\w+)"', compiled.as_text())
+
+
+def compiled(function, *arguments, **jit_options):
+    return jax.jit(function, **jit_options).lower(*arguments).compile()
