@@ -19,7 +19,7 @@ def f64(x):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Allows `tolerance` of the largest value for the sums, and one rounding to `actual`'s dtype."""
+    """Allows `tolerance` of the largest value, and one rounding to the dtype of `actual`."""
     expected = f64(expected)
     assert actual.shape == expected.shape
     largest = np.max(np.abs(expected), where=np.isfinite(expected), initial=0)

@@ -39,6 +39,7 @@ def floats(op: str, name: str, value: Any) -> Array:
 
 def integers(op: str, name: str, value: Any) -> Array:
     """`value` as int32, saturating: a plain cast would wrap a huge index onto a valid one."""
+    x: Any
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         x = array(op, name, value)
     else:

@@ -98,7 +98,8 @@ def by_platform(
 
 def _misfit(call: Call, platform: str, results: Cores, arrays: Sequence[Array]) -> str | None:
     kernel = call.kernel(platform)
-    if not kernel.float64 and any(x.dtype == jnp.float64 for x in (*arrays, *results)):
+    dtypes = [x.dtype for x in arrays] + [core.dtype for core in results]
+    if not kernel.float64 and jnp.dtype("float64") in dtypes:
         return "float64 runs on 'xla' only"
     return kernel.misfit(**call.arguments(arrays))
 

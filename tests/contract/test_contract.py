@@ -1,6 +1,8 @@
 """The rules for every op: each transformation keeps the values, and keeps the kernel."""
 
 import dataclasses
+import importlib
+import pkgutil
 import re
 
 import chex
@@ -13,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops import _ops
 from jaxops._core.op import Op
 from tests.contract.case import all_cases
 from tests.support import assert_close, assert_same_bits, compiled, kernels_in
@@ -88,6 +91,8 @@ def placed(case, arguments, mesh, spec):
 
 
 def test_every_declared_op_has_a_case_and_a_cpu_kernel():
+    for module in pkgutil.iter_modules(_ops.__path__, f"{_ops.__name__}."):
+        importlib.import_module(module.name)
     assert {case.op for case in CASES} == set(Op.declared) == set(jaxops.info()["kernels"]["cpu"])
 
 

@@ -1,0 +1,1 @@
+"""What the GPU kernels can do, and where they are the default."""
