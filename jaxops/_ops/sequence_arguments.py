@@ -1,0 +1,139 @@
+"""Checks the keywords that divide a Mamba op's tokens into sequences, and shapes them for an Op.
+
+An Op's row holds tokens [r, t], a pool of states and b sequences, in one of three ways:
+
+    independent   the batch is the Op's rows, so it can be sharded; r = b = slots = 1
+    pooled        sequence i is line i of the tokens; r = b
+    packed        `cu_seqlens` cuts one line of tokens; r = 1
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core import checks, signature
+
+OPERANDS = (
+    "lengths: ... b, cu_seqlens: ... bounds, slots: ... b k, dst_slots: ... b k, "
+    "has_initial_state: ... b, num_accepted: ... b"
+)
+
+
+class SequenceKeywords(TypedDict, total=False):
+    lengths: Any
+    cu_seqlens: Any
+    slots: Any
+    dst_slots: Any
+    has_initial_state: Any
+
+
+def check_shapes(op: str, shapes: str, arrays: Mapping[str, Array | None]) -> None:
+    """Checks arrays as the caller shaped them, which an Op's own errors would not show."""
+    pairs = ((operand, arrays.get(name)) for name, operand in signature.parse(shapes).items())
+    signature.check(op, {operand: x for operand, x in pairs if x is not None})
+
+
+def optional_floats(op: str, **values: Any) -> dict[str, Array]:
+    return {name: checks.floats(op, name, x) for name, x in values.items() if x is not None}
+
+
+def token_axes(keywords: SequenceKeywords, *, one_token: bool) -> str:
+    """The names of the axes that the caller's tokens start with."""
+    if keywords.get("cu_seqlens") is not None:
+        return "T"
+    return "b" if one_token else "b L"
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The sequence operands of one call, and the axes that its other arrays lack."""
+
+    count: int
+    operands: dict[str, Array]
+    added_token_axes: tuple[int, ...]
+    added_state_axes: tuple[int, ...]
+
+    def tokens(self, x: Array) -> Array:
+        return lax.expand_dims(x, self.added_token_axes)
+
+    def state(self, state: Array | None, shape: tuple[int, ...], dtype: Any) -> Array:
+        """`state`, or else zeros of this shape and dtype for each sequence."""
+        pool = jnp.zeros((self.count, *shape), dtype) if state is None else state
+        return lax.expand_dims(pool, self.added_state_axes)
+
+    def results(self, y: Array, state: Array) -> tuple[Array, Array]:
+        return lax.squeeze(y, self.added_token_axes), lax.squeeze(state, self.added_state_axes)
+
+
+def read_batch(
+    op: str,
+    x: Array,
+    axes: str,
+    state: Array | None,
+    keywords: SequenceKeywords,
+    num_accepted: Any = None,
+    *,
+    slot_per_token: bool = False,
+) -> Batch:
+    """Reads the keywords for tokens `x`, which start with `axes`."""
+    given = _as_arrays(op, keywords)
+    if num_accepted is not None:
+        given["num_accepted"] = checks.integers(op, "num_accepted", num_accepted)
+    bounds = given.pop("cu_seqlens", None)
+    if bounds is not None and (bounds.ndim != 1 or bounds.size == 0):
+        raise ValueError(f"{op}: cu_seqlens must have shape [b+1], got {list(bounds.shape)}")
+    count = x.shape[0] if bounds is None else bounds.size - 1
+    tables = [name for name in ("slots", "dst_slots") if name in given]
+    _check_slots(op, given, count, state, slot_per_token)
+    for name, value in given.items():
+        if not (slot_per_token and name in tables) and value.shape != (count,):
+            raise ValueError(f"{op}: {name} must have shape [b={count}], got {list(value.shape)}")
+
+    if not slot_per_token:
+        given |= {name: lax.expand_dims(given[name], (1,)) for name in tables}
+    if bounds is not None:
+        # Bounds that never decrease keep any two sequences from sharing a token.
+        return Batch(count, given | {"cu_seqlens": lax.cummax(bounds)}, (0,), ())
+    if tables or (state is not None and state.shape[0] != count):
+        return Batch(count, given, (1,) if axes == "b" else (), ())
+    given = {name: lax.expand_dims(value, (1,)) for name, value in given.items()}
+    return Batch(count, given, (1, 2) if axes == "b" else (1,), (1,))
+
+
+def _as_arrays(op: str, keywords: Mapping[str, Any]) -> dict[str, Array]:
+    if unknown := sorted(keywords.keys() - SequenceKeywords.__annotations__.keys()):
+        raise TypeError(f"{op}() got an unexpected keyword argument {unknown[0]!r}")
+    return {
+        name: (_flags if name == "has_initial_state" else checks.integers)(op, name, value)
+        for name, value in keywords.items()
+        if value is not None
+    }
+
+
+def _flags(op: str, name: str, value: Any) -> Array:
+    flags = checks.array(op, name, value)
+    return flags if flags.dtype == bool else checks.integers(op, name, value) != 0
+
+
+def _check_slots(
+    op: str, given: Mapping[str, Array], count: int, state: Array | None, slot_per_token: bool
+) -> None:
+    if state is None and ("slots" in given or "dst_slots" in given):
+        raise ValueError(f"{op}: slots and dst_slots name rows of state, which is None")
+    if state is not None and "slots" not in given and state.shape[0] < count:
+        raise ValueError(
+            f"{op}: without slots, state must have a row for each of the {count} sequences, "
+            f"got {list(state.shape)}"
+        )
+    if not slot_per_token:
+        return
+    slots = given.get("slots")
+    if slots is None or slots.ndim != 2 or slots.shape[0] != count or slots.shape[1] == 0:
+        raise ValueError(
+            f"{op}: with num_accepted, slots must have shape [b={count}, K+1], "
+            f"got {None if slots is None else list(slots.shape)}"
+        )
+    check_shapes(op, "slots: b K+1, dst_slots: b K+1", given)

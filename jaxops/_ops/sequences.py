@@ -1,0 +1,185 @@
+"""What the sequence keywords mean, for the references of all four Mamba ops.
+
+`ffi/common/ops/sequences.h` says the same for the kernels.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core import signature
+from jaxops._ops import sequence_arguments
+
+_KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
+
+
+def where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
+    """`jnp.where`, for a condition on the leading axes."""
+    return jnp.where(lax.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
+
+
+def _flat(x: Array) -> Array:
+    return lax.collapse(x, 0, 2)
+
+
+class Sequences:
+    """The b sequences in one row of an Op, whose tokens are [r, t].
+
+    Attributes:
+        begin: [b], each one's first token, counted through [r, t].
+        length: [b], its real tokens; 0 if its slot marks it as padding.
+        accepted: [b], `num_accepted - 1`; None outside speculation.
+        owner: [r, t], the sequence that each token may belong to.
+        position: [r, t], the token's place in that sequence.
+        real: [r, t], whether it does belong.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        pool_size: int,
+        lengths: Array | None,
+        cu_seqlens: Array | None,
+        slots: Array | None,
+        dst_slots: Array | None,
+        has_initial_state: Array | None,
+        num_accepted: Array | None,
+    ) -> None:
+        lines, width = shape
+        self.packed = cu_seqlens is not None
+        token = jnp.arange(lines * width, dtype=jnp.int32).reshape(shape)
+        if cu_seqlens is None:
+            self.begin, self.length = token[:, 0], jnp.full(lines, width, jnp.int32)
+            self.owner = token // width
+        else:
+            bounds = jnp.clip(cu_seqlens, 0, width)
+            self.begin, self.length = bounds[:-1], jnp.diff(bounds)
+            self.owner = jnp.searchsorted(bounds[1:-1], token, side="right")
+        self.count = len(self.begin)
+        if lengths is not None:
+            self.length = jnp.clip(lengths, 0, self.length)
+        self.accepted = None if num_accepted is None else jnp.maximum(num_accepted, 1) - 1
+
+        self._pool_size = pool_size
+        self._resumes = has_initial_state
+        self._own_rows = slots is None and dst_slots is None and pool_size == self.count
+        each = jnp.arange(self.count, dtype=jnp.int32)
+        slots = each[:, None] if slots is None else slots
+        column = 0 if self.accepted is None else jnp.minimum(self.accepted, slots.shape[1] - 1)
+        self._source = slots[each, column]
+        self._destinations = slots if dst_slots is None else dst_slots
+        self.length = jnp.where(self._in_pool(self._source), self.length, 0)
+
+        self.position = token - self.begin[self.owner]
+        self.real = (self.position >= 0) & (self.position < self.length[self.owner])
+
+    def _in_pool(self, slots: Array) -> Array:
+        return (slots >= 0) & (slots < self._pool_size)
+
+    def read(self, pool: Array) -> Array:
+        """The state that each sequence starts from."""
+        states = pool if self._own_rows else jnp.take(pool, self._source, axis=0, mode="clip")
+        live = self.length > 0
+        return where(live if self._resumes is None else live & self._resumes, states)
+
+    def write(self, pool: Array, states: Array, columns: Array | None = None) -> Array:
+        """Stores each sequence's last state, or only its `columns` [b, pool.shape[1]]."""
+        slots, written = self._destinations[:, 0], self.length > 0
+        states = states.astype(pool.dtype)
+        if columns is not None:
+            old = pool if self._own_rows else jnp.take(pool, slots, axis=0, mode="clip")
+            states = where(columns, states, old)
+        if self._own_rows:
+            return where(written, states, pool)
+        return self._scatter(pool, slots, written, states)
+
+    def write_each_token(self, pool: Array, states: Array) -> Array:
+        """Stores the state [r, t, ...] after each token in that token's slot."""
+        last = self._destinations.shape[1] - 1
+        slots = self._destinations[self.owner, jnp.clip(self.position, 0, last)]
+        written = self.real & (self.position <= last)
+        return self._scatter(pool, _flat(slots), _flat(written), _flat(states).astype(pool.dtype))
+
+    def _scatter(self, pool: Array, slots: Array, written: Array, states: Array) -> Array:
+        # A negative index would wrap, even where those out of range are dropped.
+        slots = jnp.where(written & self._in_pool(slots), slots, self._pool_size)
+        return pool.at[slots].set(states, mode="drop")
+
+    def scan(
+        self, step: Callable[[Array, Any], tuple[Array, Any]], states: Array, tokens: Any, size: int
+    ) -> tuple[Array, Any]:
+        """Runs `step(states [r, ...], chunk [r, size, ...])` along every sequence.
+
+        No chunk spans two sequences. Zeros fill it up, and `step` must ignore them.
+
+        Returns:
+            Each sequence's last state, and what `step` gave for each token, [r, t, ...].
+        """
+        if self.packed:
+            return self._scan_packed(step, states, tokens, size)
+        lines, width = self.real.shape
+        chunks = -(-width // size)
+
+        def split(x: Array) -> Array:
+            x = jnp.pad(x, [(0, 0), (0, chunks * size - width)] + [(0, 0)] * (x.ndim - 2))
+            return x.reshape(lines, chunks, size, *x.shape[2:]).swapaxes(0, 1)
+
+        tokens = jax.tree.map(lambda x: split(where(self.real, x)), tokens)
+        states, outputs = lax.scan(step, states, tokens)
+        return states, jax.tree.map(
+            lambda y: lax.collapse(y.swapaxes(0, 1), 1, 3)[:, :width], outputs
+        )
+
+    def _scan_packed(
+        self, step: Callable[[Array, Any], tuple[Array, Any]], states: Array, tokens: Any, size: int
+    ) -> tuple[Array, Any]:
+        width = self.real.shape[1]
+        chunks = (self.length + size - 1) // size
+        first = jnp.cumsum(chunks, dtype=jnp.int32) - chunks
+        most = (width + min(self.count, width) * (size - 1)) // size
+        chunk = jnp.arange(most, dtype=jnp.int32)
+        owner = jnp.searchsorted(first[1:], chunk, side="right")
+        position = (chunk - first[owner])[:, None] * size + jnp.arange(size, dtype=jnp.int32)
+        real = position < self.length[owner, None]
+
+        def split(x: Array) -> Array:
+            chunked = jnp.take(x[0], self.begin[owner, None] + position, axis=0, mode="clip")
+            return where(real, chunked)[:, None]
+
+        def step_of_owner(states: Array, item: tuple[Array, Any]) -> tuple[Array, Any]:
+            state, output = step(lax.dynamic_slice_in_dim(states, item[0], 1), item[1])
+            return lax.dynamic_update_slice_in_dim(states, state, item[0], 0), output
+
+        states, outputs = lax.scan(step_of_owner, states, (owner, jax.tree.map(split, tokens)))
+        place = first[self.owner] * size + self.position
+        return states, jax.tree.map(
+            lambda y: jnp.take(lax.collapse(y, 0, 3), place, axis=0, mode="clip"), outputs
+        )
+
+
+def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callable[..., Any]:
+    """An Op's reference, from `row(sequences, **others)`, which returns y and the state."""
+    per_row = {name for name, operand in signature.parse(operands).items() if operand.per_row}
+
+    def one_row(shared: dict[str, Any], own: dict[str, Any]) -> tuple[Array, Array]:
+        x, state, bounds = own["x"], own["state"], own["cu_seqlens"]
+        if x.size == 0 or len(state) == 0 or (bounds is not None and len(bounds) == 1):
+            return jnp.zeros_like(x), state
+        keywords = {name: own[name] for name in _KEYWORDS}
+        others = {name: value for name, value in own.items() if name not in _KEYWORDS}
+        sequences = Sequences(x.shape[:2], len(state), **keywords)
+        y, state = row(sequences, **others, **shared)
+        return where(sequences.real, y).astype(x.dtype), state
+
+    def all_rows(**arguments: Any) -> tuple[Array, Array]:
+        shared = {name: value for name, value in arguments.items() if name not in per_row}
+        function: Callable[..., Any] = functools.partial(one_row, shared)
+        for _ in signature.parse(operands)["x"].leading_shape(arguments["x"]):
+            function = jax.vmap(function)
+        return function({name: arguments[name] for name in per_row})
+
+    return all_rows
