@@ -1,0 +1,198 @@
+"""Scaled dot-product attention, on arrays or on a cache."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core import checks, signature
+from jaxops._core.op import Op
+from jaxops._ops import attention_cudnn
+from jaxops._ops.attention_reference import reference
+from jaxops._ops.kv_cache import KVCache
+
+_MAX_REACH = 2**31 - 1
+
+# Keys come as `key` and `value`, or in a cache's layout. They may broadcast, so that `vmap` over
+# queries alone copies no cache.
+_op = Op(
+    "attention",
+    "query: ... t n d, key: ...? s k d, value: ...? s k e,"
+    "cached_key: ...? k s d, cached_value: ...? k s e, key_scale: ...? k s, value_scale: ...? k s,"
+    "bias: ...? n? t? s?, mask: ...? n? t? s?,"
+    "query_seq_lengths: ...?, key_value_seq_lengths: ...?, kv_indices: ... t j",
+    reference,
+)
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike | KVCache,
+    value: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    kv_indices: ArrayLike | None = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """`softmax(scale * query @ key.T + bias) @ value` for each head, with no T x S matrix.
+
+    The layout and the shared arguments are those of `jax.nn.dot_product_attention`, and the batch
+    axis is optional. Unlike there, the queries are the *last* tokens of their row: query i sits
+    at position `i + max(key length - query length, 0)`, which is what a cache needs. A query with
+    no key to attend to, or past its row's query length, gives zeros.
+
+    Args:
+        query: [B, T, N, D].
+        key: [B, S, K, D], of any float dtype; each run of N / K query heads shares a KV head.
+            Or a `KVCache`, which stands for key, value and their lengths; S is its capacity.
+        value: [B, S, K, Dv], of any float dtype.
+        bias: Added to the scores. Broadcasts to [B, N, T, S], and is read as it is.
+        mask: Booleans, True to attend. Broadcasts likewise.
+        scale: Multiplies the dot products; `D ** -0.5` by default.
+        is_causal: Hides the keys after the query's position.
+        query_seq_lengths: [B]. The real queries of each right-padded row.
+        key_value_seq_lengths: [B]. The real keys. What follows them never matters, even NaN, and
+            takes no time.
+        local_window_size: How many keys before and after its position a query sees, as
+            `(left, right)` or one number for both.
+        softcap: Maps each scaled score s to `softcap * tanh(s / softcap)`, before the bias.
+        kv_indices: [B, T, k]. The only keys that each query considers, in any order, at a cost
+            that follows k. An index outside the row's keys, such as -1, is skipped; a repeated
+            one counts twice. Every other restriction still applies.
+        return_residual: Also returns the log-sum-exp of the scores, float32 [B, T, N], which is
+            -inf where there is no key.
+        implementation: "xla", "native", "cudnn", or None for the fastest. "cudnn" raises for a
+            call on which it would behave differently.
+
+    Returns:
+        [B, T, N, Dv] in the dtype of `query`, or a pair of that and the residual.
+    """
+    if implementation not in (None, "xla", "native", "cudnn"):
+        raise ValueError(
+            "attention: implementation must be None, 'xla', 'native' or 'cudnn', "
+            f"got {implementation!r}"
+        )
+    query = checks.floats("attention", "query", query)
+    if query.ndim not in (3, 4):
+        raise ValueError(
+            f"attention: query must have shape [B, T, N, D] or [T, N, D], got {list(query.shape)}"
+        )
+    query_lengths = _lengths("query_seq_lengths", query_seq_lengths, query)
+    key_lengths = query_lengths  # One array for both tells cuDNN that the rows line up.
+    if key_value_seq_lengths is not query_seq_lengths:
+        key_lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, query)
+    if bias is not None:
+        bias = _per_score(checks.floats("attention", "bias", bias), query)
+    if mask is not None:
+        mask = _per_score(_booleans(mask), query)
+    if kv_indices is not None:
+        kv_indices = checks.integers("attention", "kv_indices", kv_indices)
+    left, right = _window(local_window_size)
+    arguments = {
+        "query": query,
+        **_keys_and_values(query, key, value, key_lengths),
+        "bias": bias,
+        "mask": mask,
+        "query_seq_lengths": query_lengths,
+        "kv_indices": kv_indices,
+        "scale": _scale(scale, query),
+        "softcap": _softcap(softcap),
+        "left": left,
+        "right": 0 if is_causal else right,
+        "residual": bool(return_residual),
+    }
+    if implementation == "cudnn":
+        operands = {o: x for n, o in _op.operands.items() if (x := arguments.get(n)) is not None}
+        signature.check("attention", operands)
+        return attention_cudnn.attention(arguments)
+    return _op(**arguments, implementation=implementation)
+
+
+def _keys_and_values(
+    query: Array, key: ArrayLike | KVCache, value: ArrayLike | None, lengths: Array | None
+) -> dict[str, Array | None]:
+    if isinstance(key, KVCache):
+        if value is not None or lengths is not None:
+            raise ValueError("attention: a KVCache brings its own value and key_value_seq_lengths")
+        heads, capacity, width = key._key.shape[-3:]
+        _check_keys("the cache's keys", (*key._key.shape[:-3], capacity, heads, width), query)
+        return key._operands() | {"key_value_seq_lengths": key.lengths}
+    if value is None:
+        raise TypeError("attention: value is needed unless key is a KVCache")
+    key, value = checks.floats("attention", "key", key), checks.floats("attention", "value", value)
+    _check_keys("key", key.shape, query)
+    if value.shape[:-1] != key.shape[:-1]:
+        expected = ", ".join(map(str, key.shape[:-1]))
+        raise ValueError(
+            f"attention: value must have shape [{expected}, Dv], got {list(value.shape)}"
+        )
+    return {"key": key, "value": value, "key_value_seq_lengths": lengths}
+
+
+def _check_keys(name: str, shape: tuple[int, ...], query: Array) -> None:
+    *batch, _, heads, width = query.shape
+    if len(shape) != query.ndim or list(shape[:-3]) != batch or shape[-1] != width:
+        expected = ", ".join(map(str, [*batch, "S", "K", width]))
+        raise ValueError(f"attention: {name} must have shape [{expected}], got {list(shape)}")
+    if shape[-2] == 0 or heads % shape[-2]:
+        raise ValueError(
+            f"attention: the heads of {name} must divide the query's {heads}, got {shape[-2]}"
+        )
+
+
+def _lengths(name: str, lengths: ArrayLike | None, query: Array) -> Array | None:
+    if lengths is None:
+        return None
+    lengths = checks.integers("attention", name, lengths)
+    return lengths[0] if query.ndim == 3 and lengths.shape == (1,) else lengths
+
+
+def _booleans(mask: ArrayLike) -> Array:
+    mask = checks.array("attention", "mask", mask)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(f"attention: mask must be boolean, got {mask.dtype}")
+    return mask
+
+
+def _per_score(x: Array, query: Array) -> Array:
+    """A bias or mask with the axes [N, T, S], and a batch axis only if the query has one."""
+    if query.ndim == 3 and x.ndim == 4 and x.shape[0] == 1:
+        return x[0]
+    return lax.expand_dims(x, range(3 - x.ndim))
+
+
+def _scale(scale: float | None, query: Array) -> float:
+    if scale is None:
+        return 1 / math.sqrt(max(query.shape[-1], 1))
+    return checks.static_float("attention", "scale", scale)
+
+
+def _softcap(softcap: float | None) -> float | None:
+    if softcap is None:
+        return None
+    softcap = checks.static_float("attention", "softcap", softcap)
+    if not 0 < softcap < math.inf:
+        raise ValueError(f"attention: softcap must be positive and finite, got {softcap}")
+    return softcap
+
+
+def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None]:
+    if size is None:
+        return None, None
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    reach = [checks.static_int("attention", "local_window_size", side) for side in sides]
+    if len(reach) != 2 or min(reach) < 0:
+        raise ValueError(
+            f"attention: local_window_size must be one or two sizes of at least 0, got {size}"
+        )
+    return min(reach[0], _MAX_REACH), min(reach[1], _MAX_REACH)

@@ -1,0 +1,94 @@
+"""`attention(implementation="cudnn")`: the calls on which cuDNN has the documented behaviour."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_UNSUPPORTED = {
+    "cached_key": "it does not read a KVCache; pass `cache.read()` and `cache.lengths`",
+    "kv_indices": "it takes no kv_indices",
+    "softcap": "it takes no softcap",
+    "bias": "it takes no bias, since a query with no key left would not give zeros",
+    "mask": "it takes no mask, since a query with no key left would not give zeros",
+}
+
+
+def misfit(arguments: dict[str, Any]) -> str | None:
+    """Why cuDNN cannot run the op with these operands and attributes, or None if it can."""
+    for name, reason in _UNSUPPORTED.items():
+        if arguments.get(name) is not None:
+            return reason
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    if (
+        query.dtype not in (jnp.bfloat16, jnp.float16)
+        or not query.dtype == key.dtype == value.dtype
+    ):
+        return (
+            "query, key and value must all be bfloat16 or all float16, "
+            f"got {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    if value.shape[-1] != key.shape[-1]:
+        return f"values must be as wide as keys, got {value.shape[-1]} and {key.shape[-1]}"
+    if arguments["residual"]:
+        return "JAX would round its residual to 16 bits"
+    left, right = arguments["left"], arguments["right"]
+    if right not in (None, 0) or (left is not None and right is None):
+        return "a window must end at the query"
+    if right is not None and not (_aligned(arguments) or _sees_every_key(arguments)):
+        return (
+            "its causal mask starts at the first key, so there must be as many queries as keys, "
+            "and no lengths or one array for both"
+        )
+    return None
+
+
+def _aligned(arguments: dict[str, Any]) -> bool:
+    """Whether query i is known to sit at position i."""
+    same_size = arguments["query"].shape[-3] == arguments["key"].shape[-3]
+    return same_size and arguments["query_seq_lengths"] is arguments["key_value_seq_lengths"]
+
+
+def _sees_every_key(arguments: dict[str, Any]) -> bool:
+    return arguments["query"].shape[-3] == 1 and arguments["left"] is None
+
+
+def attention(arguments: dict[str, Any]) -> Array:
+    if reason := misfit(arguments):
+        raise ValueError(f"attention: implementation='cudnn' cannot run: {reason}")
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    if query.size == 0 or key.size == 0:
+        return jnp.zeros_like(query)
+    left = arguments["left"]
+    settings = {
+        "scale": arguments["scale"],
+        "is_causal": arguments["right"] is not None and not _sees_every_key(arguments),
+        "local_window_size": None if left is None or left >= key.shape[-3] else (left, 0),
+        "implementation": "cudnn",
+    }
+    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
+        return jax.nn.dot_product_attention(query, key, value, **settings)
+
+    query_lengths = _clamped(arguments["query_seq_lengths"], query)
+    key_lengths = _clamped(arguments["key_value_seq_lengths"], key)
+    # cuDNN multiplies padding by zero, which keeps a NaN, and it needs a token in every row.
+    out = jax.nn.dot_product_attention(
+        _without_padding(query, query_lengths),
+        _without_padding(key, key_lengths),
+        _without_padding(value, key_lengths),
+        query_seq_lengths=jnp.maximum(query_lengths, 1).reshape(-1),
+        key_value_seq_lengths=jnp.maximum(key_lengths, 1).reshape(-1),
+        **settings,
+    )
+    return _without_padding(out, jnp.where(key_lengths > 0, query_lengths, 0))
+
+
+def _clamped(lengths: Array | None, x: Array) -> Array:
+    size = x.shape[-3]
+    return jnp.full(x.shape[:-3], size if lengths is None else lengths.clip(0, size), jnp.int32)
+
+
+def _without_padding(x: Array, lengths: Array) -> Array:
+    real = jnp.arange(x.shape[-3]) < lengths[..., None]
+    return jnp.where(real[..., None, None], x, 0)

@@ -1,0 +1,218 @@
+"""The keys and values that a decoder keeps between steps."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._core import checks
+from jaxops._core.op import Op
+
+# Below this, 127 / magnitude could overflow, so the vector is stored as zeros.
+_SMALLEST_MAGNITUDE = 1e-30
+
+
+def _quantize(x: Array) -> tuple[Array, Array]:
+    """int8 codes, and one scale for each vector. The scale carries any NaN or infinity."""
+    x = lax.stop_gradient(x).astype(jnp.float32)
+    magnitude = jnp.max(jnp.abs(x), axis=-1, initial=0)
+    magnitude = jnp.where(jnp.isnan(x).any(axis=-1), jnp.nan, magnitude)
+    usable = ((magnitude > _SMALLEST_MAGNITUDE) & (magnitude < jnp.inf))[..., None]
+    codes = jnp.where(usable, jnp.round(x * (127 / magnitude)[..., None]), 0)
+    return codes.astype(jnp.int8), magnitude * np.float32(1 / 127)
+
+
+def _store(stored: Array, tokens: Array, slots: Array) -> Array:
+    """Writes tokens [..., t, k, *d] to `slots` [..., t] of [..., k, s, *d], if they exist."""
+    if stored.size == 0:
+        return stored
+
+    def store_head(stored: Array, tokens: Array, slots: Array) -> Array:
+        return stored.at[slots].set(tokens, mode="drop")
+
+    store = jax.vmap(store_head, (0, 1, None))
+    for _ in slots.shape[:-1]:
+        store = jax.vmap(store)
+    return store(stored, tokens.astype(stored.dtype), slots)
+
+
+def _reference(
+    cached_key: Array,
+    cached_value: Array,
+    filled: Array,
+    overflowed: Array,
+    key_scale: Array | None,
+    value_scale: Array | None,
+    key: Array,
+    value: Array,
+    lengths: Array | None,
+) -> tuple[Array, ...]:
+    capacity, tokens = cached_key.shape[-2], key.shape[-3]
+    filled = filled.clip(0, capacity)
+    wanted = tokens if lengths is None else lengths.clip(0, tokens)
+    count = jnp.minimum(wanted, capacity - filled)
+    steps = jnp.arange(tokens, dtype=jnp.int32)
+    slots = jnp.where(steps < count[..., None], filled[..., None] + steps, capacity)
+    scales = []
+    if key_scale is not None and value_scale is not None:
+        key, new_key_scale = _quantize(key)
+        value, new_value_scale = _quantize(value)
+        scales.append(_store(key_scale, new_key_scale, slots))
+        scales.append(_store(value_scale, new_value_scale, slots))
+    stored = _store(cached_key, key, slots), _store(cached_value, value, slots)
+    return *stored, filled + count, overflowed | (count < wanted), *scales
+
+
+_STATE = ("cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale")
+
+_op = Op(
+    "kv_cache_append",
+    "cached_key: ... k s d, cached_value: ... k s e, filled: ..., overflowed: ...,"
+    "key_scale: ... k s, value_scale: ... k s, key: ... t k d, value: ... t k e, lengths: ...?",
+    _reference,
+    aliases={name: result for result, name in enumerate(_STATE)},
+    public_name="KVCache.append",
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """The keys and values of one attention layer, for `attention(query, cache)`.
+
+    A pytree that is never changed: `append` and `truncate` return a new one, which reuses the
+    memory of the old when that is donated to `jit` or carried by a loop. The layout is private,
+    except that every leaf starts with the batch axis, and the KV heads are the second axis of
+    those that have one. That is enough to shard it.
+
+    Attributes:
+        lengths: int32 [B]. How many tokens each row holds.
+        overflowed: bool [B]. Whether a token did not fit, since the last `truncate`.
+    """
+
+    _key: Array  # [B, K, S, D]: decoding streams through one head's tokens.
+    _value: Array
+    lengths: Array
+    overflowed: Array
+    _key_scale: Array | None = None  # [B, K, S], for int8.
+    _value_scale: Array | None = None
+
+    @classmethod
+    def create(
+        cls,
+        batch: int,
+        capacity: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        value_dim: int | None = None,
+        dtype: DTypeLike = jnp.float16,
+    ) -> "KVCache":
+        """An empty cache with room for `capacity` tokens in each of `batch` rows.
+
+        Args:
+            value_dim: The size of a value, if it is not `head_dim`.
+            dtype: float32, bfloat16, float16, or int8, which keeps a float32 scale for each
+                token and head.
+        """
+        heads = _size("batch", batch), _size("kv_heads", kv_heads), _size("capacity", capacity)
+        head_dim = _size("head_dim", head_dim)
+        value_dim = head_dim if value_dim is None else _size("value_dim", value_dim)
+        if dtype is None or dtype not in (*checks.FLOATS, jnp.dtype(jnp.int8)):
+            raise TypeError(
+                "KVCache.create: dtype must be float32, bfloat16, float16, float64 or int8, "
+                f"got {getattr(dtype, '__name__', dtype)}"
+            )
+        scales = 2 if jnp.dtype(dtype) == jnp.int8 else 0
+        return cls(
+            jnp.zeros((*heads, head_dim), dtype),
+            jnp.zeros((*heads, value_dim), dtype),
+            jnp.zeros(batch, jnp.int32),
+            jnp.zeros(batch, bool),
+            *(jnp.zeros(heads, jnp.float32) for _ in range(scales)),
+        )
+
+    @property
+    def capacity(self) -> int:
+        return self._key.shape[-2]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._key.dtype
+
+    def append(
+        self,
+        key: ArrayLike,
+        value: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        implementation: str | None = None,
+    ) -> "KVCache":
+        """Stores new tokens after each row's own, rounded to the cache's dtype.
+
+        Tokens beyond the capacity are dropped, and set the row's `overflowed`.
+
+        Args:
+            key: [B, T, K, D], of any float dtype.
+            value: [B, T, K, Dv].
+            lengths: [B]. How many of each row's T tokens are real; clamped to [0, T]. Pass the
+                same lengths to `attention` as `query_seq_lengths`.
+            implementation: "xla", "native", or None for the fastest.
+        """
+        op = _op.public_name
+        state = _op(
+            **self._operands(),
+            filled=self.lengths,
+            overflowed=self.overflowed,
+            key=checks.floats(op, "key", key),
+            value=checks.floats(op, "value", value),
+            lengths=None if lengths is None else checks.integers(op, "lengths", lengths),
+            implementation=implementation,
+        )
+        return KVCache(*state)
+
+    def truncate(self, lengths: ArrayLike) -> "KVCache":
+        """Keeps at most `lengths` ([B], or one for all) tokens, and clears `overflowed`."""
+        lengths = checks.integers("KVCache.truncate", "lengths", lengths)
+        if lengths.shape not in ((), self.lengths.shape):
+            raise ValueError(
+                f"KVCache.truncate: lengths must have shape {list(self.lengths.shape)}, "
+                f"got {list(lengths.shape)}"
+            )
+        return dataclasses.replace(
+            self,
+            lengths=jnp.clip(lengths, 0, self.lengths),
+            overflowed=jnp.zeros_like(self.overflowed),
+        )
+
+    def read(self) -> tuple[Array, Array]:
+        """A copy of the keys [B, S, K, D] and values [B, S, K, Dv], zero past each row's length.
+
+        They have the cache's dtype, or float32 if that is int8.
+        """
+        held = jnp.arange(self.capacity)[:, None, None] < self.lengths[..., None, None, None]
+
+        def tokens(stored: Array, scale: Array | None) -> Array:
+            stored = stored if scale is None else stored * scale[..., None]
+            return jnp.where(held, jnp.swapaxes(stored, -3, -2), 0)
+
+        return tokens(self._key, self._key_scale), tokens(self._value, self._value_scale)
+
+    def _operands(self) -> dict[str, Array | None]:
+        """The storage, under the names that the ops give it."""
+        return {
+            "cached_key": self._key,
+            "cached_value": self._value,
+            "key_scale": self._key_scale,
+            "value_scale": self._value_scale,
+        }
+
+
+def _size(name: str, value: int) -> int:
+    size = checks.static_int("KVCache.create", name, value)
+    if not 0 <= size < 2**31:
+        raise ValueError(f"KVCache.create: {name} must be from 0 to 2**31 - 1, got {size}")
+    return size
