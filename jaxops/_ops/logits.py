@@ -82,12 +82,9 @@ def leading(scores: Array, mass: Array, target: Array) -> Array:
 
     lowest = jnp.full_like(keys[..., :1], np.iinfo(np.int32).min)
     last = lax.fori_loop(np.int32(0), np.int32(32), settle, lowest)
-    tied = keys == last
-    # Tied tokens are counted, since a running sum of their masses would drift.
-    place = jnp.cumsum(tied, axis=-1, dtype=jnp.int32) - 1
-    each = jnp.where(tied, mass, 0).max(axis=-1, keepdims=True)
-    missing = target - total(jnp.where(keys > last, mass, 0))
-    return (keys > last) | (tied & ((place == 0) | (place * each < missing)))
+    missing = jnp.maximum(target - total(jnp.where(keys > last, mass, 0)), FLOAT32.tiny)
+    tied = jnp.where(keys == last, mass, 0)
+    return (keys > last) | ((keys == last) & (jnp.cumsum(tied, axis=-1) - tied < missing))
 
 
 def draw(weights: Array, uniform: Array) -> Array:

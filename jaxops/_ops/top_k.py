@@ -37,6 +37,12 @@ def order_keys(x: Array) -> Array:
     return bits ^ jnp.iinfo(bits.dtype).min if jnp.issubdtype(x.dtype, np.unsignedinteger) else bits
 
 
+def _merge_bfloat16_nans(keys: Array) -> Array:
+    """On the CPU, `lax.top_k` sees only the sign of a bfloat16 NaN."""
+    past_infinity = 0x7F81
+    return keys.clip(~past_infinity, past_infinity)
+
+
 def _positions_of_largest(keys: Array, k: int) -> Array:
     """XLA's CPU backend selects float32 directly, but sorts whole rows of any other dtype."""
 
@@ -72,6 +78,8 @@ def _reference(
     x: Array, lengths: Array | None, k: int, largest: bool, sorted: bool
 ) -> tuple[Array, Array]:
     keys = order_keys(lax.stop_gradient(x))
+    if x.dtype == jnp.bfloat16:
+        keys = lax.platform_dependent(keys, cpu=_merge_bfloat16_nans, default=lambda keys: keys)
     keys = keys if largest else ~keys
     if lengths is None:
         indices = _positions_of_largest(keys, k)

@@ -1,0 +1,98 @@
+// Selects the k largest of a row's int32 keys; ties go to the lower index.
+//
+// One pass takes the maxima of small groups of the row. The k-th largest of those is a bar that at
+// least k entries reach and fewer than k groups pass, whatever the order of the data, so a second
+// pass skips most of the row and leaves few candidates.
+#pragma once
+
+#include "cpu/ops/select/lanes.h"
+
+namespace jaxops {
+
+// A `Row` turns its entries into keys:
+//   kStep                           the entries in a step, a multiple of kLanes
+//   Keys(i, lanes)                  the keys of the entries from i on
+//   Maxima(i, steps, int32_t* out)  for each of kStep groups, its largest key in those steps
+class Selector {
+ public:
+  // For rows of up to `n` entries. Only the memory that candidates reach is ever touched.
+  explicit Selector(int64_t n)
+      : maxima_(n / 2 + kSlack),
+        keys_(n + kSlack),
+        indices_(n + kSlack),
+        work_(n + kSlack),
+        spare_(n + kSlack) {}
+
+  // Finds candidates that include the best `k` of `n` entries, for 1 <= k <= n. `helpers` share
+  // the first pass.
+  template <typename Row>
+  void Scan(const Row& row, int64_t n, int64_t k, const Threads* helpers = nullptr);
+
+  // Drops all but the best `k` candidates, which stay in the order of their indices.
+  void Keep(int64_t k);
+  // Returns the indices of the best `k` candidates, best first, and uses the candidates up.
+  const int32_t* Sorted(int64_t k);
+
+  const int32_t* keys() const { return keys_; }
+  const int32_t* indices() const { return indices_; }
+
+ private:
+  static constexpr int64_t kMaxBlockSteps = 32;
+
+  int32_t KthLargest(const int32_t* keys, int64_t count, int64_t k);
+  const int32_t* SortByRank();
+  const int32_t* SortByRadix();
+
+  const Scratch<int32_t> maxima_, keys_, indices_, work_, spare_;
+  int64_t count_ = 0;
+};
+
+template <typename Row>
+void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* helpers) {
+  const Row row = shared_row;  // A copy stays in registers, whatever the stores below alias.
+  constexpr int64_t kStep = Row::kStep;
+  // A block is kStep groups. With 2k groups, random data leaves about 1.4k candidates.
+  const uint32_t steps = n / kStep, least_blocks = CeilDiv(2 * k, kStep);
+  const uint32_t block_steps = std::min<uint32_t>(steps / least_blocks, kMaxBlockSteps);
+  const int64_t blocks = block_steps < 2 ? 0 : steps / block_steps, block = block_steps * kStep;
+
+  int32_t* const maxima = maxima_;
+  const auto take_maxima = [=](int64_t begin, int64_t end) {
+    for (int64_t b = begin; b < end; ++b) row.Maxima(b * block, block_steps, maxima + b * kStep);
+  };
+  if (helpers) {
+    helpers->ForRanges(blocks, block / 8, take_maxima);
+  } else {
+    take_maxima(0, blocks);
+  }
+  const Ints bar = Splat(blocks ? KthLargest(maxima, blocks * kStep, k) : INT32_MIN);
+
+  int32_t *const keys = keys_, *const indices = indices_;
+  int64_t count = 0;
+  const auto collect = [&](int64_t first, int64_t size, const auto& passes) {
+    ForEachVector(size, [&](int64_t i, auto lanes) {
+      const Ints x = row.Keys(first + i, lanes);
+      const uint32_t bits = passes(x) & BitsOf(lanes);
+      if (kLanes == 4 && !bits) return;  // Compress is a loop there.
+      Append(x, bits, keys + count);
+      count += Append(IndicesFrom(first + i), bits, indices + count);
+    });
+  };
+  int64_t b = 0;
+  const auto visit_blocks = [&](int64_t until_count, const auto& passes) {
+    for (; b < blocks && count < until_count; ++b) {
+      const Ints best = MaxOver(kStep / kLanes, Splat(INT32_MIN), [&](int64_t i) {
+        return LoadBits<Ints>(maxima + b * kStep + i * kLanes);
+      });
+      if (passes(best) & BitsOf(AllLanes{})) collect(b * block, block, passes);
+    }
+  };
+  // Once k entries have reached the bar, a later one must pass it.
+  const auto reaches = [bar](Ints x) { return ~GreaterBits(bar, x); };
+  visit_blocks(k, reaches);
+  visit_blocks(n, [bar](Ints x) { return GreaterBits(x, bar); });
+  collect(blocks * block, n - blocks * block, reaches);
+  count_ = count;
+}
+
+}  // namespace jaxops
