@@ -1,0 +1,321 @@
+// ggml's block formats, written once for CPUs and GPUs. Element i of a block stands for
+//
+//     Scale(i / kRun) * (code i - kZero) + Offset(i / kRun),    with codes in [0, kMaxCode].
+//
+// A format reads its block through a platform's reader `b`, which has
+//
+//     Bytes(at)              a *piece*: the 16 bytes from `at`, as 32-bit words
+//     Twice(at)              a piece of the 8 bytes from `at`, twice
+//     Spread(at)             a piece of the 16 bits from `at`, one to a byte
+//     Words(a, b, c, d)      a constant piece
+//     Lookup(table, piece)   each byte below 16 replaced by that byte of the table
+//     Grid(first, second)    a piece of two 8-byte entries of the format's code book
+//     Uint(at, size)         an unsigned integer of 1, 2 or 4 bytes
+//     Half(at)               a float16, as a float
+//     ToFloat(i), FromBits(i)    the float that has a signed integer's value, or its bits
+//
+// All of these may be vectors that stand for several blocks, so formats use only operators.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "common/tensor.h"
+
+// Inlined, so that offsets become constants and repeated reads are shared.
+#define JAXOPS_READ JAXOPS_HOST_DEVICE __attribute__((always_inline)) static inline
+
+namespace jaxops {
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+// Unsigned integers of kWidth bits from byte kAt. They fill runs of kSpan bytes: first the lowest
+// bits of every byte of the run, then the next.
+template <int kAt, int kBits = 8, int kSpan = 1>
+struct Field {
+  static constexpr int kWidth = kBits, kPerRun = kSpan * 8 / kWidth;
+  static constexpr uint32_t kMask = (1 << kWidth) - 1;
+
+  JAXOPS_HOST_DEVICE static constexpr int Byte(int i) {
+    return kAt + i / kPerRun * kSpan + i % kSpan;
+  }
+  JAXOPS_HOST_DEVICE static constexpr int Shift(int i) { return i % kPerRun / kSpan * kWidth; }
+
+  template <typename B>
+  JAXOPS_READ auto Get(const B& b, int i) {
+    return (b.Uint(Byte(i), 1) >> Shift(i)) & kMask;
+  }
+
+  // Integers 16 * piece and the 15 that follow, one to a byte.
+  template <typename B>
+  JAXOPS_READ auto Piece(const B& b, int piece) {
+    const int i = 16 * piece;
+    if constexpr (kWidth == 1 && kSpan == 1) {
+      return b.Spread(Byte(i));
+    } else if constexpr (kWidth == 4 && kSpan == 8) {
+      return (b.Twice(Byte(i)) >> b.Words(0, 0, 4, 4)) & (kMask * kEachByte);
+    } else {
+      return (b.Bytes(Byte(i)) >> Shift(i)) & (kMask * kEachByte);
+    }
+  }
+};
+
+// Integers whose low and high bits are in two fields.
+template <typename Low, typename High>
+struct Split {
+  template <typename B>
+  JAXOPS_READ auto Get(const B& b, int i) {
+    return Low::Get(b, i) | High::Get(b, i) << Low::kWidth;
+  }
+  template <typename B>
+  JAXOPS_READ auto Piece(const B& b, int piece) {
+    return Low::Piece(b, piece) | High::Piece(b, piece) << Low::kWidth;
+  }
+};
+
+template <int kSize, int kBytes, int kRunSize, int kZeroCode, int kLargestCode>
+struct Blocks {
+  static constexpr int kBlockSize = kSize, kBlockBytes = kBytes, kRun = kRunSize;
+  static constexpr int kZero = kZeroCode, kMaxCode = kLargestCode;
+  static constexpr bool kHasOffset = kZero == 0;
+  static constexpr int kGridEntries = 0;
+};
+
+// 32 values with a float16 scale at byte 0 and, if they have no zero code, an offset at byte 2.
+template <int kBytes, int kZero, int kMaxCode, typename CodeField>
+struct SmallBlocks : Blocks<32, kBytes, 32, kZero, kMaxCode> {
+  using Stored = CodeField;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int) {
+    return b.Half(0);
+  }
+  template <typename B>
+  JAXOPS_READ auto Offset(const B& b, int) {
+    return b.Half(2);
+  }
+};
+
+struct Q4_0 : SmallBlocks<18, 8, 15, Field<2, 4, 16>> {};
+struct Q4_1 : SmallBlocks<20, 0, 15, Field<4, 4, 16>> {};
+struct Q5_0 : SmallBlocks<22, 16, 31, Split<Field<6, 4, 16>, Field<2, 1>>> {};
+struct Q5_1 : SmallBlocks<24, 0, 31, Split<Field<8, 4, 16>, Field<4, 1>>> {};
+
+struct Q8_0 : SmallBlocks<34, 128, 255, Field<2>> {
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece) ^ (128 * kEachByte);
+  }
+};
+
+struct Q2_K : Blocks<256, 84, 16, 0, 3> {
+  using Pairs = Field<0, 4>;  // Each run's scale, then its minimum.
+  using Stored = Field<16, 2, 32>;
+  static constexpr int kD = 80, kDMin = 82;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return b.Half(kD) * b.ToFloat(Pairs::Get(b, 2 * run));
+  }
+  template <typename B>
+  JAXOPS_READ auto Offset(const B& b, int run) {
+    return -b.Half(kDMin) * b.ToFloat(Pairs::Get(b, 2 * run + 1));
+  }
+};
+
+struct Q3_K : Blocks<256, 110, 16, 4, 7> {
+  using Stored = Split<Field<32, 2, 32>, Field<0, 1, 32>>;
+  using Scales = Split<Field<96, 4, 8>, Field<104, 2, 4>>;
+  static constexpr int kD = 108;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return b.Half(kD) * b.ToFloat(Scales::Get(b, run) - 32);
+  }
+};
+
+template <int kBytes, int kMaxCode, typename CodeField>
+struct SixBitBlocks : Blocks<256, kBytes, 32, 0, kMaxCode> {
+  using Stored = CodeField;
+  static constexpr int kD = 0, kDMin = 2;
+  // Run 0..3 has the low six bits of a byte. Run 4..7 has its top two, above a nibble from 12 on.
+  template <typename B>
+  JAXOPS_READ auto SixBits(const B& b, int run, int minimum) {
+    const auto byte = b.Uint(4 + 4 * minimum + run % 4, 1);
+    return run < 4 ? byte & 63 : (byte >> 6 << 4) | ((b.Uint(8 + run, 1) >> 4 * minimum) & 15);
+  }
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return b.Half(kD) * b.ToFloat(SixBits(b, run, 0));
+  }
+  template <typename B>
+  JAXOPS_READ auto Offset(const B& b, int run) {
+    return -b.Half(kDMin) * b.ToFloat(SixBits(b, run, 1));
+  }
+};
+
+struct Q4_K : SixBitBlocks<144, 15, Field<16, 4, 32>> {};
+struct Q5_K : SixBitBlocks<176, 31, Split<Field<48, 4, 32>, Field<16, 1, 32>>> {};
+
+struct Q6_K : Blocks<256, 210, 16, 32, 63> {
+  using Stored = Split<Field<0, 4, 64>, Field<128, 2, 32>>;
+  using Scales = Field<192>;
+  static constexpr int kD = 208;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Stored::Piece(b, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return b.Half(kD) * b.ToFloat((Scales::Get(b, run) ^ 128) - 128);
+  }
+};
+
+// The sixteen levels of the IQ4 formats, -127 to 113, plus 128.
+template <typename B, typename Piece>
+JAXOPS_READ auto Iq4Codes(const B& b, Piece nibbles) {
+  return b.Lookup(b.Words(0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5), nibbles);
+}
+
+struct IQ4_NL : SmallBlocks<18, 128, 255, Field<2, 4, 16>> {
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Iq4Codes(b, Stored::Piece(b, piece));
+  }
+};
+
+struct IQ4_XS : Blocks<256, 136, 32, 128, 255> {
+  using Stored = Field<8, 4, 16>;
+  using Scales = Split<Field<4, 4>, Field<2, 2>>;
+  static constexpr int kD = 0;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Iq4Codes(b, Stored::Piece(b, piece));
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return b.Half(kD) * b.ToFloat(Scales::Get(b, run) - 32);
+  }
+};
+
+// Each eight values are an entry of a code book, with seven stored signs.
+template <int kBytes, int kRun, int kEntries>
+struct GridBlocks : Blocks<256, kBytes, kRun, 44, 87> {
+  static constexpr int kGridEntries = kEntries;
+
+  template <typename B, typename Uint>
+  JAXOPS_READ auto Signed(const B& b, Uint first, Uint second, Uint signs) {
+    // `signs` has seven bits in each of two bytes. The eighth makes the minus signs even.
+    Uint parity = signs ^ (signs << 4 & 0xF0F0);
+    parity ^= parity << 2 & 0xFCFC;
+    parity ^= parity << 1 & 0xFEFE;
+    const auto nibbles = ((signs | (parity & 0x8080)) >> b.Words(0, 4, 8, 12)) & 15;
+    const auto minus = (nibbles * 0x204081) & kEachByte;
+    const auto magnitudes = b.Grid(first, second);
+    return magnitudes + 44 * kEachByte - ((magnitudes & ((minus << 8) - minus)) << 1);
+  }
+
+  template <typename B, typename Uint>
+  JAXOPS_READ auto Step(const B& b, Uint scale) {
+    return b.Half(0) * (b.ToFloat(scale) + 0.5f) * 0.25f;
+  }
+};
+
+struct IQ2_XXS : GridBlocks<66, 32, 256> {
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    const int run = 2 + piece / 2 * 8, entry = run + piece % 2 * 2;
+    const auto signs = b.Uint(run + 4, 4) >> piece % 2 * 14;
+    return Signed(b, b.Uint(entry, 1), b.Uint(entry + 1, 1),
+                  (signs & 0x7F) | (signs << 1 & 0x7F00));
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return Step(b, b.Uint(9 + 8 * run, 1) >> 4);
+  }
+};
+
+struct IQ2_XS : GridBlocks<74, 16, 512> {
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    const auto both = b.Uint(2 + 4 * piece, 4);
+    return Signed(b, both & 511, both >> 16 & 511, (both >> 9 & 0x7F) | (both >> 17 & 0x7F00));
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return Step(b, Field<66, 4>::Get(b, run));
+  }
+};
+
+// Twice the sixteen E2M1 values, plus 12. The scales are halved to match.
+template <typename B, typename Piece>
+JAXOPS_READ auto Fp4Codes(const B& b, Piece nibbles) {
+  return b.Lookup(b.Words(0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608), nibbles);
+}
+
+struct MXFP4 : Blocks<32, 17, 32, 12, 24> {
+  using Scales = Field<0>;
+  using Stored = Field<1, 4, 16>;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Fp4Codes(b, Stored::Piece(b, piece));
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int) {
+    const auto exponent = Scales::Get(b, 0);
+    return b.FromBits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+struct NVFP4 : Blocks<64, 36, 16, 12, 24> {
+  using Scales = Field<0>;
+  using Stored = Field<4, 4, 8>;
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    return Fp4Codes(b, Stored::Piece(b, piece));
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    const auto byte = Scales::Get(b, run);
+    const auto e4m3 = byte == 0x7F ? byte ^ byte : byte & 0x7F;  // ggml reads NaN as zero.
+    return e4m3 < 8 ? b.ToFloat(e4m3) * 0x1p-10f : b.FromBits((e4m3 << 20) + (119 << 23));
+  }
+};
+
+// Calls `f` with the format that has this name.
+template <typename F>
+decltype(auto) WithFormat(std::string_view name, F&& f) {
+  if (name == "q4_0") return f(Q4_0());
+  if (name == "q8_0") return f(Q8_0());
+  if (name == "q4_1") return f(Q4_1());
+  if (name == "q5_0") return f(Q5_0());
+  if (name == "q5_1") return f(Q5_1());
+  if (name == "q2_k") return f(Q2_K());
+  if (name == "q3_k") return f(Q3_K());
+  if (name == "q4_k") return f(Q4_K());
+  if (name == "q5_k") return f(Q5_K());
+  if (name == "q6_k") return f(Q6_K());
+  if (name == "iq4_nl") return f(IQ4_NL());
+  if (name == "iq4_xs") return f(IQ4_XS());
+  if (name == "iq2_xxs") return f(IQ2_XXS());
+  if (name == "iq2_xs") return f(IQ2_XS());
+  if (name == "mxfp4") return f(MXFP4());
+  if (name == "nvfp4") return f(NVFP4());
+  throw std::invalid_argument("there is no format " + std::string(name));
+}
+
+}  // namespace jaxops

@@ -1,0 +1,55 @@
+"""Rows of a dense or quantised table."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._core import checks
+from jaxops._core.op import Op
+from jaxops._quant import weights
+
+
+def _reference(
+    ids: Array,
+    weight: Array,
+    scale: Array | None,
+    grid: Array | None,
+    format: str | None,
+    width: int,
+    dtype: np.dtype,
+) -> Array:
+    count = weight.shape[0]
+    if count == 0:
+        return jnp.zeros((*ids.shape, width), dtype)
+    row_scales = None if scale is None else jnp.take(scale, ids, mode="clip")
+    rows = weights.values(jnp.take(weight, ids, axis=0, mode="clip"), row_scales, format, width)
+    return jnp.where(((ids >= 0) & (ids < count))[..., None], rows.astype(dtype), 0)
+
+
+_op = Op("embed", "ids: ..., weight: v b, scale: v?, grid: g e", _reference)
+
+
+def embed(
+    weight: weights.Weight,
+    ids: ArrayLike,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    implementation: str | None = None,
+) -> Array:
+    """Looks up rows of a table, and decodes only those.
+
+    Args:
+        weight: [vocabulary, d], dense or quantised.
+        ids: Integers of any shape. One outside the table, a negative one too, gives zeros.
+        dtype: That of the result, [*ids.shape, d].
+        implementation: "xla", "native", or None for the fastest.
+    """
+    table = weights.checked("embed", weight, "vocabulary, d")
+    return _op(
+        ids=checks.integers("embed", "ids", ids),
+        **weights.arguments(table),
+        width=table.shape[-1],
+        dtype=checks.float_dtype("embed", "dtype", dtype),
+        implementation=implementation,
+    )

@@ -1,0 +1,211 @@
+"""ggml's block formats: the fields of a block, the values they stand for, and how to choose them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._quant import encoders, floats, grids
+from jaxops._quant.fields import Bits, Field, Half, SixBitPairs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Format:
+    """`values` takes the `fields` in order; `choose` takes blocks and gives the fields."""
+
+    name: str
+    block_size: int
+    fields: Sequence[Field]
+    values: Callable[..., Array]
+    choose: Callable[[Array], Sequence[Array]] | None = None
+    grid: np.ndarray | None = None
+    # A row's length must be a multiple of this. Below `block_size`, the last block is padded.
+    row_multiple: int | None = None
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(field.nbytes for field in self.fields)
+
+    def decode(self, data: Array) -> Array:
+        """uint8 [..., blocks · block_bytes] to float32 [..., blocks · block_size]."""
+        *leading, size = data.shape
+        count = size // self.block_bytes
+        ends = np.cumsum([field.nbytes for field in self.fields])
+        parts = jnp.split(data.reshape(*leading, count, self.block_bytes), ends[:-1], axis=-1)
+        fields = (field.unpack(part) for field, part in zip(self.fields, parts, strict=True))
+        return self.values(*fields).reshape(*leading, count * self.block_size)
+
+    def encode(self, x: Array) -> Array:
+        assert self.choose is not None
+        *leading, size = x.shape
+        count = size // self.block_size
+        chosen = self.choose(x.reshape(*leading, count, self.block_size))
+        parts = [field.pack(value) for field, value in zip(self.fields, chosen, strict=True)]
+        return jnp.concatenate(parts, axis=-1).reshape(*leading, count * self.block_bytes)
+
+
+def _each(values: Array, run: int) -> Array:
+    """One value per run, as one per element."""
+    return jnp.repeat(values, run, axis=-1)
+
+
+def _signed(byte: Array) -> Array:
+    return (byte ^ 128) - 128
+
+
+def _iq4(codes: Array) -> Array:
+    return jnp.asarray(encoders.IQ4_LEVELS)[codes]
+
+
+def _choose_q5_0(x: Array) -> Sequence[Array]:
+    d, codes = encoders.centred(x, 16)
+    return d, codes >> 4, codes
+
+
+def _choose_q5_1(x: Array) -> Sequence[Array]:
+    d, low, codes = encoders.offset(x, 31)
+    return d, low, codes >> 4, codes
+
+
+def _q2_k(pairs: Array, codes: Array, d: Array, dmin: Array) -> Array:
+    return _each(d * (pairs & 15), 16) * codes - _each(dmin * (pairs >> 4), 16)
+
+
+def _choose_q2_k(x: Array) -> Sequence[Array]:
+    d, dmin, scales, minimums, codes = encoders.affine(x, 16, 3, 15)
+    return scales | minimums << 4, codes, d, dmin
+
+
+def _q3_k(high: Array, low: Array, scale_low: Array, scale_high: Array, d: Array) -> Array:
+    return _each(d * (scale_low + 16 * scale_high - 32), 16) * (low + 4 * high - 4)
+
+
+def _choose_q3_k(x: Array) -> Sequence[Array]:
+    d, scales, codes = encoders.symmetric(x, 4, 32)
+    return codes >> 2, codes, scales + 32, (scales + 32) >> 4, d
+
+
+def _q4_k(d: Array, dmin: Array, pairs: Array, codes: Array) -> Array:
+    return _each(d * pairs[..., :8], 32) * codes - _each(dmin * pairs[..., 8:], 32)
+
+
+def _choose_q4_k(x: Array, top: int = 15) -> Sequence[Array]:
+    d, dmin, scales, minimums, codes = encoders.affine(x, 32, top, 63)
+    return d, dmin, jnp.concatenate([scales, minimums], axis=-1), codes
+
+
+def _choose_q5_k(x: Array) -> Sequence[Array]:
+    *header, codes = _choose_q4_k(x, 31)
+    return *header, codes >> 4, codes
+
+
+def _q6_k(low: Array, high: Array, scales: Array, d: Array) -> Array:
+    return _each(d * _signed(scales), 16) * (low + 16 * high - 32)
+
+
+def _choose_q6_k(x: Array) -> Sequence[Array]:
+    d, scales, codes = encoders.symmetric(x, 32, 128)
+    return codes, codes >> 4, scales, d
+
+
+def _iq4_xs(d: Array, scale_high: Array, scale_low: Array, codes: Array) -> Array:
+    return _each(d * (scale_low + 16 * scale_high - 32), 32) * _iq4(codes)
+
+
+def _choose_iq4_xs(x: Array) -> Sequence[Array]:
+    d, scales, codes = encoders.iq4_xs(x)
+    return d, (scales + 32) >> 4, scales + 32, codes
+
+
+def _iq2(grid: np.ndarray, d: Array, scales: Array, entries: Array, signs: Array) -> Array:
+    """Each of the 32 entries is eight values, whose eighth sign makes the minus signs even."""
+    signs |= (jnp.bitwise_count(signs).astype(jnp.int32) & 1) << 7
+    magnitudes = jnp.asarray(grid, jnp.float32)[entries].reshape(*entries.shape[:-1], 256)
+    steps = _each(d * (0.5 + scales.astype(jnp.float32)) * 0.25, 256 // scales.shape[-1])
+    return steps * magnitudes * (1 - 2 * Bits(256, 1).unpack(signs))
+
+
+def _iq2_xxs(d: Array, data: Array) -> Array:
+    runs = data.reshape(*data.shape[:-1], 8, 8)
+    word = runs[..., 4] | runs[..., 5] << 8 | runs[..., 6] << 16 | runs[..., 7] << 24
+    signs = jnp.stack([word >> shift & 127 for shift in (0, 7, 14, 21)], axis=-1)
+    entries, signs = (x.reshape(*data.shape[:-1], 32) for x in (runs[..., :4], signs))
+    return _iq2(grids.IQ2_XXS, d, runs[..., 7] >> 4, entries, signs)
+
+
+def _iq2_xs(d: Array, data: Array, scales: Array) -> Array:
+    words = data[..., ::2] | data[..., 1::2] << 8
+    return _iq2(grids.IQ2_XS, d, scales, words & 511, words >> 9)
+
+
+def _mxfp4(exponent: Array, codes: Array) -> Array:
+    # A table, since XLA would flush the subnormal products to zero.
+    with np.errstate(over="ignore"):
+        table = np.ldexp(floats.E2M1 + 0, np.arange(-127, 129)[:, None]).astype(np.float32)
+    return jnp.asarray(table.ravel())[16 * exponent + codes]
+
+
+def _nvfp4(scales: Array, codes: Array) -> Array:
+    return _each(jnp.where(scales == 0x7F, 0, floats.from_e4m3(scales)), 16) * floats.from_e2m1(
+        codes
+    )
+
+
+_D, _NIBBLES, _FIFTH_BITS = Half(), Bits(32, 4, span=16), Bits(32, 1)
+_K_BITS, _K_PAIRS, _K_NIBBLES = (Bits(256, width, span=32) for width in (1, 2, 4))
+
+_ALL = [
+    Format("q4_0", 32, [_D, _NIBBLES], lambda d, q: d * (q - 8), lambda x: encoders.centred(x, 8)),
+    Format(
+        "q4_1", 32, [_D, _D, _NIBBLES], lambda d, m, q: d * q + m, lambda x: encoders.offset(x, 15)
+    ),
+    Format(
+        "q5_0",
+        32,
+        [_D, _FIFTH_BITS, _NIBBLES],
+        lambda d, high, low: d * (low + 16 * high - 16),
+        _choose_q5_0,
+    ),
+    Format(
+        "q5_1",
+        32,
+        [_D, _D, _FIFTH_BITS, _NIBBLES],
+        lambda d, m, high, low: d * (low + 16 * high) + m,
+        _choose_q5_1,
+    ),
+    Format("q8_0", 32, [_D, Bits(32)], lambda d, q: d * _signed(q), encoders.signed_bytes),
+    Format("q2_k", 256, [Bits(16), _K_PAIRS, _D, _D], _q2_k, _choose_q2_k),
+    Format(
+        "q3_k",
+        256,
+        [_K_BITS, _K_PAIRS, Bits(16, 4, span=8), Bits(16, 2, span=4), _D],
+        _q3_k,
+        _choose_q3_k,
+    ),
+    Format("q4_k", 256, [_D, _D, SixBitPairs(), _K_NIBBLES], _q4_k, _choose_q4_k),
+    Format(
+        "q5_k",
+        256,
+        [_D, _D, SixBitPairs(), _K_BITS, _K_NIBBLES],
+        lambda d, dmin, pairs, high, low: _q4_k(d, dmin, pairs, low + 16 * high),
+        _choose_q5_k,
+    ),
+    Format("q6_k", 256, [Bits(256, 4, span=64), _K_PAIRS, Bits(16), _D], _q6_k, _choose_q6_k),
+    Format("iq4_nl", 32, [_D, _NIBBLES], lambda d, q: d * _iq4(q), encoders.iq4_nl),
+    Format(
+        "iq4_xs", 256, [_D, Bits(8, 2), Bits(8, 4), Bits(256, 4, span=16)], _iq4_xs, _choose_iq4_xs
+    ),
+    Format("iq2_xxs", 256, [_D, Bits(64)], _iq2_xxs, grid=grids.IQ2_XXS),
+    Format("iq2_xs", 256, [_D, Bits(64), Bits(16, 4)], _iq2_xs, grid=grids.IQ2_XS),
+    Format("mxfp4", 32, [Bits(1), _NIBBLES], _mxfp4, encoders.mxfp4),
+    Format("nvfp4", 64, [Bits(4), Bits(64, 4, span=8)], _nvfp4, encoders.nvfp4, row_multiple=16),
+]
+FORMATS = {format.name: format for format in _ALL}
+
+
+def find(op: str, name: str) -> Format:
+    if not isinstance(name, str) or name.lower() not in FORMATS:
+        raise ValueError(f"{op}: format must be one of {', '.join(FORMATS)}; got {name!r}")
+    return FORMATS[name.lower()]

@@ -1,0 +1,44 @@
+"""A dense or quantised weight as the operands of an op, and back to values in its reference."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core import checks
+from jaxops._quant import formats
+from jaxops._quant.array import QuantizedArray
+
+Weight = ArrayLike | QuantizedArray
+
+
+def checked(op: str, weight: Weight, axes: str) -> Array | QuantizedArray:
+    """`axes` names the dimensions that it must have, as in "out, in"."""
+    found = weight if isinstance(weight, QuantizedArray) else checks.floats(op, "weight", weight)
+    if found.ndim != len(axes.split(",")):
+        raise ValueError(f"{op}: weight must have shape [{axes}], got {list(found.shape)}")
+    return found
+
+
+def arguments(weight: Array | QuantizedArray) -> dict[str, Any]:
+    """The operands `weight`, `scale` (an axis for each but the last) and `grid`, and `format`."""
+    if not isinstance(weight, QuantizedArray):
+        return {"weight": weight, "format": None}
+    scale, grid = weight.global_scale, formats.FORMATS[weight.format].grid
+    if scale is not None:
+        scale = lax.expand_dims(scale, range(scale.ndim, weight.ndim - 1))
+    return {
+        "weight": weight._data,
+        "scale": scale,
+        "grid": None if grid is None else jnp.asarray(grid),
+        "format": weight.format,
+    }
+
+
+def values(weight: Array, scale: Array | None, format: str | None, width: int) -> Array:
+    """Rows of those operands, as float32 unless they are dense."""
+    if format is None:
+        return weight
+    decoded = formats.FORMATS[format].decode(weight)[..., :width]
+    return decoded if scale is None else decoded * scale[..., None]
