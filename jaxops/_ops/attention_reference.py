@@ -174,9 +174,11 @@ class _Problem:
         scores = jnp.einsum(f"...gtd,...{tokens}->...gts", query, keys, precision="highest")
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
-        if self.bias is not None:
-            scores += per_score(self.bias).astype(scores.dtype)
         visible = visible[..., None, None, :, :]
+        if self.bias is not None:
+            bias = per_score(self.bias).astype(scores.dtype)
+            scores += bias
+            visible &= bias != -jnp.inf
         if self.mask is not None:
             visible &= per_score(self.mask)
         return softmax.including(

@@ -1,0 +1,31 @@
+// The arguments of `rope`. Each token is a row.
+#pragma once
+
+#include "common/call.h"
+
+namespace jaxops {
+
+struct RopeArgs {
+  int64_t rows, heads, width, pairs;
+  bool interleaved;    // Channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs.
+  Tensor x, out;       // [heads, width]
+  Tensor positions;    // int32
+  Tensor frequencies;  // [pairs]
+};
+
+inline RopeArgs ReadRopeArgs(Call& call) {
+  RopeArgs args{};
+  args.x = call.Input("x", kFloats, {kAny, kAny});
+  args.rows = call.rows();
+  args.heads = args.x.dims[0];
+  args.width = args.x.dims[1];
+  args.positions = call.Shared("positions", DType::kS32, {});
+  args.frequencies = call.Shared("frequencies", kFloats, {kAny});
+  args.pairs = args.frequencies.dims[0];
+  Require(2 * args.pairs <= args.width, "there are more frequencies than pairs of channels");
+  args.interleaved = call.attributes().Int("interleaved");
+  args.out = call.Output(args.x.dtype, {args.heads, args.width});
+  return args;
+}
+
+}  // namespace jaxops

@@ -1,0 +1,83 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests.contract.case import BATCH, Case
+from tests.ops.attention_oracle import cache_of, random_indices
+from tests.support import normal
+
+
+def lengths(seed, most):
+    return np.random.default_rng(seed).integers(1, most + 1, BATCH, np.int32)
+
+
+def tokens(seed, count, heads=2):
+    return normal(seed, BATCH, count, heads, 16)
+
+
+@functools.cache
+def cache(seed, dtype, capacity):
+    with jaxops.options(implementation="xla"):
+        filled = cache_of(
+            tokens(seed, 20), tokens(seed + 1, 20), dtype, lengths(seed, 20), capacity
+        )
+    return jax.device_get(filled)
+
+
+def prefill(query, key, value, key_lengths, mask, bias):
+    settings = {"is_causal": True, "key_value_seq_lengths": key_lengths, "return_residual": True}
+    return jaxops.attention(query, key, value, bias, mask, **settings)
+
+
+def append(dtype):
+    return Case(
+        "kv_cache_append",
+        jaxops.KVCache.append,
+        rows=lambda seed: (
+            cache(seed, dtype, 96),
+            tokens(seed + 2, 3),
+            tokens(seed + 3, 3),
+            lengths(seed, 3),
+        ),
+        variant=jnp.dtype(dtype).name,
+        state=0,
+        differentiable=dtype != jnp.int8,
+    )
+
+
+CASES = [
+    Case(
+        "attention",
+        prefill,
+        rows=lambda seed: (
+            tokens(seed, 9, heads=4),
+            tokens(seed + 1, 20),
+            tokens(seed + 2, 20),
+            lengths(seed, 20),
+            normal(seed + 3, BATCH, 1, 9, 20) > -1,
+        ),
+        shared=lambda seed: (normal(seed, 4, 1, 20),),
+        variant="prefill",
+    ),
+    Case(
+        "attention",
+        lambda query, cache: jaxops.attention(query, cache, is_causal=True),
+        rows=lambda seed: (tokens(seed, 1, heads=4), cache(seed, jnp.float32, 24)),
+        variant="decode",
+    ),
+    Case(
+        "attention",
+        lambda query, cache, indices: jaxops.attention(query, cache, kv_indices=indices),
+        rows=lambda seed: (
+            tokens(seed, 2, heads=4),
+            cache(seed, jnp.int8, 24),
+            random_indices(seed, BATCH, 2, 20, 12),
+        ),
+        variant="sparse-int8",
+    ),
+    append(jnp.bfloat16),
+    append(jnp.int8),
+]

@@ -1,0 +1,17 @@
+import numpy as np
+
+import jaxops
+from tests.contract.case import BATCH, Case
+from tests.support import normal
+
+CASES = [
+    Case(
+        "rope",
+        jaxops.rope,
+        rows=lambda seed: (
+            normal(seed, BATCH, 3, 2, 24),
+            np.random.default_rng(seed).integers(0, 50, (BATCH, 3), np.int32),
+        ),
+        shared=lambda seed: (normal(seed, 10),),
+    )
+]
