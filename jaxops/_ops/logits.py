@@ -67,6 +67,13 @@ def total(x: Array) -> Array:
     return x.sum(axis=-1, keepdims=True)
 
 
+def log_softmax(logits: Array) -> Array:
+    """Never NaN: a row of -inf stays as it is."""
+    scaled = below_maximum(cleaned(logits))
+    weight = total(jnp.exp(scaled))
+    return scaled - jnp.log(jnp.where(weight > 0, weight, 1))
+
+
 @jax.jit
 def leading(scores: Array, mass: Array, target: Array) -> Array:
     """Marks the fewest best-scoring tokens whose mass reaches `target` [..., 1]; at least one.

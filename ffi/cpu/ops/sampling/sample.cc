@@ -10,9 +10,7 @@ void ForFilteredRows(const SamplingArgs& args, const Threads& threads, const Fin
     const Scratch<float> wide(args.vocabulary);
     for (int64_t row = begin; row < end; ++row) {
       const Filters filters = args.FiltersOf(row);
-      const float* logits =
-          AsFloats(args.logits.Row(row), args.logits.dtype, args.vocabulary, wide);
-      finish(row, filters, Survivors(logits, args.vocabulary, filters));
+      finish(row, filters, Survivors(LogitsOf(args.logits, row, wide), args.vocabulary, filters));
     }
   });
 }

@@ -21,9 +21,19 @@ inline float LargestLogit(const float* logits, int64_t count) {
   return MaxOf(Max(best, LoadLogits(logits + whole * kLanes, rest)));
 }
 
+// A row of logits as float32: itself, or else widened into `spare`.
+inline const float* LogitsOf(const Tensor& logits, int64_t row, float* spare) {
+  return AsFloats(logits.Row(row), logits.dtype, logits.row_size, spare);
+}
+
 // Weighs logits against their maximum, which weighs 1 and must be above -inf.
 struct Weights {
   float maximum, scale = 1;
+
+  // A row of -inf gets a finite maximum, and so weighs nothing.
+  static Weights Of(const float* logits, int64_t count) {
+    return {std::max(LargestLogit(logits, count), std::numeric_limits<float>::lowest())};
+  }
 
   // Min turns inf - inf into 0.
   JAXOPS_INLINE Floats Logarithms(Floats logits) const {
@@ -32,7 +42,6 @@ struct Weights {
   JAXOPS_INLINE Floats operator()(Floats logits) const {
     return ExpOfNonPositive(Logarithms(logits));
   }
-  float Of(const float* logit) const { return (*this)(LoadLogits(logit, FirstLanes{1}))[0]; }
 };
 
 // Sums are float32 only within a block, or a long tail of small weights would vanish in rounding.
@@ -62,11 +71,14 @@ inline auto WeightsOf(const float* logits, Weights weights) {
 // A row's softmax. Without a logit above -inf, every probability is 0.
 struct Softmax {
   Weights weights;
-  double total;
+  float total;
 
   Softmax(const float* logits, int64_t count)
-      : weights{std::max(LargestLogit(logits, count), std::numeric_limits<float>::lowest())},
+      : weights(Weights::Of(logits, count)),
         total(std::max(SumOver(count, WeightsOf(logits, weights)), 1.0)) {}
+
+  JAXOPS_INLINE Floats operator()(Floats logits) const { return weights(logits) / total; }
+  float Of(const float* logit) const { return (*this)(LoadLogits(logit, FirstLanes{1}))[0]; }
 };
 
 // The first place at which the running sum of `weights(i, lanes)` passes `uniform` of the whole,
