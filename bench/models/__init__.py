@@ -1,0 +1,1 @@
+"""What the benchmarks of whole models share: their files, and their work."""

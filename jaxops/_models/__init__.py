@@ -1,0 +1,7 @@
+"""Language models: one decoder for every family, and the readers that fill it."""
+
+from jaxops._models.loading import load
+from jaxops._models.model import Cache, Model
+from jaxops._models.tokenizer import Tokenizer
+
+__all__ = ["Cache", "Model", "Tokenizer", "load"]

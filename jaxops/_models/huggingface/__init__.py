@@ -1,0 +1,1 @@
+"""Reads models in Hugging Face's layout: JSON settings beside safetensors files."""

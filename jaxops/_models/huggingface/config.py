@@ -1,0 +1,219 @@
+"""Reads `config.json`, in the spellings of transformers 4 and 5."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
+from jaxops._models.huggingface.fields import Fields
+
+_MAX_LAYERS = 4096
+_MAX_HEAD_DIM = 4096
+
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_LLAMA = {"max_position_embeddings": 2048, "eos_token_id": 2}
+# The supported families, with what transformers takes for a key that the file leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA,
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "eos_token_id": 2,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "granite": _LLAMA,
+    "granitemoehybrid": _LLAMA | {"num_local_experts": 8},
+    "mamba2": {"eos_token_id": 2},
+}
+_OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
+
+
+def read(folder: Path) -> Config:
+    fields = Fields.read(folder / "config.json")
+    family = fields.get("model_type")
+    if not isinstance(family, str):
+        fields.refuse("model_type", "a name")
+    if family not in _DEFAULTS:
+        raise ValueError(
+            f"the architecture {family!r} is not supported; these are: {', '.join(_DEFAULTS)}"
+        )
+    if method := fields.section("quantization_config").values:
+        raise ValueError(
+            f"checkpoints quantised with {method.get('quant_method')!r} are not supported"
+        )
+    if fields.get("hidden_act", "silu") not in ("silu", "swish"):
+        fields.refuse("hidden_act", "silu")
+
+    fields = fields.with_defaults(_DEFAULTS[family])
+    layers = fields.count("num_hidden_layers", most=_MAX_LAYERS)
+    generation = Fields.read(folder / "generation_config.json", optional=True)
+    return Config(
+        model_type=family,
+        vocab_size=fields.count("vocab_size"),
+        hidden_size=fields.count("hidden_size"),
+        tied=fields.flag("tie_word_embeddings"),
+        end_tokens=_end_tokens(fields if generation.get("eos_token_id") is None else generation),
+        **(_mamba2(fields, layers) if family == "mamba2" else _transformer(fields, family, layers)),
+    )
+
+
+def _end_tokens(fields: Fields) -> tuple[int, ...]:
+    value = fields.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in tokens):
+        fields.refuse("eos_token_id", "an id or a list of ids")
+    return tuple(tokens)
+
+
+def _transformer(fields: Fields, family: str, layers: int) -> dict[str, Any]:
+    kinds = _layer_types(fields, family, layers)
+    mixers = {
+        kind: _granite_mamba(fields)
+        if kind == "linear_attention"
+        else _attention(fields, family, sliding=kind == "sliding_attention")
+        for kind in dict.fromkeys(kinds)
+    }
+    settings: dict[str, Any] = {
+        "mixers": tuple(mixers[kind] for kind in kinds),
+        "context_size": fields.count("max_position_embeddings"),
+        "norm_eps": fields.positive("rms_norm_eps", 1e-6),
+    }
+    if family.startswith("granite"):
+        for key in ("embedding_multiplier", "residual_multiplier", "logits_scaling"):
+            settings[key] = fields.positive(key, 1.0)
+    if family != "granitemoehybrid":
+        settings["mlp_size"] = fields.count("intermediate_size")
+        settings["mlp_bias"] = family in ("llama", "granite") and fields.flag("mlp_bias")
+        return settings
+    settings["mlp_size"] = fields.count("shared_intermediate_size", 1024)
+    if experts := fields.count("num_local_experts", 0, least=0):
+        active = fields.count("num_experts_per_tok", 2)
+        settings["experts"] = ExpertsConfig(experts, active, fields.count("intermediate_size"))
+    return settings
+
+
+def _layer_types(fields: Fields, family: str, layers: int) -> list[str]:
+    if family == "granitemoehybrid":
+        return _listed_types(fields, ["linear_attention"] * layers, "linear_attention")
+    has_window = fields.get("sliding_window") is not None
+    if family == "mistral" and has_window:
+        return ["sliding_attention"] * layers
+    if family.startswith("qwen") and has_window and fields.flag("use_sliding_window"):
+        full = fields.count("max_window_layers", least=0)
+        kinds = ["full_attention" if i < full else "sliding_attention" for i in range(layers)]
+        return _listed_types(fields, kinds, "sliding_attention")
+    return ["full_attention"] * layers
+
+
+def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
+    """The file's own list of layers, each of which has full attention or is the `other` kind."""
+    key = "layer_types" if fields.get("layers_block_type") is None else "layers_block_type"
+    listed = fields.get(key, default)
+    if not isinstance(listed, list) or len(listed) != len(default):
+        fields.refuse(key, f"a list of {len(default)} names")
+    kinds = [_OLD_LAYER_TYPES.get(str(kind), kind) for kind in listed]
+    for kind in kinds:
+        if kind not in ("full_attention", other):
+            raise ValueError(f"{fields.origin}: the layer type {kind!r} is not supported")
+    return kinds
+
+
+def _attention(fields: Fields, family: str, sliding: bool) -> AttentionConfig:
+    heads = fields.count("num_attention_heads")
+    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads, most=_MAX_HEAD_DIM)
+    is_granite = family.startswith("granite")
+    has_rope = family != "granitemoehybrid" or fields.get("position_embedding_type") == "rope"
+    bias = family not in ("mistral", "qwen2") and fields.flag("attention_bias")
+    return AttentionConfig(
+        heads=heads,
+        kv_heads=fields.count("num_key_value_heads", heads),
+        head_dim=head_dim,
+        scale=fields.positive("attention_multiplier", 1.0) if is_granite else head_dim**-0.5,
+        frequencies=_frequencies(fields, head_dim) if has_rope else (),
+        window=fields.count("sliding_window") if sliding else None,
+        head_norms=family == "qwen3",
+        input_bias=bias or family == "qwen2",
+        output_bias=bias,
+    )
+
+
+def _frequencies(fields: Fields, head_dim: int) -> tuple[float, ...]:
+    parameters = fields.section("rope_parameters")
+    rope = fields.section("rope_scaling") if fields.get("rope_scaling") else parameters
+    if head_dim % 2:
+        raise ValueError(f"{fields.origin}: RoPE needs an even head size, got {head_dim}")
+    for source in (fields, rope):
+        if source.get("partial_rotary_factor", 1) != 1:
+            source.refuse("partial_rotary_factor", "1")
+    theta = fields.positive("rope_theta", parameters.positive("rope_theta", 10000.0))
+    frequencies = rope.positive("rope_theta", theta) ** (-np.arange(0, head_dim, 2) / head_dim)
+
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "linear":
+        frequencies /= rope.positive("factor")
+    elif kind == "llama3":
+        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        if high <= low:
+            rope.refuse("high_freq_factor", "above low_freq_factor")
+        turns = rope.count("original_max_position_embeddings") * frequencies / math.tau
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / rope.positive("factor")
+    elif kind != "default":
+        raise ValueError(
+            f"the RoPE kind {kind!r} is not supported; these are: default, linear, llama3"
+        )
+    return tuple(frequencies.tolist())
+
+
+def _granite_mamba(fields: Fields) -> MambaConfig:
+    heads = fields.count("mamba_n_heads", 128)
+    head_dim = fields.count("mamba_expand", 2) * fields.count("hidden_size") // heads
+    if fields.get("mamba_d_head", "auto") not in ("auto", head_dim):
+        fields.refuse("mamba_d_head", f"mamba_expand * hidden_size / mamba_n_heads = {head_dim}")
+    return MambaConfig(
+        heads=heads,
+        head_dim=head_dim,
+        state_size=fields.count("mamba_d_state", 256),
+        groups=fields.count("mamba_n_groups", 1),
+        conv_width=fields.count("mamba_d_conv", 4),
+        dt_limit=_dt_limit(fields),
+        conv_bias=fields.flag("mamba_conv_bias", True),
+        bias=fields.flag("mamba_proj_bias"),
+    )
+
+
+def _mamba2(fields: Fields, layers: int) -> dict[str, Any]:
+    mixer = MambaConfig(
+        heads=fields.count("num_heads", 128),
+        head_dim=fields.count("head_dim", 64),
+        state_size=fields.count("state_size", 128),
+        groups=fields.count("n_groups", 8),
+        conv_width=fields.count("conv_kernel", 4),
+        dt_limit=_dt_limit(fields),
+        conv_bias=fields.flag("use_conv_bias", True),
+        bias=fields.flag("use_bias"),
+    )
+    return {
+        "mixers": (mixer,) * layers,
+        "context_size": 2**31 - 1,  # It has no positions, and its state does not grow.
+        "mlp_size": 0,
+        "norm_eps": fields.positive("layer_norm_epsilon", 1e-5),
+    }
+
+
+def _dt_limit(fields: Fields) -> tuple[float, float] | None:
+    match fields.get("time_step_limit", [0.0, math.inf]):
+        case [int() | float() as low, int() | float() as high] if low <= high:
+            # A softplus is within the usual limit already.
+            return None if low <= 0 and high == math.inf else (float(low), float(high))
+        case _:
+            fields.refuse("time_step_limit", "a lower and an upper limit")

@@ -1,0 +1,79 @@
+"""Typed reading of JSON files, with errors that name the file and the key."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+_MAX_COUNT = 2**31 - 1
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+class Fields:
+    """A JSON object. A key that is null counts as missing."""
+
+    def __init__(self, values: dict[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Fields":
+        text = "{}" if optional and not path.exists() else read_text(path)
+        try:
+            values = json.loads(text, object_hook=_untag)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise ValueError(f"{path} must hold a JSON object")
+        return cls(values, path.name)
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Fields":
+        """Defaults stand in for absent keys only: a null can mean "off"."""
+        return Fields(defaults | self.values, self.origin)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        if self.get(key) is None:
+            raise ValueError(f"{self.origin} has no {key}")
+        raise ValueError(f"{self.origin}: {key} must be {expected}, got {self.values[key]!r:.80}")
+
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT
+    ) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"an integer from {least} to {most}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):
+            self.refuse(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            self.refuse(key, "true or false")
+        return value
+
+    def section(self, key: str) -> "Fields":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "an object")
+        return Fields(value, f"{self.origin}'s {key}")

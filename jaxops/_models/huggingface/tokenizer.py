@@ -1,0 +1,42 @@
+"""Reads a folder's tokenizer and chat template."""
+
+from pathlib import Path
+
+from jaxops._models.huggingface.fields import Fields, read_text
+from jaxops._models.tokenizer import Tokenizer
+
+
+def read(folder: Path) -> Tokenizer | None:
+    if not (folder / "tokenizer.json").exists():
+        return None
+    settings = Fields.read(folder / "tokenizer_config.json", optional=True)
+    older = Fields.read(folder / "special_tokens_map.json", optional=True)
+    named_tokens = _named_tokens(older) | _named_tokens(settings)
+    return Tokenizer(
+        read_text(folder / "tokenizer.json"),
+        _template(folder, settings),
+        tuple(sorted(named_tokens.items())),
+    )
+
+
+def _named_tokens(settings: Fields) -> dict[str, str]:
+    """`bos_token` and the like, each of which is a spelling or an object that holds one."""
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.values.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+
+
+def _template(folder: Path, settings: Fields) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = settings.get("chat_template")
+    if template is None or isinstance(template, str):
+        return template
+    for entry in template if isinstance(template, list) else []:
+        match entry:
+            case {"name": "default", "template": str(text)}:
+                return text
+    settings.refuse("chat_template", "a template, or a list with one named 'default'")

@@ -1,0 +1,79 @@
+"""Norms, projections and MLPs, each a pytree of its weights."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxops
+from jaxops._quant.array import QuantizedArray
+
+Weight = Array | QuantizedArray
+_Class = TypeVar("_Class", bound=type)
+
+
+def static() -> Any:
+    """A field that is part of a pytree's structure, not one of its leaves."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: _Class) -> _Class:
+    """Makes a class a frozen dataclass that JAX's transformations look into."""
+    dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    return jax.tree_util.register_dataclass(cls)
+
+
+@pytree
+class Norm:
+    weight: Array
+    eps: float = static()
+
+    def __call__(self, x: Array, gate: Array | None = None, groups: int = 1) -> Array:
+        return jaxops.rms_norm(x, self.weight, eps=self.eps, gate=gate, groups=groups)
+
+
+@pytree
+class Projection:
+    """Linear maps of one input, with their outputs side by side.
+
+    Maps that are stored in the same type are stacked into one part, which is one kernel call.
+    """
+
+    parts: tuple[Weight, ...]
+    bias: Array | None
+
+    def __call__(self, x: Array, experts: Array | None = None) -> Array:
+        if experts is None:
+            outputs = [jaxops.linear(x, part) for part in self.parts]
+        else:
+            outputs = [jaxops.expert_linear(x, part, experts) for part in self.parts]
+        y = jnp.concatenate(outputs, axis=-1)
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+
+@pytree
+class MLP:
+    gate_up: Projection
+    down: Projection
+
+    def __call__(self, x: Array, experts: Array | None = None) -> Array:
+        gate, up = jnp.split(self.gate_up(x, experts), 2, axis=-1)
+        return self.down(jax.nn.silu(gate) * up, experts)
+
+
+@pytree
+class Experts:
+    """MLPs stacked on a leading axis, of which the router mixes a few for each token."""
+
+    router: Array
+    mlps: MLP
+    active: int = static()
+
+    def __call__(self, x: Array) -> Array:
+        # Exact, since a rounded score can choose another expert.
+        scores, chosen = jaxops.top_k(jaxops.linear(x, self.router, exact=True), self.active)
+        copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
+        return jnp.sum(jax.nn.softmax(scores)[..., None] * self.mlps(copies, chosen), axis=-2)

@@ -1,0 +1,126 @@
+"""The layers that mix tokens. Each makes its own state, and maps (x, state) to (y, state)."""
+
+import itertools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+import jaxops
+from jaxops._models.config import AttentionConfig, MambaConfig
+from jaxops._models.layers import Norm, Projection, pytree, static
+from jaxops._ops.kv_cache import KVCache
+
+
+class Span(NamedTuple):
+    """Where the new tokens lie in their sequences."""
+
+    positions: Array  # [B, T]
+    lengths: Array | None  # [B]: the real tokens of each right-padded row.
+
+
+def _split(x: Array, *widths: int) -> list[Array]:
+    return jnp.split(x, list(itertools.accumulate(widths[:-1])), axis=-1)
+
+
+def _in_heads(x: Array, head_dim: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // head_dim, head_dim)
+
+
+def _joined(x: Array) -> Array:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+@pytree
+class Attention:
+    qkv: Projection
+    output: Projection
+    query_norm: Norm | None
+    key_norm: Norm | None
+    config: AttentionConfig = static()
+
+    def init_state(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
+        config = self.config
+        return KVCache.create(batch, capacity, config.kv_heads, config.head_dim, dtype=dtype)
+
+    def __call__(self, x: Array, cache: KVCache, span: Span) -> tuple[Array, KVCache]:
+        config = self.config
+        query, key, value = (
+            _in_heads(part, config.head_dim) for part in _split(self.qkv(x), *config.widths)
+        )
+        if self.query_norm and self.key_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if config.frequencies:
+            frequencies = np.array(config.frequencies, np.float32)
+            query = jaxops.rope(query, span.positions, frequencies)
+            key = jaxops.rope(key, span.positions, frequencies)
+        cache = cache.append(key, value, span.lengths)
+        y = jaxops.attention(
+            query,
+            cache,
+            scale=config.scale,
+            is_causal=True,
+            query_seq_lengths=span.lengths,
+            local_window_size=None if config.window is None else (config.window - 1, 0),
+        )
+        return self.output(_joined(y)), cache
+
+
+class MambaState(NamedTuple):
+    conv: Array  # [B, W - 1, C]
+    ssm: Array  # [B, H, P, N]
+
+
+@pytree
+class Mamba:
+    input: Projection
+    conv_weight: Array
+    conv_bias: Array | None
+    dt_bias: Array
+    A: Array  # Negative: the rate of decay, not its logarithm.
+    D: Array
+    norm: Norm
+    output: Projection
+    config: MambaConfig = static()
+
+    def init_state(self, batch: int, capacity: int, dtype: DTypeLike) -> MambaState:
+        """Always float32, since a recurrence adds up its rounding errors."""
+        config = self.config
+        return MambaState(
+            jnp.zeros((batch, config.conv_width - 1, config.conv_channels), jnp.float32),
+            jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
+        )
+
+    def __call__(self, x: Array, state: MambaState, span: Span) -> tuple[Array, MambaState]:
+        config = self.config
+        is_step = x.shape[1] == 1
+        convolve = jaxops.causal_conv1d_update if is_step else jaxops.causal_conv1d
+        scan = jaxops.selective_state_update if is_step else jaxops.mamba_chunk_scan
+
+        gate, xbc, dt = _split(self.input(x), config.inner_size, config.conv_channels, config.heads)
+        xbc, conv = convolve(
+            state=state.conv,
+            x=xbc,
+            weight=self.conv_weight,
+            bias=self.conv_bias,
+            activation="silu",
+            lengths=span.lengths,
+        )
+        group_width = config.groups * config.state_size
+        x, b, c = _split(xbc, config.inner_size, group_width, group_width)
+        y, ssm = scan(
+            state=state.ssm,
+            x=_in_heads(x, config.head_dim),
+            dt=dt,
+            A=self.A,
+            B=_in_heads(b, config.state_size),
+            C=_in_heads(c, config.state_size),
+            D=self.D,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            dt_limit=config.dt_limit,
+            lengths=span.lengths,
+        )
+        return self.output(self.norm(_joined(y), gate, config.groups)), MambaState(conv, ssm)

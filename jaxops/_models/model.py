@@ -1,0 +1,144 @@
+"""The decoder that every family runs on."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+import jaxops
+from jaxops._core import checks
+from jaxops._models.config import Config
+from jaxops._models.layers import MLP, Experts, Norm, Weight, pytree, static
+from jaxops._models.mixers import Attention, Mamba, MambaState, Span
+from jaxops._models.tokenizer import Tokenizer
+from jaxops._ops.kv_cache import KVCache
+
+
+@pytree
+class Cache:
+    """What a model keeps of the tokens that it has read.
+
+    Attributes:
+        layers: The state of each layer's mixer.
+        lengths: [B], the tokens that each row has read.
+    """
+
+    layers: tuple[KVCache | MambaState, ...]
+    lengths: Array
+
+    @property
+    def overflowed(self) -> Array:
+        """[B]: whether a row has read more than fits, which makes its later logits wrong."""
+        flags = (state.overflowed for state in self.layers if isinstance(state, KVCache))
+        return next(flags, jnp.zeros(self.lengths.shape, bool))
+
+
+@pytree
+class Layer:
+    mixer_norm: Norm
+    mixer: Attention | Mamba
+    mlp_norm: Norm | None
+    mlp: MLP | None
+    experts: Experts | None
+    residual_multiplier: float = static()
+
+    @jax.jit  # Layers that are alike are then traced and lowered once.
+    def __call__(self, h: Array, state: Any, span: Span) -> tuple[Array, Any]:
+        y, state = self.mixer(self.mixer_norm(h), state, span)
+        h += self.residual_multiplier * y
+        if self.mlp_norm and self.mlp:
+            x = self.mlp_norm(h)
+            y = self.mlp(x) + self.experts(x) if self.experts else self.mlp(x)
+            h += self.residual_multiplier * y
+        return h, state
+
+
+@pytree
+class Model:
+    """A language model, as `load` returns it: a pytree whose leaves are its weights.
+
+    Pass it to a jitted function as an argument. Weights that are closed over are compiled into
+    the program, which is slow and copies them.
+
+    Attributes:
+        config: Its architecture.
+        tokenizer: Has `encode` and `decode`; None if the model came without one.
+    """
+
+    embedding: Weight
+    layers: tuple[Layer, ...]
+    norm: Norm
+    head: Weight | None  # None when it is the embedding table.
+    config: Config = static()
+    tokenizer: Tokenizer | None = static()
+
+    def __repr__(self) -> str:
+        return f"Model({self.config}, {len(self.layers)} layers)"
+
+    def init_cache(self, batch: int, capacity: int, *, dtype: DTypeLike | None = None) -> Cache:
+        """An empty cache for `batch` sequences of up to `capacity` tokens.
+
+        Args:
+            dtype: Of keys and values; float16 by default. Mamba's state is always float32.
+        """
+        for name, size in {"batch": batch, "capacity": capacity}.items():
+            if checks.static_int("init_cache", name, size) < 0:
+                raise ValueError(f"init_cache: {name} must not be negative, got {size}")
+        dtype = jnp.float16 if dtype is None else dtype
+        states = tuple(layer.mixer.init_state(batch, capacity, dtype) for layer in self.layers)
+        return Cache(states, jnp.zeros(batch, jnp.int32))
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        cache: Cache | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        last_only: bool = False,
+    ) -> tuple[Array, Cache]:
+        """Reads `tokens` after those in `cache`. It is pure, so `jit`, `vmap` and `grad` apply.
+
+        Args:
+            tokens: [B, T] ids.
+            cache: From `init_cache` or an earlier call; None starts an empty one of capacity T.
+            lengths: [B], the real tokens of each right-padded row. Padding leaves no trace in the
+                cache, and its logits mean nothing.
+            last_only: Computes only the logits that follow each row's last real token, [B, 1, V].
+
+        Returns:
+            The float32 logits [B, T, V], and the cache with the new tokens.
+        """
+        tokens = checks.integers("model", "tokens", tokens)
+        if tokens.ndim != 2:
+            raise ValueError(f"model: tokens must be [batch, length], got {list(tokens.shape)}")
+        batch, length = tokens.shape
+        cache = self.init_cache(batch, length) if cache is None else cache
+        if (len(cache.layers), cache.lengths.shape) != (len(self.layers), (batch,)):
+            raise ValueError(
+                f"model: cache must have {len(self.layers)} layers and a batch of [{batch}], "
+                f"got {len(cache.layers)} and {list(cache.lengths.shape)}"
+            )
+        counts = _counts(lengths, batch, length)
+        positions = cache.lengths[:, None] + jnp.arange(length, dtype=jnp.int32)
+        span = Span(positions, None if lengths is None else counts)
+
+        h = jaxops.embed(self.embedding, tokens) * self.config.embedding_multiplier
+        states = []
+        for layer, state in zip(self.layers, cache.layers, strict=True):
+            h, state = layer(h, state, span)
+            states.append(state)
+        if last_only and length > 1:
+            h = jnp.take_along_axis(h, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
+        logits = jaxops.linear(self.norm(h), self.embedding if self.head is None else self.head)
+        return logits / self.config.logits_scaling, Cache(tuple(states), cache.lengths + counts)
+
+
+def _counts(lengths: ArrayLike | None, batch: int, length: int) -> Array:
+    if lengths is None:
+        return jnp.full(batch, length, jnp.int32)
+    counts = checks.integers("model", "lengths", lengths)
+    if counts.shape != (batch,):
+        raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")
+    return counts.clip(0, length)

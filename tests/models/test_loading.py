@@ -1,0 +1,196 @@
+import json
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import jaxops
+from jaxops._models import storage
+from tests.models import tiny
+from tests.support import assert_close, assert_same_bits
+
+
+def assert_same_model(actual, expected):
+    jax.tree.map(assert_same_bits, actual, expected)
+
+
+def write_shards(folder, name):
+    tiny.write(folder, name)
+    (folder / "model.safetensors").unlink()
+    weights = tiny.tensors(name)
+    shards = {tensor: f"part-{i % 3}.safetensors" for i, tensor in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({key: x for key, x in weights.items() if shards[key] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folder
+
+
+def test_shards_load_like_one_file(tmp_path):
+    whole = jaxops.load(tiny.write(tmp_path / "whole", "llama"))
+    assert_same_model(jaxops.load(str(write_shards(tmp_path / "in shards", "llama"))), whole)
+    assert whole.tokenizer is None
+
+
+def test_the_spellings_of_transformers_5_load_like_the_old_ones(tmp_path):
+    renames = {
+        "moe.input_linear.weight": "moe.experts.gate_up_proj",
+        "moe.output_linear.weight": "moe.experts.down_proj",
+        "router.layer.weight": "router.weight",
+    }
+    weights = {
+        re.sub("|".join(renames), lambda old: renames[old[0]], key): x
+        for key, x in tiny.tensors("hybrid-experts").items()
+    }
+    assert weights.keys() != tiny.tensors("hybrid-experts").keys()
+    old = {"position_embedding_type": "rope", "time_step_limit": [0, math.inf]}
+    new = old | {
+        "layer_types": None,
+        "layers_block_type": ["linear_attention", "full_attention"],
+        "time_step_limit": [0.0, {"__float__": "Infinity"}],
+        "rope_theta": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    }
+    assert_same_model(
+        jaxops.load(tiny.write(tmp_path / "new", "hybrid-experts", weights=weights, **new)),
+        jaxops.load(tiny.write(tmp_path / "old", "hybrid-experts", **old)),
+    )
+
+
+def test_a_missing_window_differs_from_a_null_one(tmp_path):
+    assert jaxops.load(tiny.write(tmp_path, "llama", model_type="mistral")).config.mixers[0].window
+    folder = tiny.write(tmp_path, "mistral", sliding_window=None)
+    assert jaxops.load(folder).config.mixers[0].window is None
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_weights_keep_the_files_dtype(tmp_path, dtype):
+    weights = {key: x.astype(dtype) for key, x in tiny.tensors("llama").items()}
+    model = jaxops.load(tiny.write(tmp_path, "llama", weights=weights))
+    assert {x.dtype for x in jax.tree.leaves(model)} == {jnp.dtype(dtype)}
+    assert_close(model(tiny.TOKENS[None])[0][0], tiny.logits("llama"), 0.1)
+
+
+def test_projections_of_different_types_stay_apart(tmp_path):
+    weights = tiny.tensors("llama")
+    key = "model.layers.0.self_attn.k_proj.weight"
+    weights[key] = weights[key].astype(np.float16)
+    model = jaxops.load(tiny.write(tmp_path, "llama", weights=weights))
+    assert [len(layer.mixer.qkv.parts) for layer in model.layers] == [3, 1]
+    assert_close(model(tiny.TOKENS[None])[0][0], tiny.logits("llama"), 1e-2)
+
+
+def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
+    gguf = pytest.importorskip("gguf")
+    monkeypatch.setattr(storage, "_STAGE_SHAPE", (3, 96))
+    fractions = []
+    model = jaxops.load(tiny.write(tmp_path, "llama"), quantize="Q4_0", progress=fractions.append)
+    weights, types = tiny.tensors("llama"), gguf.GGMLQuantizationType
+    qkv = np.concatenate([weights[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qkv"])
+    for packed, values, kind in [
+        (model.layers[1].mixer.qkv.parts[0], qkv, types.Q4_0),
+        (model.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
+        (model.head, weights["lm_head.weight"], types.Q8_0),
+    ]:
+        assert_same_bits(packed.to_ggml(), gguf.quantize(values, kind))
+    assert fractions == sorted(fractions) and fractions[0] < 0.1 and fractions[-1] == 1
+
+
+def test_a_quantised_hybrid_stays_close(tmp_path):
+    model = jaxops.load(tiny.write(tmp_path, "hybrid-experts"), quantize="q8_0")
+    experts = model.layers[0].experts
+    assert experts.mlps.down.parts[0].format == "q8_0" and experts.router.dtype == jnp.float32
+    errors = np.abs(model(tiny.TOKENS[None])[0][0] - tiny.logits("hybrid-experts")).max(axis=-1)
+    # The median, since rounding can send a token to another expert.
+    assert np.median(errors) < 0.05 * np.abs(tiny.logits("hybrid-experts")).max()
+
+
+def test_a_tied_head_stays_at_q8_0(tmp_path):
+    model = jaxops.load(tiny.write(tmp_path, "granite"), quantize="q4_0")
+    assert (model.embedding.format, model.head) == ("q8_0", None)
+
+
+def test_rows_that_are_no_whole_blocks_stay_dense(tmp_path):
+    with pytest.warns(UserWarning, match="rows of 48 stay unquantised"):
+        model = jaxops.load(tiny.write(tmp_path, "qwen3"), quantize="q8_0")
+    assert model.layers[0].mixer.output.parts[0].dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
+        ({"model_type": None}, "has no model_type"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "RoPE kind 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE kind 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"hidden_act": "gelu"}, "hidden_act must be silu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer from 1 to"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
+        ({"hidden_size": "32"}, "hidden_size must be an integer"),
+        ({"num_key_value_heads": 3}, "3 KV heads do not divide 4"),
+        ({"intermediate_size": 2**30}, r"gate_proj.weight is \[64, 32\], but config.json implies"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps must be a positive number"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be an id"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "conv"]}, "type 'conv'"),
+    ],
+)
+def test_a_bad_config_is_refused_in_one_line(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message) as error:
+        jaxops.load(tiny.write(tmp_path, "llama", **changes))
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors.index.json", "part-1.safetensors"]
+)
+def test_a_missing_or_cut_file_is_named(tmp_path, name):
+    path = write_shards(tmp_path, "llama") / name
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(ValueError, match=name):
+        jaxops.load(tmp_path)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        jaxops.load(tmp_path)
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    tiny.write(tmp_path, "llama")
+    folder = write_shards(tmp_path / "inner", "llama")
+    index = {"weight_map": dict.fromkeys(tiny.tensors("llama"), "../model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match="not a file in its own folder"):
+        jaxops.load(folder)
+
+
+def test_integer_tensors_are_refused(tmp_path):
+    weights = tiny.tensors("llama") | {"lm_head.weight": np.zeros((tiny.VOCAB, 32), np.int8)}
+    with pytest.raises(ValueError, match=r"lm_head\.weight is I8"):
+        jaxops.load(tiny.write(tmp_path, "llama", weights=weights))
+
+
+def test_bad_sources_and_formats_are_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a hub id"):
+        jaxops.load(str(tmp_path / "absent"))
+    with pytest.raises(ValueError, match="is a file"):
+        jaxops.load(tiny.write(tmp_path, "llama") / "config.json")
+    with pytest.raises(ValueError, match="quantize must be one of"):
+        jaxops.load(tmp_path, quantize="q3")
+
+
+def test_a_config_may_start_with_a_byte_order_mark(tmp_path):
+    path = tiny.write(tmp_path, "llama") / "config.json"
+    path.write_text(path.read_text(), "utf-8-sig")
+    assert jaxops.load(tmp_path).config.end_tokens == (2,)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU shares host memory")
+def test_the_device_uses_the_loaded_memory_without_a_copy():
+    arena = storage.Arena()
+    for shape in [(3,), (5, 7)]:
+        values = arena.empty(shape, jnp.bfloat16)
+        assert jax.device_put(values).unsafe_buffer_pointer() == values.ctypes.data

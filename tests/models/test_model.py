@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.models import tiny
+from tests.support import assert_close
+
+LENGTH = len(tiny.TOKENS)
+every_model = pytest.mark.parametrize("name", tiny.CONFIGS)
+
+
+@pytest.fixture
+def model(name, tmp_path):
+    return jaxops.load(tiny.write(tmp_path, name))
+
+
+def empty(model, batch=2):
+    return model.init_cache(batch, 2 * LENGTH, dtype=jnp.float32)
+
+
+def rows(*starts):
+    """TOKENS from each start, padded with a token that would show if it were read."""
+    return np.stack([np.pad(tiny.TOKENS[i:], (0, i), constant_values=5) for i in starts])
+
+
+@every_model
+def test_one_pass_matches_transformers(model, name):
+    logits, _ = model(rows(0, 0), empty(model), lengths=[LENGTH, LENGTH])
+    assert logits.dtype == jnp.float32
+    assert_close(logits[1], tiny.logits(name), 1e-4)
+
+
+@every_model
+def test_token_by_token_matches_transformers(model, name):
+    cache, steps = empty(model, 1), []
+    for token in tiny.TOKENS:
+        logits, cache = model([[token]], cache)
+        steps.append(np.asarray(logits)[0, 0])
+    assert_close(np.stack(steps), tiny.logits(name), 1e-4)
+
+
+@every_model
+def test_padding_leaves_no_trace(model, name):
+    cache, position, parts = empty(model), np.array([0, 0]), [[], []]
+    for lengths in ([11, 2], [0, 9], [8, 8]):
+        logits, cache = model(rows(*position), cache, lengths=lengths)
+        for part, row, length in zip(parts, np.asarray(logits), lengths, strict=True):
+            part.extend(row[:length])
+        position += lengths
+    np.testing.assert_array_equal(cache.lengths, [LENGTH, LENGTH])
+    assert_close(np.array(parts), np.stack([tiny.logits(name)] * 2), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["hybrid-experts"])
+def test_plain_jax_matches_transformers(model, name):
+    with jaxops.options(implementation="xla"):
+        logits, _ = model(tiny.TOKENS[None], empty(model, 1))
+    assert_close(logits[0], tiny.logits(name), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama"])
+class TestInterface:
+    def test_last_only_reads_each_row_at_its_own_end(self, model, name):
+        logits, _ = model(rows(0, 0), empty(model), lengths=[3, 99], last_only=True)
+        assert_close(logits[:, 0], tiny.logits(name)[[2, -1]], 1e-4)
+
+    def test_vmap_and_the_default_cache(self, model, name):
+        def logits(model, tokens):
+            return model(tokens[None])[0][0]
+
+        mapped = jax.jit(jax.vmap(logits, (None, 0)))(model, rows(3, 0))
+        assert_close(mapped[1], tiny.logits(name), 5e-3)  # Keys and values are float16.
+
+    def test_the_gradient_predicts_a_small_change(self, model):
+        def loss(model):
+            return -jax.nn.log_softmax(model(rows(0), empty(model, 1))[0])[0, :, 3].mean()
+
+        gradient = jax.tree.map(np.asarray, jax.jit(jax.grad(loss))(model))
+        squares = [np.sum(x * x) for x in jax.tree.leaves(gradient)]
+        assert min(squares) > 0
+
+        def moved(step):
+            return jax.tree.map(lambda w, g: np.asarray(w) + step * g, model, gradient)
+
+        step = 1e-2 / sum(squares)
+        assert float(loss(moved(step)) - loss(moved(-step))) == pytest.approx(2e-2, rel=1e-2)
+
+    def test_a_full_cache_says_so(self, model):
+        _, cache = model(rows(0, 0), empty(model), lengths=[LENGTH, 1])
+        for _ in range(2):
+            _, cache = model(rows(0, 0), cache, lengths=[LENGTH, 1])
+        np.testing.assert_array_equal(cache.overflowed, [True, False])
+
+    def test_bad_arguments_are_named(self, model):
+        with pytest.raises(ValueError, match=r"tokens must be \[batch, length\]"):
+            model([1, 2])
+        with pytest.raises(TypeError, match="tokens must hold integers"):
+            model([[1.0]])
+        with pytest.raises(ValueError, match=r"a batch of \[1\]"):
+            model([[1]], empty(model))
+        with pytest.raises(ValueError, match=r"lengths must be \[2\]"):
+            model(rows(0, 0), empty(model), lengths=[1])
