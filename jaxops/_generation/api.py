@@ -1,0 +1,90 @@
+"""`generate` and `stream`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxops._generation.batch import Batch
+from jaxops._generation.prompts import Prompt, is_single
+from jaxops._generation.reply import Completion
+from jaxops._generation.settings import Settings
+from jaxops._models import Model
+
+
+def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) -> Any:
+    """Continues one prompt, or a list of prompts of any lengths as one batch.
+
+    Args:
+        model: From `load`.
+        prompts: A prompt is text or a list of token ids; with `chat`, also a list of
+            {"role", "content"} messages. Token ids are always read as they are.
+
+    Keyword Args:
+        max_new_tokens: 256 by default. The cache's memory follows it and the prompt.
+        temperature: 0, the default, takes the likeliest token.
+        top_k, typical_p, top_p, min_p, temperature_last: See `filter_logits`; off by default.
+        seed: 0 by default. Each row of a batch has its own stream of draws.
+        logit_bias: {token id: number} to add to the logits before the filters; -inf bans a token.
+        chat: Applies the model's chat template, with a text as the user's message. Without it,
+            the spelling of a special token in a text stands for that token.
+        stop: Strings that end a reply, and are left out of its text.
+        ignore_eos: Bans the model's end tokens.
+        context_size: The most tokens in a prompt and its reply together; the model's by default.
+        cache_dtype: Of keys and values: "f16" (the default), "bf16", "f32", "q8_0" (int8), or
+            the dtype itself.
+        threads: For decoding; 0 or less means every available CPU. By default, as `options` says.
+        threads_batch: For reading prompts; `threads` by default.
+
+    Returns:
+        A `Completion`, or a list with one for each prompt.
+
+    Raises:
+        ValueError: A setting is out of range, or a prompt is empty or longer than the context.
+    """
+    single = is_single(prompts)
+    given: Any = [prompts] if single else list(prompts)
+    batch = Batch(model, given, Settings(**settings))
+    for _ in batch.run():
+        pass
+    return batch.completions()[0] if single else batch.completions()
+
+
+class Stream(Iterator[str]):
+    """The pieces of a reply's text. Nothing is computed while no piece is asked for.
+
+    Attributes:
+        completion: The whole reply, once the pieces have run out; None until then.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.completion: Completion | None = None
+        self._batch: Batch | None = batch
+        self._steps = batch.run()
+        self._given = 0
+
+    def __next__(self) -> str:
+        if self._batch is None:
+            raise StopIteration
+        reply = self._batch.replies[0]
+        while self._given == len(reply.pieces):
+            if reply.finish_reason:
+                self.completion = self._batch.completions()[0]
+                self.close()
+                raise StopIteration
+            next(self._steps)
+        self._given += 1
+        return reply.pieces[self._given - 1]
+
+    def close(self) -> None:
+        """Ends the stream, and frees its cache."""
+        self._batch, self._steps = None, iter(())
+
+
+def stream(model: Model, prompt: Prompt, **settings: Any) -> Stream:
+    """Like `generate` for one prompt, but yields the text piece by piece as it is written.
+
+    The pieces add up to the completion's text: none splits a character or begins a stop string
+    that is then completed.
+    """
+    if model.tokenizer is None:
+        raise ValueError("the model has no tokenizer.json, so it has no text to stream")
+    return Stream(Batch(model, [prompt], Settings(**settings)))

@@ -1,0 +1,154 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._generation import engine
+from tests.models import tiny
+
+EXACT = {"cache_dtype": jnp.float32, "ignore_eos": True, "max_new_tokens": 12}
+PROMPT = tiny.TOKENS[:9].tolist()
+
+
+def load(tmp_path_factory, name):
+    return jaxops.load(tiny.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load(tmp_path_factory, "llama")
+
+
+@pytest.mark.parametrize("name", ["llama", "hybrid-experts"])
+def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(tmp_path_factory, monkeypatch, name):
+    monkeypatch.setattr(engine, "_CHUNK_SIZES", (16,))
+    model = load(tmp_path_factory, name)
+    prompts = [np.random.default_rng(n).integers(tiny.VOCAB, size=n).tolist() for n in (37, 1, 16)]
+    # The first row reaches the context size while the others go on.
+    completions = jaxops.generate(model, prompts, context_size=42, **EXACT)
+    assert [len(completion.tokens) for completion in completions] == [5, 12, 12]
+    for prompt, completion in zip(prompts, completions, strict=True):
+        whole = prompt + completion.tokens
+        padded = [whole + [0] * (42 - len(whole))]
+        logits = np.array(model(padded, model.init_cache(1, 42, dtype=jnp.float32))[0][0])
+        logits[:, model.config.end_tokens] = -np.inf
+        assert completion.tokens == logits.argmax(-1)[len(prompt) - 1 : len(whole) - 1].tolist()
+        assert (completion.text, completion.finish_reason) == ("", "length")
+        assert completion.stats["prompt_tokens"] == len(prompt)
+
+
+def test_draws_follow_the_seed_and_not_the_bursts(model, monkeypatch):
+    def draw(seed):
+        return jaxops.generate(model, PROMPT, temperature=2.0, seed=seed, **EXACT).tokens
+
+    first = draw(1)
+    monkeypatch.setattr(engine, "_BURST_SECONDS", 0)
+    assert draw(1) == first
+    assert draw(1 + 2**32) != first
+
+
+def test_rows_and_steps_draw_independently_from_the_models_distribution(model):
+    rows = 256
+    completions = jaxops.generate(
+        model, [PROMPT] * rows, temperature=1.0, top_k=2, **(EXACT | {"max_new_tokens": 1})
+    )
+    logits = tiny.logits("llama")[len(PROMPT) - 1]
+    second, best = np.argsort(logits)[-2:]
+    drawn = [completion.tokens[0] for completion in completions]
+    assert set(drawn) == {best, second}
+    chance = 1 / (1 + np.exp(logits[second] - logits[best]))
+    assert abs(drawn.count(best) / rows - chance) < 4 * np.sqrt(chance * (1 - chance) / rows)
+    assert len(set(jaxops.generate(model, PROMPT, temperature=1e6, **EXACT).tokens)) > 6
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}])
+def test_each_filter_is_applied_and_compiles_nothing(model, narrow, caplog):
+    greedy = jaxops.generate(model, PROMPT, **EXACT).tokens
+    with jax.log_compiles():
+        assert jaxops.generate(model, PROMPT, temperature=5.0, **narrow, **EXACT).tokens == greedy
+    assert "XLA compilation" not in caplog.text
+
+
+def test_temperature_last_filters_the_unscaled_logits(model):
+    def tokens(**settings):
+        return jaxops.generate(
+            model, PROMPT, temperature=1e3, min_p=0.99, **settings, **EXACT
+        ).tokens
+
+    greedy = jaxops.generate(model, PROMPT, **EXACT).tokens
+    assert tokens(temperature_last=True) == greedy != tokens()
+
+
+def test_typical_p_keeps_the_token_nearest_the_entropy(model):
+    logits = tiny.logits("llama")[len(PROMPT) - 1].astype(np.float64)
+    logits = np.delete(logits, 2)  # The banned end token.
+    surprise = np.log(np.exp(logits).sum()) - logits
+    nearest = np.argmin(np.abs(surprise - np.exp(-surprise) @ surprise))
+    completion = jaxops.generate(model, PROMPT, temperature=1.0, typical_p=1e-6, **EXACT)
+    assert completion.tokens[0] == nearest + (nearest >= 2)
+
+
+def test_logit_bias_forces_and_bans(model):
+    assert jaxops.generate(model, PROMPT, logit_bias={7: 1e3}, **EXACT).tokens == [7] * 12
+    first = jaxops.generate(model, PROMPT, **EXACT).tokens[0]
+    assert first not in jaxops.generate(model, PROMPT, logit_bias={first: -np.inf}, **EXACT).tokens
+
+
+def test_there_may_be_nothing_to_generate(model):
+    assert jaxops.generate(model, []) == []
+    for settings in [{"max_new_tokens": 0}, {"context_size": len(PROMPT)}]:
+        completion = jaxops.generate(model, np.array(PROMPT), **settings)
+        assert (completion.tokens, completion.finish_reason) == ([], "length")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU kernels have threads")
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"threads": 3}, [3, 3]), ({"threads": 3, "threads_batch": 1}, [1, 3])],
+)
+def test_each_phase_gets_its_own_threads(model, monkeypatch, settings, expected):
+    programs = []
+    compile_program = engine.Engine._compile
+
+    def record(*arguments):
+        programs.append(compile_program(*arguments))
+        return programs[-1]
+
+    monkeypatch.setattr(engine.Engine, "_compile", record)
+    jaxops.generate(model, PROMPT, **settings, **EXACT)
+    for program, threads in zip(programs, expected, strict=True):
+        text = program.as_text()
+        assert text.count(f"threads = {threads} ") == text.count("threads = ") > 0
+
+
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 255, 256, 257, 512, 8000])
+def test_chunks_and_capacities_waste_little(length):
+    sizes = engine.chunk_sizes(length, batch=1)
+    assert 0 <= sum(sizes) - length < 64 and len(set(sizes)) <= 2
+    assert length <= engine.capacity_for(length) <= max(1.25 * length, length + 511)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        (PROMPT, {"context_size": 8}, "has 9 tokens, more than the context size of 8"),
+        ([0] * 2049, {}, "more than the context size of 2048"),
+        ([[1], []], {}, "prompt is empty"),
+        ([1, tiny.VOCAB], {}, "token 48 is outside the vocabulary"),
+        ([[1.5]], {}, "must be text, messages or token ids"),
+        ("text", {}, "no tokenizer.json"),
+        (PROMPT, {"stop": "x"}, "no tokenizer.json"),
+        (PROMPT, {"stop": [""]}, "stop must be strings"),
+        (PROMPT, {"temperature": -1}, "temperature must be a finite number, at least 0"),
+        (PROMPT, {"top_p": np.nan}, "top_p must be"),
+        (PROMPT, {"max_new_tokens": 1.5}, "max_new_tokens must be an integer"),
+        (PROMPT, {"cache_dtype": "q4_0"}, "cache_dtype must be one of"),
+        (PROMPT, {"logit_bias": {99: 1.0}}, "token 99 is outside the vocabulary"),
+        (PROMPT, {"logit_bias": {1: np.inf}}, r"logit_bias\[1\] must be"),
+        (PROMPT, {"logit_bias": dict.fromkeys(range(48), -np.inf)}, "leave no token"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(model, prompt, settings, message):
+    with pytest.raises(ValueError, match=message):
+        jaxops.generate(model, prompt, **settings)

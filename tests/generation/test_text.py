@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import tokenizers
+
+import jaxops
+from jaxops._generation.text import Detokenizer, StopFilter
+from jaxops._models import Tokenizer
+from tests.models import scripted
+from tests.models.scripted import REPLY
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return jaxops.load(scripted.write(tmp_path_factory.mktemp("scripted")))
+
+
+def test_any_of_several_end_tokens_stops_and_is_left_out(model):
+    completion = jaxops.generate(model, "say:")
+    assert (completion.text, completion.finish_reason) == (REPLY, "stop")
+    assert completion.tokens == [*REPLY.encode()]
+    assert completion.stats["decode_tokens"] == len(completion.tokens)
+    assert completion.stats["prompt_seconds"] > 0 and completion.stats["decode_seconds"] > 0
+
+
+def test_ignore_eos_writes_on(model):
+    completion = jaxops.generate(model, "say:", ignore_eos=True, max_new_tokens=40)
+    assert len(completion.tokens) == 40 and scripted.END_OF_TURN not in completion.tokens
+
+
+def test_rows_of_a_batch_end_on_their_own(model):
+    completions = jaxops.generate(model, ["a:", "<s>", "zz", "!"], max_new_tokens=30, stop="{")
+    assert [(completion.text, completion.finish_reason) for completion in completions] == [
+        ("[b]é", "stop"),
+        (".!", "stop"),
+        ("z" * 30, "length"),
+        ("", "stop"),
+    ]
+
+
+def test_chat_takes_text_or_messages(model):
+    messages = [{"role": "user", "content": "hi"}]
+    for prompt in ["hi", messages]:
+        completion = jaxops.generate(model, prompt, chat=True)
+        assert completion.text == REPLY
+        assert completion.stats["prompt_tokens"] == len(model.tokenizer.encode_chat(messages))
+    with pytest.raises(ValueError, match="needs chat=True"):
+        jaxops.generate(model, messages)
+    with pytest.raises(ValueError, match="a 'role' and a 'content'"):
+        jaxops.generate(model, [{"role": "user"}], chat=True)
+
+
+def test_a_stream_yields_whole_characters(model):
+    pieces = jaxops.stream(model, "say:")
+    assert list(pieces) == list(REPLY)
+    assert pieces.completion.text == REPLY
+
+
+def test_a_stream_checks_its_request_at_once(model):
+    with pytest.raises(ValueError, match="context size"):
+        jaxops.stream(model, "say:", context_size=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "reason"),
+    [
+        ({"stop": ["} 日", "😀"]}, "[b]é{x", "stop"),
+        ({"stop": ["x}?", ".!?"]}, REPLY, "stop"),
+        ({"stop": "]é", "max_new_tokens": 3}, "[b]", "length"),
+        ({"max_new_tokens": 4}, "[b]\N{REPLACEMENT CHARACTER}", "length"),
+        ({"stop": "<|header|>", "logit_bias": {scripted.HEADER: 99}}, "", "stop"),
+    ],
+)
+def test_text_ends_before_a_stop_string_and_loses_nothing_else(model, settings, text, reason):
+    pieces = jaxops.stream(model, "say:", **settings)
+    assert "".join(pieces) == text
+    assert (pieces.completion.text, pieces.completion.finish_reason) == (text, reason)
+
+
+def test_the_stop_filter_equals_a_search_of_the_whole_text():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        text, stop = ("".join(rng.choice(list("ab"), size)) for size in (14, 4))
+        stops, passed = StopFilter([stop]), ""
+        for start, end in zip(
+            cuts := [0, *sorted(rng.integers(14, size=5))], [*cuts[1:], 14], strict=True
+        ):
+            passed += "" if stops.stopped else stops.add(text[start:end])
+        assert passed + stops.held == text.split(stop)[0]
+
+
+def test_random_bytes_stream_to_what_they_decode_to(model):
+    rng = np.random.default_rng(0)
+    alphabet = [*"aé日😀".encode(), scripted.HEADER, scripted.VOCAB - 1]
+    for _ in range(100):
+        tokens = rng.choice(alphabet, 20).tolist()
+        detokenizer = Detokenizer(model.tokenizer, [])
+        text = "".join(map(detokenizer.add, tokens)) + detokenizer.rest()
+        assert text == model.tokenizer.decode(tokens)
+
+
+def test_sentencepiece_keeps_the_space_before_each_word():
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁in": 0, "▁Paris": 1}, "▁in"))
+    pieces.decoder = tokenizers.decoders.Metaspace()
+    detokenizer = Detokenizer(Tokenizer(pieces.to_str()), context=[0])
+    assert [detokenizer.add(1), detokenizer.add(0)] == [" Paris", " in"]
