@@ -15,7 +15,7 @@ function(add_isa name)
   install(TARGETS ${library} LIBRARY DESTINATION jaxops)
 endfunction()
 
-file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc)
+file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc quant/*.cc)
 add_isa(portable VECTOR_BYTES 16 SOURCES ${all_ops})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -25,8 +25,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
-  # Only the matrix products gain from these two.
-  file(GLOB linear CONFIGURE_DEPENDS ops/linear/*.cc)
-  add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni SOURCES ${linear})
-  add_isa(avx512_bf16 VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni -mavx512bf16 SOURCES ${linear})
+  # Only the matrix products gain from these two, so they reuse the other objects that those need.
+  function(objects_of isa pattern variable)
+    set(${variable} "$<FILTER:$<TARGET_OBJECTS:jaxops_${isa}>,INCLUDE,${pattern}>" PARENT_SCOPE)
+  endfunction()
+  objects_of(avx512 "/(linear|decode)[.]cc" shared)
+  objects_of(avx512 "/linear/dense[.]cc" dense)
+  add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni
+          SOURCES ops/linear/quantized.cc ${shared} ${dense})
+  objects_of(avx512_vnni "/quantized[.]cc" quantized)
+  add_isa(avx512_bf16 VECTOR_BYTES 64 FLAGS ${avx512} -mavx512bf16
+          SOURCES ops/linear/dense.cc ${shared} ${quantized})
 endif()

@@ -1,0 +1,84 @@
+"""`linear` for one token, which memory limits, and for a prompt, which arithmetic does."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from bench import ggml
+from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
+from bench.limits import beyond_cache_bytes
+from jaxops._quant.formats import FORMATS
+
+DENSE = ["bfloat16", "float16"]
+QUANTIZED = [name for name, format in FORMATS.items() if format.choose]
+
+
+def _matrix_bytes(kind: str, out: int, width: int) -> int:
+    if kind in FORMATS:
+        return out * width // FORMATS[kind].block_size * FORMATS[kind].block_bytes
+    return out * width * jnp.dtype(kind).itemsize
+
+
+@functools.lru_cache(1)
+def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
+    """Copies of one matrix, or of its packed bytes, in memory that every contender reads."""
+    rows = np.random.default_rng(0).standard_normal((256, width), np.float32)
+    packed = np.asarray(jaxops.quantize(rows, kind).to_ggml()) if kind in FORMATS else rows.astype(kind)
+    size = copies * _matrix_bytes(kind, out, width)
+    memory = np.empty(size + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][:size]  # JAX shares only what is aligned.
+    stack = aligned.view(packed.dtype).reshape(copies, out, -1)
+    stack[:] = np.resize(packed, stack.shape[1:])
+    return list(stack)
+
+
+def _case(kind: str, tokens: int, out: int, width: int) -> Case:
+    size = _matrix_bytes(kind, out, width)
+    streams = tokens <= 16
+    copies = -(-beyond_cache_bytes() // size) if streams else 1
+    x = np.random.default_rng(1).standard_normal((tokens, width), np.float32)
+
+    def matrices() -> list[np.ndarray]:
+        return _matrices(kind, out, width, copies)
+
+    def ours() -> Run:
+        weights: list[Any] = jax.device_put(matrices())
+        if kind in FORMATS:
+            weights = [jaxops.QuantizedArray.from_ggml(w, kind, (out, width)) for w in weights]
+
+        def chain(x: jax.Array, weights: list[Any]) -> jax.Array:
+            for weight in weights:  # Each waits for the last, as a model's layers do.
+                y = jaxops.linear(x, weight)
+                x += 0 * y[:, :1]
+            return y
+
+        return jax_run(chain, x, weights, implementation="native", repeats=copies)
+
+    def torch() -> Run:
+        linear = import_torch().nn.functional.linear
+        weights = [to_torch(w) for w in matrices()]
+        narrow = to_torch(x).to(weights[0].dtype)
+        return Run(lambda: [linear(narrow, w) for w in weights], lambda ys: ys[-1].float().numpy(), copies)
+
+    peers = {"ggml": lambda: ggml.matrix_products(x, matrices(), kind)}
+    return Case(
+        f"linear {tokens}×{width} by {out}, {kind}",
+        {OURS: ours} | peers | ({} if kind in FORMATS else {"torch": torch}),
+        bytes=size if streams else 0,
+        flops=0 if kind in FORMATS else 2 * tokens * out * width,
+        tolerance=0.015,  # Each rounds x in its own way.
+    )
+
+
+def cases() -> Iterator[Case]:
+    for kind in DENSE + QUANTIZED:
+        yield _case(kind, 1, 14336, 4096)
+    for kind in "bfloat16", "q8_0", "q4_0":
+        yield _case(kind, 4, 14336, 4096)
+    for kind in "float32", "bfloat16", "q8_0", "q4_0", "q4_k":
+        yield _case(kind, 512, 2048, 2048)

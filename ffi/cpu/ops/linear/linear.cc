@@ -1,0 +1,179 @@
+// linear and expert_linear: groups the tokens by their matrix, and shares out each group's rows.
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/ops/linear/product.h"
+#include "cpu/quant/decode.h"
+
+namespace jaxops {
+
+void Sink::Put(int64_t first_token, int64_t tokens, int64_t first_row, int64_t rows, float* sums,
+               int64_t stride) const {
+  for (int64_t token = 0; scales && token < tokens; ++token) {
+    float* row = sums + token * stride;
+    ForEachVector(rows, [&](int64_t i, auto lanes) {
+      const Floats scale = scale_per_row ? Load(scales + first_row + i, lanes) : Splat(*scales);
+      Store(Load(row + i, lanes) * scale, row + i, lanes);
+    });
+  }
+  WithFloat(dtype, [&]<typename T>(T*) {
+    for (int64_t token = 0; token < tokens; ++token) {
+      T* out = reinterpret_cast<T*>(outs[first_token + token]);
+      Convert(sums + token * stride, rows, out + column + first_row);
+    }
+  });
+}
+
+namespace {
+
+// Tokens are taken in batches that stay in a core's cache while every panel passes them.
+constexpr int64_t kBatchBytes = 768 << 10, kMinBatch = 192;
+
+// A run of the sorted tokens that share a matrix.
+struct Group {
+  int64_t first, count;
+  int64_t row, matrix;  // The call's row of one of the tokens, and their expert.
+};
+
+class Multiplication {
+ public:
+  Multiplication(const LinearArgs& args, int64_t rows)
+      : args_(args),
+        weight_(args.weight),
+        decode_(args.exact && !weight_.format.empty() ? DecoderOf(weight_.format) : nullptr),
+        product_(weight_.format.empty()
+                     ? DenseProduct(weight_.rows.dtype, weight_.width, args.exact)
+                 : decode_ ? DenseProduct(DType::kF32, weight_.width, true)
+                           : QuantizedProduct(weight_.format, weight_.width)),
+        order_(rows),
+        outs_(rows),
+        streamed_(rows),
+        groups_(rows),
+        prepared_(rows * product_.token_bytes) {
+    Sort(rows);
+    Split();
+  }
+
+  void Run(const Threads& threads) const {
+    threads.ForRanges(token_count_, weight_.width,
+                      [&](int64_t begin, int64_t end) { Prepare(begin, end); });
+    const bool all_streamed =
+        std::all_of(streamed_.data(), streamed_ + token_count_, std::identity());
+    const int64_t unit = all_streamed && !decode_ ? kStreamRows : product_.panel_rows;
+    const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);
+    threads.ForRanges(group_count_ * units, unit * weight_.width, [&](int64_t begin, int64_t end) {
+      while (begin < end) {
+        const int64_t first = begin % units, last = std::min(units, first + end - begin);
+        Multiply(groups_[begin / units], first * unit, std::min(last * unit, out));
+        begin += last - first;
+      }
+    });
+  }
+
+ private:
+  int64_t Expert(int64_t row) const { return args_.experts ? *args_.experts.Row<int32_t>(row) : 0; }
+
+  // Equal for the rows of the call that use one matrix and one scale.
+  auto Key(int64_t row) const {
+    return std::tuple(weight_.rows.map(row), weight_.scale ? weight_.scale.map(row) : 0,
+                      Expert(row));
+  }
+
+  void Sort(int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row) {
+      if (Expert(row) >= 0 && Expert(row) < weight_.rows.dims[0]) {
+        order_[token_count_++] = row;
+      } else {
+        std::memset(args_.out.Row(row), 0, args_.out.row_size * SizeOf(args_.out.dtype));
+      }
+    }
+    const auto before = [&](int64_t a, int64_t b) {
+      return std::pair(Key(a), a) < std::pair(Key(b), b);
+    };
+    int64_t* const end = order_ + token_count_;
+    if (!std::is_sorted(order_.data(), end, before)) std::sort(order_.data(), end, before);
+  }
+
+  void Split() {
+    const int64_t limit = std::max(kMinBatch, kBatchBytes / (product_.token_bytes + 1));
+    for (int64_t first = 0, end = 0; first < token_count_; first = end) {
+      const int64_t row = order_[first];
+      while (end < token_count_ && Key(order_[end]) == Key(row)) ++end;
+      const int64_t batch = CeilDiv(end - first, CeilDiv(end - first, limit));
+      for (int64_t start = first; start < end; start += batch) {
+        const int64_t count = std::min(batch, end - start);
+        groups_[group_count_++] = {start, count, row, Expert(row)};
+        std::fill_n(streamed_ + start, count, count <= product_.streamed_tokens);
+      }
+    }
+  }
+
+  void Prepare(int64_t begin, int64_t end) const {
+    const Scratch<float> wide(weight_.width);
+    for (int64_t token = begin; token < end; ++token) {
+      const int64_t row = order_[token];
+      const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, weight_.width, wide);
+      product_.prepare(x, weight_.width, streamed_[token],
+                       prepared_ + token * product_.token_bytes);
+      outs_[token] = args_.out.Row<char>(row);
+    }
+  }
+
+  Part PartOf(const Group& group, int64_t begin, int64_t end) const {
+    const Tensor& scale = weight_.scale;
+    const float* scales = scale ? ScaleOf(scale, group.row, group.matrix, begin) : nullptr;
+    return {.weight = &weight_,
+            .rows = RowOf(weight_.rows, group.row, group.matrix, begin),
+            .row_count = end - begin,
+            .tokens = prepared_ + group.first * product_.token_bytes,
+            .token_count = group.count,
+            .token_bytes = product_.token_bytes,
+            .sink = {outs_ + group.first, args_.out.dtype, begin, scales, scale.dims[1] > 1}};
+  }
+
+  void Multiply(const Group& group, int64_t begin, int64_t end) const {
+    const auto multiply = streamed_[group.first] ? product_.stream : product_.panels;
+    if (!decode_) return multiply(PartOf(group, begin, end));
+
+    // An exact product decodes a panel's rows, and takes them as a dense weight.
+    Weight decoded;
+    decoded.width = weight_.width;
+    decoded.row_bytes = DecodedSize(weight_.width) * sizeof(float);
+    const Scratch<uint8_t> rows(product_.panel_rows * decoded.row_bytes);
+    for (; begin < end; begin += product_.panel_rows) {
+      Part part = PartOf(group, begin, std::min(begin + product_.panel_rows, end));
+      for (int64_t row = 0; row < part.row_count; ++row) {
+        float* values = reinterpret_cast<float*>(rows + row * decoded.row_bytes);
+        decode_(weight_, part.rows + row * weight_.row_bytes, values);
+      }
+      part.weight = &decoded;
+      part.rows = rows;
+      multiply(part);
+    }
+  }
+
+  const LinearArgs& args_;
+  const Weight& weight_;
+  const RowDecoder decode_;  // Set if a quantised weight is to be multiplied exactly.
+  const Product product_;
+  const Scratch<int64_t> order_;  // The call's row of each sorted token.
+  const Scratch<char*> outs_;
+  const Scratch<bool> streamed_;
+  const Scratch<Group> groups_;
+  const Scratch<char> prepared_;
+  int64_t token_count_ = 0, group_count_ = 0;
+};
+
+void Multiply(Call& call, Threads& threads, bool with_experts) {
+  const LinearArgs args = ReadLinearArgs(call, with_experts);
+  if (args.out.row_size > 0) Multiplication(args, call.rows()).Run(threads);
+}
+
+void Linear(Call& call, Threads& threads) { Multiply(call, threads, false); }
+void ExpertLinear(Call& call, Threads& threads) { Multiply(call, threads, true); }
+
+JAXOPS_HANDLER("linear", Linear);
+JAXOPS_HANDLER("expert_linear", ExpertLinear);
+
+}  // namespace
+}  // namespace jaxops

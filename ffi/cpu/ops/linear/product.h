@@ -1,0 +1,74 @@
+// What the handler and the two kinds of product, dense and quantised, know of each other.
+//
+// Few tokens are bound by memory: they stream the weight's rows as they lie. More tokens first
+// repack a *panel* of rows so that each lane is one row, and then multiply it by *tiles* of tokens
+// whose sums stay in registers.
+#pragma once
+
+#include "common/ops/weights.h"
+#include "cpu/kernel.h"
+
+namespace jaxops {
+
+// Where a part's results go.
+struct Sink {
+  char* const* outs;  // For each token, its whole row of results.
+  DType dtype;
+  int64_t column;       // Of the part's first weight row.
+  const float* scales;  // Null, or what multiplies the part's first weight row.
+  bool scale_per_row;
+
+  // Takes `sums[token * stride + row]`, and may overwrite it.
+  void Put(int64_t first_token, int64_t tokens, int64_t first_row, int64_t rows, float* sums,
+           int64_t stride) const;
+};
+
+// Some tokens times some neighbouring rows of one matrix.
+struct Part {
+  const Weight* weight;
+  const uint8_t* rows;
+  int64_t row_count;
+  const char* tokens;  // As `prepare` left them, `token_bytes` apart.
+  int64_t token_count;
+  int64_t token_bytes;
+  Sink sink;
+};
+
+struct Product {
+  int64_t token_bytes;
+  int64_t streamed_tokens;  // The most for which `stream` is faster than `panels`.
+  int64_t panel_rows;
+  void (*prepare)(const float* x, int64_t width, bool streamed, void* out);
+  void (*stream)(const Part&);
+  void (*panels)(const Part&);
+};
+
+Product DenseProduct(DType dtype, int64_t width, bool exact);
+Product QuantizedProduct(std::string_view format, int64_t width);
+
+// The rows that `stream` sums between two writes.
+constexpr int64_t kStreamRows = 16;
+
+// Asks for weights some way ahead of their use. A prefetch cannot fault, so it may overshoot.
+class Prefetcher {
+ public:
+  Prefetcher(const void* from, int64_t ahead) : at_(reinterpret_cast<uintptr_t>(from) + ahead) {}
+
+  template <int kBytes>
+  JAXOPS_INLINE void Advance() {
+    JAXOPS_UNROLL
+    for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(at_ + i), 0, 2);
+    at_ += kBytes;
+  }
+
+  // Advances only as far as `end`.
+  template <int kBytes>
+  JAXOPS_INLINE void AdvanceTowards(const Prefetcher& end) {
+    if (at_ < end.at_) Advance<kBytes>();
+  }
+
+ private:
+  uintptr_t at_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,38 @@
+// portable/bytes.h says what each function does.
+#pragma once
+
+#include "cpu/simd/simd.h"
+
+namespace jaxops {
+
+JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offset) {
+  const __m256i low = _mm256_castsi128_si256(LoadBits<__m128i>(from[0] + offset));
+  return (Uints)_mm256_inserti128_si256(low, LoadBits<__m128i>(from[1] + offset), 1);
+}
+
+JAXOPS_INLINE Uints BroadcastQuad(const void* from) {
+  return (Uints)_mm256_broadcastsi128_si256(LoadBits<__m128i>(from));
+}
+
+JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {
+  const __m256 both = _mm256_castps128_ps256(_mm_cvtph_ps(_mm_cvtsi32_si128(halves)));
+  return _mm256_permutevar8x32_ps(both, (__m256i)(Iota() / 4));
+}
+
+JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
+  return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
+JAXOPS_INLINE Shorts PairProducts(Uints w, Uints x) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+}
+JAXOPS_INLINE Shorts SignedPairProducts(Uints w, Uints x) {
+  return PairProducts((Uints)_mm256_abs_epi8((__m256i)w),
+                      (Uints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+
+JAXOPS_INLINE Ints AddPairs(Shorts x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)(Shorts{} + 1));
+}
+
+}  // namespace jaxops

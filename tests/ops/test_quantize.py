@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._quant import arithmetic
+from jaxops._quant.formats import FORMATS
+from tests.ops.weights import QUANTIZED, random_blocks
+from tests.support import assert_same_bits, f64, normal
+
+# The relative error of ggml's encoders on unit normal data, with no importance matrix.
+GGML_ERRORS = {"q2_k": 0.29, "q3_k": 0.15, "q4_k": 0.071, "q5_k": 0.036, "q6_k": 0.018}
+GGML_ERRORS |= {"iq4_nl": 0.076, "iq4_xs": 0.077, "nvfp4": 0.094}
+BYTE_EXACT = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"]
+
+
+@pytest.fixture
+def gguf():
+    return pytest.importorskip("gguf")
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_random_bytes_decode_as_in_gguf(implementation, gguf, format):
+    layout = FORMATS[format]
+    data = np.random.default_rng(0).integers(0, 256, (300, 5 * layout.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
+    q = jaxops.QuantizedArray.from_ggml(data.ravel(), format.upper(), expected.shape)
+    np.testing.assert_array_equal(jaxops.dequantize(q), expected)
+    assert_same_bits(q.to_ggml(), data)
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_implementations_decode_alike(implementation, format):
+    q = random_blocks(format, 3, 7, 768)
+    expected = np.asarray(jaxops.dequantize(q, implementation="xla")).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(f64(jaxops.dequantize(q, jnp.bfloat16)), f64(expected))
+
+
+def awkward_rows():
+    rng = np.random.default_rng(0)
+    x = normal(0, 2003, 96) * 10.0 ** rng.integers(-7, 4, (2003, 1))
+    x[:500] = x[:500].astype(jnp.bfloat16)
+    x[500:800] = rng.integers(-16, 17, (300, 96)) / 2  # Ties, of codes and of the largest value.
+    x[800:850, ::32] = 127
+    x[900], x[901], x[902] = 0, 1, -3
+    powers = np.float32(2) ** np.arange(-20, 20, dtype="f")
+    for steps in range(4):  # Where a float32 logarithm rounds up to a whole number.
+        largest = (powers.view("i4") - steps).view("f")[:, None]
+        x[1000 + 40 * steps :][:40] = largest * np.tile(np.linspace(-0.9, 1, 32), 3)
+    return x.astype(np.float32)
+
+
+@pytest.mark.parametrize("format", BYTE_EXACT)
+def test_bytes_equal_ggufs(implementation, gguf, format):
+    x = awkward_rows()
+    expected = gguf.quants.quantize(x, gguf.GGMLQuantizationType[format.upper()])
+    assert_same_bits(jaxops.quantize(x, format).to_ggml(), expected)
+
+
+@pytest.mark.parametrize("format", GGML_ERRORS)
+def test_searched_formats_are_as_good_as_ggmls(implementation, format):
+    x = normal(0, 131, 512, dtype=jnp.bfloat16)
+    x[0], x[1], x[2], x[3] = 0, 0.5, -0.5, abs(x[3]) + 1
+    values = f64(jaxops.dequantize(jaxops.quantize(x, format)))
+    errors = values - f64(x)
+    assert not values[0].any()
+    assert np.abs(errors[1:3]).max() < 0.03
+    assert errors[3].std() < 3 * GGML_ERRORS[format]
+    assert np.linalg.norm(errors[4:]) / np.linalg.norm(f64(x[4:])) < 1.03 * GGML_ERRORS[format]
+
+
+def test_nvfp4_of_zeros_has_finite_scales(implementation):
+    x = np.zeros((4, 32), np.float32)
+    for row in 0, 0.01:
+        x[0, 16:] = row
+        q = jaxops.quantize(x, "nvfp4")
+        assert 0 < q.global_scale < np.inf
+        np.testing.assert_allclose(jaxops.dequantize(q), x, rtol=1e-6)
+        np.testing.assert_array_equal(jaxops.linear(np.ones(32, "f"), q)[1:], 0)
+
+
+def test_a_quantized_array_is_a_pytree_of_its_rows():
+    x = normal(0, 3, 5, 48)
+    q = jax.vmap(lambda x: jaxops.quantize(x, "NVFP4"))(x)
+    assert (q.shape, q.format, q.nbytes) == ((3, 5, 48), "nvfp4", 3 * 5 * 36 + 3 * 4)
+    assert repr(q) == "QuantizedArray(nvfp4, (3, 5, 48))"
+    second = jaxops.dequantize(jaxops.quantize(x[1], "nvfp4"))
+    assert_same_bits(jaxops.dequantize(q)[1], second)
+    assert_same_bits(jaxops.dequantize(jax.tree.map(lambda leaf: leaf[1], q)), second)
+    with pytest.raises(ValueError, match="multiple of 64, got 48"):
+        q.to_ggml()
+
+
+def test_division_is_correctly_rounded():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(70 << 23, 180 << 23, 100_000, np.int32).view("f") for _ in range(2))
+    assert_same_bits(jax.jit(arithmetic.divide)(a, -b), a / -b)
+    assert_same_bits(jax.jit(lambda a: arithmetic.divide(a, 127))(a), a / np.float32(127))
+
+
+from_ggml = jaxops.QuantizedArray.from_ggml
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: jaxops.quantize(normal(0, 2, 48), "q4_0"), ValueError, r"of 32 .*\[2, 48\]"),
+        (lambda: jaxops.quantize(normal(0, 64), "q9"), ValueError, "one of q4_0, .* got 'q9'"),
+        (lambda: jaxops.quantize(normal(0, 256), "iq2_xs"), ValueError, "can only be read"),
+        (lambda: jaxops.dequantize(normal(0, 32)), TypeError, "must be a QuantizedArray"),
+        (lambda: from_ggml(np.zeros(17, "u1"), "q4_0", [32]), ValueError, "18 bytes .* got 17"),
+        (lambda: from_ggml(np.zeros(18, "i1"), "q4_0", [32]), TypeError, "uint8, got int8"),
+        (lambda: from_ggml(np.zeros(18, "u1"), "q4_0", [32], global_scale=2), ValueError, "nvfp4"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
