@@ -55,9 +55,16 @@ struct Floats {
   __device__ Floats operator+(int64_t count) const {
     return {data + count * (dtype == DType::kF32 ? 4 : 2), dtype};
   }
-  __device__ float operator[](int64_t index) const {
-    return Typed([&](auto* items) { return Widen(items[index]); });
+  // A load in two halves, so that other work can go between them.
+  __device__ uint32_t Fetch(int64_t index) const {
+    if (dtype == DType::kF32) return reinterpret_cast<uint32_t*>(data)[index];
+    return reinterpret_cast<uint16_t*>(data)[index];
   }
+  __device__ float ValueOf(uint32_t bits) const {
+    const float wide = __uint_as_float(bits << (dtype == DType::kBF16 ? 16 : 0));
+    return dtype == DType::kF16 ? Widen(Half{uint16_t(bits)}) : wide;
+  }
+  __device__ float operator[](int64_t index) const { return ValueOf(Fetch(index)); }
   __device__ void Set(int64_t index, float x) const {
     Typed([&](auto* items) { Narrow(x, items[index]); });
   }
@@ -76,5 +83,11 @@ __device__ inline Floats FloatsOf(const Tensor& tensor, int64_t row, int64_t ind
 }
 
 __device__ inline float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// Calls `visit` with a value of the element type of `dtype`, which is one of kFloats.
+template <typename Visit>
+void WithFloatType(DType dtype, Visit visit) {
+  WithFloat(dtype, [&]<typename T>(T*) { visit(T{}); });
+}
 
 }  // namespace jaxops::gpu

@@ -70,6 +70,14 @@ void Launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, Arguments.
   CheckLaunch();
 }
 
+#ifndef __HIPCC__
+inline void Zero(Stream& stream, const Tensor& tensor, int64_t rows) {
+  const int64_t bytes = rows * tensor.row_size * SizeOf(tensor.dtype);
+  if (bytes) cudaMemsetAsync(tensor.data, 0, bytes, static_cast<VendorStream>(stream.handle));
+  CheckLaunch();
+}
+#endif
+
 // Deals out aligned pieces of the scratch buffer. Without a buffer, it only measures them.
 class Arena {
  public:
