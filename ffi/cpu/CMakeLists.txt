@@ -29,7 +29,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   function(objects_of isa pattern variable)
     set(${variable} "$<FILTER:$<TARGET_OBJECTS:jaxops_${isa}>,INCLUDE,${pattern}>" PARENT_SCOPE)
   endfunction()
-  objects_of(avx512 "/(linear|decode)[.]cc" shared)
+  objects_of(avx512 "/(linear/linear|quant/decode)[.]cc" shared)
   objects_of(avx512 "/linear/dense[.]cc" dense)
   add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni
           SOURCES ops/linear/quantized.cc ${shared} ${dense})
