@@ -1,9 +1,10 @@
 """Downloads a model from the Hugging Face hub, or finds it in the hub's cache."""
 
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from jaxops._models.huggingface import config
 
@@ -19,6 +20,13 @@ _FILES = [
 ]
 
 
+class _Bar(utils.tqdm):
+    """Shows only on a terminal, and only once there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **{"disable": None, "delay": 1, **settings})
+
+
 def download(repo: str) -> Path:
     try:
         # An unsupported model is refused before its weights are fetched.
@@ -26,7 +34,7 @@ def download(repo: str) -> Path:
             huggingface_hub.hf_hub_download(repo, "config.json")
         config.read(Path(str(huggingface_hub.try_to_load_from_cache(repo, "config.json"))).parent)
         folder = huggingface_hub.snapshot_download(
-            repo, allow_patterns=_FILES, ignore_patterns="*/*"
+            repo, allow_patterns=_FILES, ignore_patterns="*/*", tqdm_class=_Bar
         )
     except errors.GatedRepoError:
         raise FileNotFoundError(
