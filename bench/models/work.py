@@ -1,0 +1,41 @@
+"""Reading a prompt and decoding, in a form that every engine can be given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import jaxops
+from bench.case import Run
+
+
+class Work:
+    """Reads `prompt_length` random tokens, then decodes greedily for `steps` steps.
+
+    The peers pick each token too, but are then fed the one that jaxops picked. All engines thus
+    read the same sequence, and their last logits can be compared.
+    """
+
+    def __init__(self, load: Callable[[], Any], prompt_length: int, steps: int) -> None:
+        self._load, self._steps = load, steps
+        self._prompt = np.random.default_rng(0).integers(1000, 30000, prompt_length).tolist()
+        self._picked = self._prompt[:1] * steps  # Until jaxops has run.
+        self.tokens = prompt_length + steps
+        self.name = f"{'decode' if steps else 'prompt'} {self.tokens}"
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        """What a peer reads in each of its calls."""
+        return [self._prompt, *([token] for token in self._picked)]
+
+    def ours(self) -> Run:
+        model = self._load()
+
+        def generate() -> None:
+            settings = {"max_new_tokens": self._steps + 1, "ignore_eos": True}
+            self._picked = jaxops.generate(model, self._prompt, **settings).tokens[:-1]
+
+        def last_logits(_: None) -> np.ndarray:
+            return np.asarray(model([self._prompt + self._picked], last_only=True)[0])
+
+        return Run(generate, last_logits, note="the whole of `generate`")

@@ -1,0 +1,59 @@
+"""Granite 4.0 H's shapes from end to end: jaxops in Q8_0, beside transformers."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jaxops
+from bench.case import OURS, Case, Run, import_torch
+from bench.models import files, granite
+from bench.models.work import Work
+
+# With the dtypes that transformers is tried in. In float32 the experts would take 7 GB.
+_MODELS = {
+    "h-350m": (granite.H_350M, ["bfloat16", "float32"]),
+    "h-tiny-10-layers": (granite.H_TINY_QUARTER, ["bfloat16"]),
+}
+
+
+def _folder(name: str) -> Path:
+    return files.cached(f"granite-{name}", lambda path: granite.write(path, _MODELS[name][0]))
+
+
+def _load(name: str) -> Any:
+    return jaxops.load(_folder(name), quantize="q8_0")
+
+
+def _transformers(name: str, dtype: str, work: Work) -> Run:
+    torch = import_torch()
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(_folder(name), dtype=dtype).eval()
+    steps = [torch.tensor([tokens]) for tokens in work.inputs]
+
+    def call() -> Any:
+        cache = None
+        for tokens in steps:
+            output = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+            cache = output.cache
+            output.logits.argmax()
+        return output.logits
+
+    return Run(call, lambda logits: logits.float().numpy(), note=transformers.__version__)
+
+
+def cases() -> Iterator[Case]:
+    for name, (_, dtypes) in _MODELS.items():
+        load = functools.cache(functools.partial(_load, name))
+        for work in (Work(load, prompt_length=1, steps=31), Work(load, 512, steps=0)):
+            peers = {
+                f"transformers {dtype}": functools.partial(_transformers, name, dtype, work)
+                for dtype in dtypes
+            }
+            yield Case(
+                f"Granite {name} q8_0, {work.name}",
+                {OURS: work.ours, **peers},
+                tokens=work.tokens,
+                tolerance=0.1,  # The peer's weights are not quantised.
+            )
