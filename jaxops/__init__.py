@@ -2,44 +2,91 @@
 
 import importlib
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Python started in a checkout finds the source folder first; the binaries are in the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxops import _gpu  # noqa: F401
+from jaxops import _gpu  # noqa: F401  (It declares what each GPU kernel can do.)
 from jaxops._core.info import VERSION as __version__
 from jaxops._core.info import info
 from jaxops._core.options import options
+from jaxops._ops.attention import attention
+from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
+from jaxops._ops.embed import embed
+from jaxops._ops.expert_linear import expert_linear
+from jaxops._ops.guidance import apply_guidance
+from jaxops._ops.kv_cache import KVCache
+from jaxops._ops.linear import linear
+from jaxops._ops.mirostat import mirostat
+from jaxops._ops.nvfp4 import dequantize_nvfp4, quantize_nvfp4
+from jaxops._ops.penalties import apply_penalties
+from jaxops._ops.quantize import dequantize, quantize
+from jaxops._ops.rms_norm import rms_norm
+from jaxops._ops.rope import rope
+from jaxops._ops.sampling import filter_logits, sample
+from jaxops._ops.speculative import speculative_verify
+from jaxops._ops.ssm import mamba_chunk_scan, selective_state_update
+from jaxops._ops.top_k import top_k
+from jaxops._quant.array import QuantizedArray
 
-_MODULES = {
-    "_ops.rms_norm": ["rms_norm"],
-    "_ops.top_k": ["top_k"],
-    "_ops.sampling": ["filter_logits", "sample"],
-    "_ops.guidance": ["apply_guidance"],
-    "_ops.penalties": ["apply_penalties"],
-    "_ops.mirostat": ["mirostat"],
-    "_ops.speculative": ["speculative_verify"],
-    "_ops.rope": ["rope"],
-    "_ops.attention": ["attention"],
-    "_ops.kv_cache": ["KVCache"],
-    "_ops.linear": ["linear"],
-    "_ops.expert_linear": ["expert_linear"],
-    "_ops.embed": ["embed"],
-    "_ops.quantize": ["quantize", "dequantize"],
-    "_ops.nvfp4": ["quantize_nvfp4", "dequantize_nvfp4"],
-    "_ops.conv": ["causal_conv1d", "causal_conv1d_update"],
-    "_ops.ssm": ["mamba_chunk_scan", "selective_state_update"],
-    "_quant.array": ["QuantizedArray"],
-    "_models": ["load", "Model"],
-    "_generation": ["generate", "stream", "Completion"],
+if TYPE_CHECKING:
+    from jaxops._generation import Completion as Completion
+    from jaxops._generation import generate as generate
+    from jaxops._generation import stream as stream
+    from jaxops._models import Model as Model
+    from jaxops._models import load as load
+
+__all__ = [
+    "KVCache",
+    "QuantizedArray",
+    "__version__",
+    "apply_guidance",
+    "apply_penalties",
+    "attention",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "dequantize",
+    "dequantize_nvfp4",
+    "embed",
+    "expert_linear",
+    "filter_logits",
+    "info",
+    "linear",
+    "mamba_chunk_scan",
+    "mirostat",
+    "options",
+    "quantize",
+    "quantize_nvfp4",
+    "rms_norm",
+    "rope",
+    "sample",
+    "selective_state_update",
+    "speculative_verify",
+    "top_k",
+]
+
+# These need the `models` extra, so they are imported on first use.
+_RUNNER = {
+    "load": "_models",
+    "Model": "_models",
+    "generate": "_generation",
+    "stream": "_generation",
+    "Completion": "_generation",
 }
-
-__all__ = ["__version__", "info", "options"]
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"jaxops.{module}"), name)
-    raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+    if name not in _RUNNER:
+        raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"jaxops.{_RUNNER[name]}"), name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"jaxops.{name} needs {error.name}: install jaxops with its `models` extra",
+            name=error.name,
+        ) from error
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_RUNNER])

@@ -28,7 +28,9 @@ def _matrix_bytes(kind: str, out: int, width: int) -> int:
 def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
     """Copies of one matrix, or of its packed bytes, in memory that every contender reads."""
     rows = np.random.default_rng(0).standard_normal((256, width), np.float32)
-    packed = np.asarray(jaxops.quantize(rows, kind).to_ggml()) if kind in FORMATS else rows.astype(kind)
+    packed = (
+        np.asarray(jaxops.quantize(rows, kind).to_ggml()) if kind in FORMATS else rows.astype(kind)
+    )
     size = copies * _matrix_bytes(kind, out, width)
     memory = np.empty(size + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][:size]  # JAX shares only what is aligned.
@@ -63,7 +65,9 @@ def _case(kind: str, tokens: int, out: int, width: int) -> Case:
         linear = import_torch().nn.functional.linear
         weights = [to_torch(w) for w in matrices()]
         narrow = to_torch(x).to(weights[0].dtype)
-        return Run(lambda: [linear(narrow, w) for w in weights], lambda ys: ys[-1].float().numpy(), copies)
+        return Run(
+            lambda: [linear(narrow, w) for w in weights], lambda ys: ys[-1].float().numpy(), copies
+        )
 
     peers = {"ggml": lambda: ggml.matrix_products(x, matrices(), kind)}
     return Case(

@@ -55,7 +55,9 @@ def _flash_rt(x: Array) -> tuple[Array, Array]:
     return floats.e2m1_magnitude(x * inverse, ties_to_even=False) + 8 * negative, scales
 
 
-def _quantize(x: Array, global_scale: Array | None, tiled: bool, recipe: str) -> tuple[Array, Array]:
+def _quantize(
+    x: Array, global_scale: Array | None, tiled: bool, recipe: str
+) -> tuple[Array, Array]:
     *leading, width = x.shape
     blocks = x.astype(jnp.float32).reshape(*leading, width // _BLOCK, _BLOCK)
     g = jnp.float32(1) if global_scale is None else global_scale[..., None, None, None]
@@ -82,7 +84,9 @@ def _dequantize(
 
 # Untiled, each row is a matrix of its own to these ops, so that the rows can be sharded.
 _quantize_op = Op("quantize_nvfp4", "x: ... r k, global_scale: ...?", _quantize)
-_dequantize_op = Op("dequantize_nvfp4", "codes: ... r c, scales: ... s, global_scale: ...?", _dequantize)
+_dequantize_op = Op(
+    "dequantize_nvfp4", "codes: ... r c, scales: ... s, global_scale: ...?", _dequantize
+)
 
 
 def _is_tiled(op: str, layout: str) -> bool:
@@ -106,7 +110,7 @@ def quantize_nvfp4(
     recipe: str = "torchao",
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
-    """Quantises `x` to NVFP4 in one pass, with exactly the bytes of the encoder that `recipe` names.
+    """Quantises `x` to NVFP4 in one pass, giving the exact bytes of the encoder `recipe`.
 
     Infinity gives the scale 448 and the code for ±6. Under "torchao" a block that holds NaN gets
     the scale NaN and zero codes; under "flash_rt" NaN is left out of the scale and gets code 7.

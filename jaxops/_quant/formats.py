@@ -1,4 +1,4 @@
-"""ggml's block formats: the fields of a block, the values they stand for, and how to choose them."""
+"""ggml's block formats: a block's fields, the values they stand for, and how to choose them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

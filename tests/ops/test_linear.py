@@ -17,7 +17,9 @@ def each_slice(function, counts):
 def test_quantised_products_lose_nothing_but_the_rounding_of_x(implementation, format):
     weight, values = weight_and_values(format, 75, 768)
     x = on_int8_grid(0, 17, 768)
-    for y in each_slice(jaxops.linear, [1, 17] if implementation == "xla" else [1, 3, 17])(x, weight):
+    for y in each_slice(jaxops.linear, [1, 17] if implementation == "xla" else [1, 3, 17])(
+        x, weight
+    ):
         assert_close(y, f64(x[: len(y)]) @ values.T)
 
 
@@ -58,7 +60,9 @@ def test_the_result_has_the_dtype_of_x(implementation, kind, dtype):
 def test_extreme_codes_do_not_saturate(implementation, format):
     data = np.array(random_blocks(format, 33, 256).to_ggml())
     blocks = data.reshape(-1, {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q6_k": 210}[format])
-    blocks[:, slice(0, 192) if format == "q6_k" else slice(2, None)] = 128 if format == "q8_0" else 255
+    blocks[:, slice(0, 192) if format == "q6_k" else slice(2, None)] = (
+        128 if format == "q8_0" else 255
+    )
     weight = jaxops.QuantizedArray.from_ggml(data, format, (33, 256))
     x = np.repeat([[1], [-1], [1]], 256, axis=1).astype(np.float32)
     values = f64(jaxops.dequantize(weight, implementation="xla"))
@@ -141,7 +145,9 @@ def test_an_expert_that_does_not_exist_gives_zeros(implementation):
 
 def test_unchosen_experts_are_not_read_and_each_has_its_scale(implementation):
     data = random_blocks("nvfp4", 3, 20, 64).to_ggml()
-    weight = jaxops.QuantizedArray.from_ggml(data, "nvfp4", (3, 20, 64), global_scale=[2, np.nan, 3])
+    weight = jaxops.QuantizedArray.from_ggml(
+        data, "nvfp4", (3, 20, 64), global_scale=[2, np.nan, 3]
+    )
     values = f64(jaxops.dequantize(weight, implementation="xla"))
     x, experts = on_int8_grid(0, 4, 64), [2, 0, 2, 2]
     expected = np.einsum("ki,koi->ko", f64(x), values[experts])

@@ -62,7 +62,7 @@ def test_every_bfloat16_gives_the_recipes_bytes(implementation, recipe, g):
 def test_random_float32_bits_give_the_recipes_bytes(implementation, recipe, g):
     x = normal(0, 256, 272) * 10.0 ** np.random.default_rng(0).integers(-4, 4, (256, 1))
     x = x.astype(F)
-    x[:8, ::2] = np.arange(-2**31, -2**31 + 8 * 136, dtype=np.int32).view(F).reshape(8, 136)
+    x[:8, ::2] = np.arange(-(2**31), -(2**31) + 8 * 136, dtype=np.int32).view(F).reshape(8, 136)
     actual = jaxops.quantize_nvfp4(x, recipe=recipe, global_scale=g)
     for got, expected in zip(actual, oracle(x, recipe, g or 1), strict=True):
         assert_same_bits(got, expected)
@@ -77,7 +77,12 @@ def test_ties(implementation):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((576, 2048), FLOATS[1]), ((1, 16), FLOATS[0]), ((2, 129, 80), FLOATS[2]), ((65600, 16), FLOATS[1])],
+    [
+        ((576, 2048), FLOATS[1]),
+        ((1, 16), FLOATS[0]),
+        ((2, 129, 80), FLOATS[2]),
+        ((65600, 16), FLOATS[1]),
+    ],
 )
 def test_tiled_scales_are_padded_with_zeros_and_read_back(implementation, shape, dtype):
     x = normal(0, *shape, dtype=dtype)

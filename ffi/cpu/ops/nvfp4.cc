@@ -30,7 +30,8 @@ JAXOPS_INLINE Encoded EncodeAsTorchao(const Floats (&x)[kNvfp4Block], float g) {
   Encoded out = {{}, ToE4M3(Min(Max(wanted, Splat(0x1p-6f)), Splat(kMaxE4M3)))};
   const Floats inverse = 1 / g / FromE4M3(out.scales);
   JAXOPS_UNROLL
-  for (int i = 0; i < kNvfp4Block; ++i) PutCode(i, E2M1Magnitude<true>(x[i] * inverse), (Ints)x[i], out);
+  for (int i = 0; i < kNvfp4Block; ++i)
+    PutCode(i, E2M1Magnitude<true>(x[i] * inverse), (Ints)x[i], out);
   for (Uints& word : out.words) word = largest > kInfinityBits ? Uints{} : word;
   out.scales = largest > kInfinityBits ? Splat(0x7F) : out.scales;
   return out;
@@ -44,9 +45,11 @@ JAXOPS_INLINE Encoded EncodeAsFlashRt(const Floats (&x)[kNvfp4Block]) {
   const Floats inverse = 1.0f / FromE4M3(out.scales);
   JAXOPS_UNROLL
   for (int i = 0; i < kNvfp4Block; ++i) {
-    // The sign is that of x * inverse. XLA flushes subnormals, whose bits count multiples of 2^-149.
+    // The sign is that of x * inverse. XLA flushes subnormals, whose bits count multiples of
+    // 2^-149.
     const Ints size = (Ints)Abs(x[i]);
-    const Ints sign = ToFloats(size > kInfinityBits ? Ints{} : size) * inverse > 0.5f ? (Ints)x[i] : Ints{};
+    const Ints sign =
+        ToFloats(size > kInfinityBits ? Ints{} : size) * inverse > 0.5f ? (Ints)x[i] : Ints{};
     PutCode(i, E2M1Magnitude<false>(x[i] * inverse), sign, out);
   }
   return out;
@@ -89,8 +92,10 @@ void QuantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
     const Encoded out = args.flash_rt ? EncodeAsFlashRt(x) : EncodeAsTorchao(x, g);
     const Uints words[] = {
         Shuffle<[](int i) { return i / 2 + i % 2 * kLanes; }>(out.words[0], out.words[1]),
-        Shuffle<[](int i) { return (kLanes + i) / 2 + i % 2 * kLanes; }>(out.words[0], out.words[1])};
-    count == kGroup ? std::memcpy(codes + first / 2, words, sizeof(words)) : std::memcpy(codes + first / 2, words, count / 2);
+        Shuffle<[](int i) { return (kLanes + i) / 2 + i % 2 * kLanes; }>(out.words[0],
+                                                                         out.words[1])};
+    count == kGroup ? std::memcpy(codes + first / 2, words, sizeof(words))
+                    : std::memcpy(codes + first / 2, words, count / 2);
     uint8_t bytes[kLanes];
     StoreBits(__builtin_convertvector(out.scales, ScaleBytes), bytes);
     ForEachScaleRun(args.layout, row, first / kNvfp4Block, [&](int i, int64_t at, int64_t run) {
@@ -101,7 +106,8 @@ void QuantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
 
 void ZeroPadding(const Nvfp4Args& args, int64_t matrix, int64_t row) {
   const ScaleLayout& layout = args.layout;
-  for (int64_t column = row < layout.rows ? layout.columns : 0; column < layout.PaddedColumns(); ++column) {
+  for (int64_t column = row < layout.rows ? layout.columns : 0; column < layout.PaddedColumns();
+       ++column) {
     *args.scales.Row<uint8_t>(matrix, layout.Offset(row, column)) = 0;
   }
 }
@@ -116,7 +122,8 @@ void DequantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
   for (int64_t first = 0; first < width; first += kGroup) {
     const int64_t count = std::min<int64_t>(kGroup, width - first);
     Uints pairs[2] = {};
-    count == kGroup ? std::memcpy(pairs, codes + first / 2, sizeof(pairs)) : std::memcpy(pairs, codes + first / 2, count / 2);
+    count == kGroup ? std::memcpy(pairs, codes + first / 2, sizeof(pairs))
+                    : std::memcpy(pairs, codes + first / 2, count / 2);
     const Uints words[] = {Shuffle<[](int i) { return 2 * i; }>(pairs[0], pairs[1]),
                            Shuffle<[](int i) { return 2 * i + 1; }>(pairs[0], pairs[1])};
     uint8_t bytes[kLanes] = {};
@@ -136,7 +143,8 @@ void DequantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
       Transpose(square);
       JAXOPS_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (lane * kNvfp4Block < count) Store(square[lane], values + first + lane * kNvfp4Block + i);
+        if (lane * kNvfp4Block < count)
+          Store(square[lane], values + first + lane * kNvfp4Block + i);
       }
     }
   }
@@ -152,17 +160,21 @@ void ForEachRow(const Call& call, const Threads& threads, int64_t rows, int64_t 
 
 void QuantizeNvfp4(Call& call, Threads& threads) {
   const Nvfp4Args args = ReadQuantizeNvfp4Args(call);
-  const auto quantize = WithFloat(args.values.dtype, []<typename T>(T*) { return &QuantizeRow<T>; });
-  ForEachRow(call, threads, args.layout.PaddedRows(), args.values.dims[1], [&](int64_t matrix, int64_t row) {
-    if (row < args.layout.rows) quantize(args, matrix, row);
-    ZeroPadding(args, matrix, row);
-  });
+  const auto quantize =
+      WithFloat(args.values.dtype, []<typename T>(T*) { return &QuantizeRow<T>; });
+  ForEachRow(call, threads, args.layout.PaddedRows(), args.values.dims[1],
+             [&](int64_t matrix, int64_t row) {
+               if (row < args.layout.rows) quantize(args, matrix, row);
+               ZeroPadding(args, matrix, row);
+             });
 }
 
 void DequantizeNvfp4(Call& call, Threads& threads) {
   const Nvfp4Args args = ReadDequantizeNvfp4Args(call);
-  const auto dequantize = WithFloat(args.values.dtype, []<typename T>(T*) { return &DequantizeRow<T>; });
-  ForEachRow(call, threads, args.layout.rows, args.values.dims[1], [&](int64_t matrix, int64_t row) { dequantize(args, matrix, row); });
+  const auto dequantize =
+      WithFloat(args.values.dtype, []<typename T>(T*) { return &DequantizeRow<T>; });
+  ForEachRow(call, threads, args.layout.rows, args.values.dims[1],
+             [&](int64_t matrix, int64_t row) { dequantize(args, matrix, row); });
 }
 
 JAXOPS_HANDLER("quantize_nvfp4", QuantizeNvfp4);
