@@ -50,8 +50,10 @@ def _flash_rt(x: Array) -> tuple[Array, Array]:
     largest = jnp.max(jnp.where(is_number, jnp.abs(x), 0), axis=-1, keepdims=True)
     scales = floats.to_e4m3(jnp.minimum(divide(largest, floats.E2M1_MAX), floats.E4M3_MAX))
     inverse = divide(1, floats.from_e4m3(scales))
-    # The sign is that of x · inverse. XLA flushes subnormals, whose bits count multiples of 2^-149.
-    negative = (bits_of(x) < 0) & is_number & (magnitudes.astype(jnp.float32) * inverse > 0.5)
+    # The sign is that of x · inverse, which underflows up to this many units of 2^-149: read from
+    # the bits, since XLA flushes subnormals. The inverse of 3, 5, ... 15 is rounded up.
+    vanishing = floats.from_e4m3(scales) * jnp.where(scales & 7 == 0, 0.5, 0.499)
+    negative = (bits_of(x) < 0) & is_number & (magnitudes.astype(jnp.float32) > vanishing)
     return floats.e2m1_magnitude(x * inverse, ties_to_even=False) + 8 * negative, scales
 
 

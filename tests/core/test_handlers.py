@@ -18,7 +18,7 @@ def handler_calls(jaxpr):
             yield from handler_calls(inner)
 
 
-def call_directly(equation, operands, results, **changes):
+def call_directly(equation, operands, results, /, **changes):
     aliases = {
         operand: result
         for operand, result in equation.params["input_output_aliases"]

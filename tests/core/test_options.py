@@ -12,7 +12,7 @@ X, WEIGHT = normal(0, 3, 40), normal(1, 40)
 
 
 def lowered(function=jaxops.rms_norm):
-    return jax.jit(function).trace(X, WEIGHT).lower(lowering_platforms=["cpu"]).as_text()
+    return jax.jit(function).trace(X, WEIGHT).lower(lowering_platforms=("cpu",)).as_text()
 
 
 def test_the_kernel_is_the_default_on_a_cpu():
@@ -79,7 +79,7 @@ def test_float64_runs_on_xla_and_forcing_the_kernel_says_why_not():
 def test_a_platform_without_kernels_gets_the_reference_unless_one_is_demanded():
     def for_tpu(**keywords):
         traced = jax.jit(lambda x, w: jaxops.rms_norm(x, w, **keywords)).trace(X, WEIGHT)
-        return traced.lower(lowering_platforms=["tpu"]).as_text()
+        return traced.lower(lowering_platforms=("tpu",)).as_text()
 
     with jaxops.options(implementation="native"):
         assert "jaxops_" not in for_tpu()

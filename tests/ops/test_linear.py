@@ -36,6 +36,8 @@ def test_dense_products_for_every_tile_size(implementation, dtype, out, width):
 def test_exact_keeps_x_and_otherwise_it_is_rounded_finely(implementation, kind):
     weight, values = weight_and_values(kind, 75, 768)
     x = normal(0, 20, 768)
+    steps = np.repeat(np.abs(x).reshape(20, -1, 32).max(-1) / 127, 32, axis=-1)
+    deviation = np.sqrt(steps**2 / 12 @ values.T**2)  # Of a sum of uniform rounding errors.
 
     def both(x, weight):
         return jaxops.linear(x, weight, exact=True), jaxops.linear(x, weight)
@@ -43,7 +45,7 @@ def test_exact_keeps_x_and_otherwise_it_is_rounded_finely(implementation, kind):
     for exact, rounded in each_slice(both, [1, 20])(x, weight):
         expected = f64(x[: len(exact)]) @ values.T
         assert_close(exact, expected)
-        assert np.linalg.norm(rounded - expected) < 0.008 * np.linalg.norm(expected)
+        assert (np.abs(rounded - expected) < 4.5 * deviation[: len(exact)]).all()
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -68,6 +68,13 @@ def test_random_float32_bits_give_the_recipes_bytes(implementation, recipe, g):
         assert_same_bits(got, expected)
 
 
+def test_subnormals_keep_their_sign_until_the_product_underflows(implementation):
+    scales = np.arange(0x7F, dtype=np.uint8).view(E4M3).astype(F)
+    x = np.zeros((len(scales), 240, 16), F)
+    x[..., 0], x[..., 1] = 6 * scales[:, None], -np.arange(240, dtype=np.int32).view(F)
+    assert_same_bits(jaxops.quantize_nvfp4(x, recipe="flash_rt")[0], oracle(x, "flash_rt")[0])
+
+
 def test_ties(implementation):
     x = np.array([[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.1, -0.0, 0, 0, 0, 0, 0, 0]], F)
     for recipe, expected in ("torchao", "0722446688000000"), ("flash_rt", "0721436508000000"):

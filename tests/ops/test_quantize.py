@@ -55,7 +55,8 @@ def awkward_rows():
 @pytest.mark.parametrize("format", BYTE_EXACT)
 def test_bytes_equal_ggufs(implementation, gguf, format):
     x = awkward_rows()
-    expected = gguf.quants.quantize(x, gguf.GGMLQuantizationType[format.upper()])
+    with np.errstate(over="ignore"):
+        expected = gguf.quants.quantize(x, gguf.GGMLQuantizationType[format.upper()])
     assert_same_bits(jaxops.quantize(x, format).to_ggml(), expected)
 
 

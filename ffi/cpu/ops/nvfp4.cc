@@ -42,14 +42,15 @@ JAXOPS_INLINE Encoded EncodeAsFlashRt(const Floats (&x)[kNvfp4Block]) {
   JAXOPS_UNROLL
   for (const Floats& value : x) largest = Max(Abs(value), largest);
   Encoded out = {{}, ToE4M3(Min(largest / kMaxE2M1, Splat(kMaxE4M3)))};
-  const Floats inverse = 1.0f / FromE4M3(out.scales);
+  const Floats scale = FromE4M3(out.scales), inverse = 1.0f / scale;
+  // The sign is that of x * inverse, which underflows up to this many units of 2^-149: read from
+  // the bits, since XLA flushes subnormals. The inverse of 3, 5, ... 15 is rounded up.
+  const Floats vanishing = scale * ((out.scales & 7) == 0 ? Splat(0.5f) : Splat(0.499f));
   JAXOPS_UNROLL
   for (int i = 0; i < kNvfp4Block; ++i) {
-    // The sign is that of x * inverse. XLA flushes subnormals, whose bits count multiples of
-    // 2^-149.
     const Ints size = (Ints)Abs(x[i]);
     const Ints sign =
-        ToFloats(size > kInfinityBits ? Ints{} : size) * inverse > 0.5f ? (Ints)x[i] : Ints{};
+        ToFloats(size > kInfinityBits ? Ints{} : size) > vanishing ? (Ints)x[i] : Ints{};
     PutCode(i, E2M1Magnitude<false>(x[i] * inverse), sign, out);
   }
   return out;
