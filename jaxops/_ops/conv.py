@@ -51,10 +51,13 @@ def _convolve(
     return jax.nn.silu(y) if silu else y, state
 
 
-_OPERANDS = f"x: ... r t c, state: ... slots s c, weight: c w, bias: c, {arguments.OPERANDS}"
+_OPERANDS = (
+    "x: ... r t c, state: ... slots s c, own_state: ... s c, weight: c w, bias: c, "
+    + arguments.OPERANDS
+)
 _reference = reference(_OPERANDS, _convolve)
-_prefill = Op("causal_conv1d", _OPERANDS, _reference, aliases={"state": 1})
-_update = Op("causal_conv1d_update", _OPERANDS, _reference, aliases={"state": 1})
+_prefill = Op("causal_conv1d", _OPERANDS, _reference, aliases=arguments.ALIASES)
+_update = Op("causal_conv1d_update", _OPERANDS, _reference, aliases=arguments.ALIASES)
 
 
 def causal_conv1d(
@@ -141,6 +144,6 @@ def _call(
             f"{drafts} draft tokens, got {list(state.shape)}"
         )
     batch = arguments.read_batch(op.name, x, axes, state, keywords, num_accepted)
-    arrays |= {"x": batch.tokens(x), "state": batch.state(state, (columns, channels), x.dtype)}
+    arrays |= {"x": batch.tokens(x)} | batch.state(state, (columns, channels), x.dtype)
     silu = activation == "silu"
     return batch.results(*op(**arrays, **batch.operands, silu=silu, implementation=implementation))

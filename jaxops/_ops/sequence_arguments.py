@@ -5,6 +5,9 @@ An Op's row holds tokens [r, t], a pool of states and b sequences, in one of thr
     independent   the batch is the Op's rows, so it can be sharded; r = b = slots = 1
     pooled        sequence i is line i of the tokens; r = b
     packed        `cu_seqlens` cuts one line of tokens; r = 1
+
+XLA copies a state that is reshaped on its way to a kernel. So independent rows pass theirs as it
+is, with no axis for slots, as the operand `own_state`.
 """
 
 import dataclasses
@@ -20,6 +23,7 @@ OPERANDS = (
     "lengths: ... b, cu_seqlens: ... bounds, slots: ... b k, dst_slots: ... b k, "
     "has_initial_state: ... b, num_accepted: ... b"
 )
+ALIASES = {"state": 1, "own_state": 1}
 
 
 class SequenceKeywords(TypedDict, total=False):
@@ -49,23 +53,23 @@ def token_axes(keywords: SequenceKeywords, *, one_token: bool) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """The sequence operands of one call, and the axes that its other arrays lack."""
+    """The sequence operands of one call, and the axes that its tokens lack."""
 
     count: int
     operands: dict[str, Array]
     added_token_axes: tuple[int, ...]
-    added_state_axes: tuple[int, ...]
+    state_operand: str = "state"
 
     def tokens(self, x: Array) -> Array:
         return lax.expand_dims(x, self.added_token_axes)
 
-    def state(self, state: Array | None, shape: tuple[int, ...], dtype: Any) -> Array:
-        """`state`, or else zeros of this shape and dtype for each sequence."""
-        pool = jnp.zeros((self.count, *shape), dtype) if state is None else state
-        return lax.expand_dims(pool, self.added_state_axes)
+    def state(self, state: Array | None, shape: tuple[int, ...], dtype: Any) -> dict[str, Any]:
+        """The operands for `state`, or else for zeros of this shape and dtype for each sequence."""
+        state = jnp.zeros((self.count, *shape), dtype) if state is None else state
+        return dict.fromkeys(ALIASES) | {self.state_operand: state}
 
     def results(self, y: Array, state: Array) -> tuple[Array, Array]:
-        return lax.squeeze(y, self.added_token_axes), lax.squeeze(state, self.added_state_axes)
+        return lax.squeeze(y, self.added_token_axes), state
 
 
 def read_batch(
@@ -96,11 +100,11 @@ def read_batch(
         given |= {name: lax.expand_dims(given[name], (1,)) for name in tables}
     if bounds is not None:
         # Bounds that never decrease keep any two sequences from sharing a token.
-        return Batch(count, given | {"cu_seqlens": lax.cummax(bounds)}, (0,), ())
+        return Batch(count, given | {"cu_seqlens": lax.cummax(bounds)}, (0,))
     if tables or (state is not None and state.shape[0] != count):
-        return Batch(count, given, (1,) if axes == "b" else (), ())
+        return Batch(count, given, (1,) if axes == "b" else ())
     given = {name: lax.expand_dims(value, (1,)) for name, value in given.items()}
-    return Batch(count, given, (1, 2) if axes == "b" else (1,), (1,))
+    return Batch(count, given, (1, 2) if axes == "b" else (1,), "own_state")
 
 
 def _as_arrays(op: str, keywords: Mapping[str, Any]) -> dict[str, Array]:

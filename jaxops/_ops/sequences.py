@@ -166,11 +166,14 @@ def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callabl
     per_row = {name for name, operand in signature.parse(operands).items() if operand.per_row}
 
     def one_row(shared: dict[str, Any], own: dict[str, Any]) -> tuple[Array, Array]:
+        if own["own_state"] is not None:
+            y, state = one_row(shared, own | {"state": own["own_state"][None], "own_state": None})
+            return y, state[0]
         x, state, bounds = own["x"], own["state"], own["cu_seqlens"]
         if x.size == 0 or len(state) == 0 or (bounds is not None and len(bounds) == 1):
             return jnp.zeros_like(x), state
         keywords = {name: own[name] for name in _KEYWORDS}
-        others = {name: value for name, value in own.items() if name not in _KEYWORDS}
+        others = {name: own[name] for name in own.keys() - {*_KEYWORDS, "own_state"}}
         sequences = Sequences(x.shape[:2], len(state), **keywords)
         y, state = row(sequences, **others, **shared)
         return where(sequences.real, y).astype(x.dtype), state

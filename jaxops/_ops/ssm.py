@@ -15,11 +15,12 @@ from jaxops._ops.sequences import reference
 
 _OPERANDS = (
     "x: ... r t h p, dt: ... r t h p?, B: ... r t g n, C: ... r t g n, z: ... r t h p, "
-    f"state: ... slots h p n, A: h p? n?, D: h p?, dt_bias: h p?, {arguments.OPERANDS}"
+    "state: ... slots h p n, own_state: ... h p n, A: h p? n?, D: h p?, dt_bias: h p?, "
+    + arguments.OPERANDS
 )
 _reference = reference(_OPERANDS, ssm_reference.scan)
-_prefill = Op("mamba_chunk_scan", _OPERANDS, _reference, aliases={"state": 1})
-_update = Op("selective_state_update", _OPERANDS, _reference, aliases={"state": 1})
+_prefill = Op("mamba_chunk_scan", _OPERANDS, _reference, aliases=arguments.ALIASES)
+_update = Op("selective_state_update", _OPERANDS, _reference, aliases=arguments.ALIASES)
 
 
 def mamba_chunk_scan(
@@ -187,5 +188,5 @@ def _call(
         if name in arrays:
             arrays[name] = batch.tokens(arrays[name])
     dtype = jnp.promote_types(x.dtype, jnp.float32)
-    arrays["state"] = batch.state(state, (heads, head_size, state_size), dtype)
+    arrays |= batch.state(state, (heads, head_size, state_size), dtype)
     return batch.results(*op(**arrays, **batch.operands, **settings))

@@ -33,6 +33,15 @@ def _token_step(
     return state, (y[:, None], state[:, None] if keep_states else None)
 
 
+def _causal_product(lower: Array, inputs: Array) -> Array:
+    """`lower @ inputs`, where the triangle's zeros must not carry a NaN to earlier tokens."""
+    finite, size = jnp.isfinite(inputs), inputs.shape[-2]
+    token = jnp.arange(size, dtype=jnp.int32)[:, None]
+    first_bad = jnp.min(jnp.where(finite, size, token), axis=-2, keepdims=True)
+    product = _einsum("...ij,...jp->...ip", lower, jnp.where(finite, inputs, 0))
+    return jnp.where(token < first_bad, product, jnp.nan)
+
+
 def _chunk_step(A: Array, state: Array, tokens: _Tokens) -> tuple[Array, tuple[Array, None]]:
     x, delta, B, C = tokens
     # The floor keeps -inf from meeting the zeros of the masks below.
@@ -41,12 +50,12 @@ def _chunk_step(A: Array, state: Array, tokens: _Tokens) -> tuple[Array, tuple[A
     up_to = jnp.where(causal, log_decay[..., None, :], 0)
     # Each span (j, i] is summed by itself: a difference of running sums would cancel.
     spans = _einsum("rgeik,kj->rgeij", up_to, jnp.tri(x.shape[1], k=-1, dtype=x.dtype))
-    between = jnp.where(causal, jnp.exp(spans), 0)
+    between = jnp.exp(spans)
     from_start = jnp.exp(up_to.sum(-1))
 
     inputs = jnp.moveaxis(delta * x, 1, 3)
-    scores = _einsum("rign,rjgn->rgij", C, B)[:, :, None] * between
-    y = _einsum("rgeij,rgejp->rigep", scores, inputs)
+    scores = jnp.where(causal, _einsum("rign,rjgn->rgij", C, B)[:, :, None] * between, 0)
+    y = jnp.moveaxis(_causal_product(scores, inputs), 3, 1)
     y += _einsum("rign,rgepn->rigep", C, state) * jnp.moveaxis(from_start, -1, 1)[..., None]
     added = _einsum("rgejp,rjgn->rgepn", inputs * between[..., -1, :, None], B)
     return from_start[..., -1, None, None] * state + added, (y, None)

@@ -32,7 +32,7 @@ inline ConvArgs ReadConvArgs(Call& call) {
   ConvArgs a;
   a.x = call.Input("x", kFloats, {kAny, kAny, kAny});
   a.channels = a.x.dims[2];
-  a.state = call.Input("state", kFloats, {kAny, kAny, a.channels});
+  a.state = ReadStates(call, kAny, a.channels);
   a.columns = a.state.dims[1];
   a.weight = call.Shared("weight", kFloats, {a.channels, kAny});
   a.taps = a.weight.dims[1];

@@ -78,6 +78,16 @@ struct Sequences {
   }
 };
 
+// The states [slots, dims...]. A row that has just one gets it as "own_state", without that axis.
+template <typename... Dims>
+Tensor ReadStates(Call& call, Dims... dims) {
+  if (call.Has("state")) return call.Input("state", kFloats, {kAny, dims...});
+  Tensor state = call.Input("own_state", kFloats, {dims...});
+  for (int i = sizeof...(dims); i > 0; --i) state.dims[i] = state.dims[i - 1];
+  state.dims[0] = 1;
+  return state;
+}
+
 // `x` starts with [lines, width], and `state` with the pool's slots.
 inline Sequences ReadSequences(Call& call, const Tensor& x, const Tensor& state) {
   Sequences s;

@@ -42,7 +42,7 @@ inline SsmArgs ReadSsmArgs(Call& call) {
   a.state_size = a.B.dims[3];
   Require(a.groups > 0 && a.heads % a.groups == 0, "the groups must divide the heads");
   a.C = call.Input("C", kFloats, {lines, width, a.groups, a.state_size});
-  a.state = call.Input("state", kFloats, {kAny, a.heads, a.head_size, a.state_size});
+  a.state = ReadStates(call, a.heads, a.head_size, a.state_size);
   a.A = call.Shared("A", kFloats, {a.heads, kAny, kAny});
   a.D = call.OptionalShared("D", kFloats, {a.heads, kAny});
   a.dt_bias = call.OptionalShared("dt_bias", kFloats, {a.heads, kAny});

@@ -1,0 +1,260 @@
+// The state-space model a chunk of tokens at a time, as matrix products. With u[j] = Δ[j] x[j],
+// w[i, j] the decay over the tokens in (j, i], and d[i] the decay since the chunk began:
+//
+//   y[i] = d[i] C[i] S + sum over j <= i of (C[i] . B[j]) w[i, j] u[j]
+//   S    = d[last] S   + sum over j of B[j] w[last, j] u[j]
+//
+// w and d are running products, as in the recurrence, so nothing cancels. S is kept transposed,
+// which puts channels in the lanes of every product.
+#pragma once
+
+#include "cpu/ops/mamba/ssm_head.h"
+
+namespace jaxops {
+
+// A tile of a product, held in registers.
+template <int kRows, int kVectors>
+struct Tile {
+  Floats sums[kRows][kVectors];
+
+  template <typename F>
+  JAXOPS_INLINE void ForEach(F f) {
+    JAXOPS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) f(sums[r][v], r, v * kLanes);
+    }
+  }
+
+  // Adds scalars[r * stride] times `vectors` to each row r from `first_row` on.
+  JAXOPS_INLINE void AddOuter(const float* scalars, int64_t stride, const float* vectors,
+                              int first_row = 0) {
+    ForEach([&](Floats& sum, int r, int column) __attribute__((always_inline)) {
+      if (r >= first_row) sum = MulAdd(Splat(scalars[r * stride]), Load(vectors + column), sum);
+    });
+  }
+};
+
+// Transposes [rows, columns], both multiples of kLanes.
+inline void TransposeMatrix(const float* from, int64_t from_pitch, int64_t rows, int64_t columns,
+                            float* to, int64_t to_pitch) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Floats square[kLanes];
+      JAXOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = Load(from + (r + i) * from_pitch + c);
+      Transpose(square);
+      JAXOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) Store(square[i], to + (c + i) * to_pitch + r);
+    }
+  }
+}
+
+// Scans neighbouring heads of one group together, since they share C . B.
+class ChunkedScan {
+ public:
+  ChunkedScan(const SsmArgs& args, int64_t heads) : a_(args), heads_(heads) {
+    // Tiles also compute on the padding, and discard what comes of it.
+    for (float* rows : {B_.data(), C_.data()}) std::fill_n(rows, kChunk * state_pitch_, 0.0f);
+    for (float* rows : {x_.data(), inputs_.data()}) std::fill_n(rows, kChunk * pitch_, 0.0f);
+    std::fill_n(staged_.data(), head_floats_, 0.0f);
+  }
+
+  void Run(const Sequence& s, int64_t first_head) {
+    const auto head = [&](int64_t i) { return Head{a_, s, first_head + i}; };
+    const auto state = [&](int64_t i) { return states_ + i * head_floats_; };
+    for (int64_t i = 0; i < heads_; ++i) LoadState(head(i), state(i));
+    for (position_ = 0; position_ < s.length; position_ += kChunk) {
+      tokens_ = std::min<int64_t>(kChunk, s.length - position_);
+      LoadGroup(head(0));
+      for (int64_t i = 0; i < heads_; ++i) {
+        const bool last = i == heads_ - 1;
+        next_x_ =
+            static_cast<char*>(head(last ? 0 : i + 1).Channels(a_.x, position_ + last * kChunk));
+        this_y_ = static_cast<char*>(head(i).Channels(a_.y, position_));
+        Advance(head(i), state(i));
+      }
+    }
+    const int64_t slot = a_.sequences.Destination(s);
+    for (int64_t i = 0; i < heads_ && slot != kNoSlot; ++i) StoreState(head(i), state(i), slot);
+  }
+
+ private:
+  static constexpr int kTileRows = kRegisters >= 32 ? 4 : 6;
+  static constexpr int kTileVectors = kRegisters >= 32 ? 4 : 2;
+  static constexpr int kStrip = kTileVectors * kLanes;
+  // Longer chunks spend more on the triangle, and shorter ones on loading and storing S.
+  static constexpr int kChunk = kRegisters >= 32 ? 32 : 24;
+  static constexpr int kScoreRows = 8;
+  static_assert(kChunk % kLanes == 0 && kChunk % kTileRows == 0 && kChunk % kScoreRows == 0);
+
+  // A transposed state is a series of strips [state_pitch_, width], each contiguous.
+  template <typename F>
+  void ForEachStrip(float* state, F f) const {
+    for (int64_t p = 0; p < pitch_; p += kStrip) {
+      f(state + p * state_pitch_, p, std::min<int64_t>(kStrip, pitch_ - p));
+    }
+  }
+
+  void LoadState(const Head& head, float* state) const {
+    if (head.s.source == kNoSlot) return (void)std::fill_n(state, head_floats_, 0.0f);
+    WidenRows(head.State(head.s.source), a_.state.dtype, a_.state_size, a_.head_size, a_.state_size,
+              staged_, state_pitch_);
+    ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
+      TransposeMatrix(staged_ + p * state_pitch_, state_pitch_, width, state_pitch_, strip, width);
+    });
+  }
+
+  void StoreState(const Head& head, float* state, int64_t slot) const {
+    ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
+      TransposeMatrix(strip, width, state_pitch_, width, staged_ + p * state_pitch_, state_pitch_);
+    });
+    char* to = static_cast<char*>(head.State(slot));
+    for (int64_t p = 0; p < a_.head_size; ++p, to += a_.state_size * SizeOf(a_.state.dtype)) {
+      Narrow(staged_ + p * state_pitch_, a_.state_size, a_.state.dtype, to);
+    }
+  }
+
+  // Fills B_, C_ and scores_[i, j] = C[i] . B[j] for j <= i.
+  void LoadGroup(const Head& head) {
+    const int64_t size = a_.state_size, stride = a_.groups * size, pitch = state_pitch_;
+    WidenRows(head.OfGroup(a_.B, position_), a_.B.dtype, stride, tokens_, size, B_, pitch);
+    WidenRows(head.OfGroup(a_.C, position_), a_.C.dtype, stride, tokens_, size, C_, pitch);
+    TransposeMatrix(B_, pitch, kChunk, pitch, B_transposed_, kChunk);
+    for (int64_t i = 0; i < tokens_; i += kScoreRows) {
+      for (int64_t j = 0; j < i + kScoreRows; j += kLanes) {
+        Tile<kScoreRows, 1> tile = {};
+        for (int64_t n = 0; n < size; ++n) {
+          tile.AddOuter(C_ + i * pitch + n, pitch, B_transposed_ + n * kChunk + j);
+        }
+        tile.ForEach([&](Floats& sum, int r, int) { Store(sum, scores_ + (i + r) * kChunk + j); });
+      }
+    }
+  }
+
+  // Fills steps_ with Δ, since_start_ with d, mixing_ with scores times w, and to_end_ with
+  // w[last].
+  void LoadDecays(const Head& head) {
+    const int64_t row = head.s.row;
+    float decays[kChunk];
+    WithFloat(a_.dt.dtype, [&]<typename T>(T*) {
+      const T* dt = a_.dt.Row<T>(row, head.Entry(position_));
+      T gathered[kChunk] = {};
+      for (int64_t i = 0; i < tokens_; ++i) gathered[i] = dt[i * a_.heads];
+      Convert(gathered, kChunk, steps_);
+    });
+    const float rate = ReadFloat(a_.A, row, head.index);
+    const float bias = a_.dt_bias ? ReadFloat(a_.dt_bias, row, head.index) : 0.0f;
+    for (int i = 0; i < kChunk; i += kLanes) {
+      const Floats step = StepSize(a_, Load(steps_ + i) + bias);
+      Store(step, steps_ + i);
+      Store(Exp(step * rate), decays + i);
+    }
+
+    Floats weights[kChunk / kLanes] = {};
+    float product = 1.0f;
+    for (int i = 0; i < tokens_; ++i) {
+      since_start_[i] = product *= decays[i];
+      JAXOPS_UNROLL
+      for (int j = 0; j < kChunk; j += kLanes) {
+        Floats& w = weights[j / kLanes];
+        w = Iota() + j < i ? w * decays[i] : Splat(1.0f);
+        Store(w * Load(scores_ + i * kChunk + j), mixing_ + i * kChunk + j);
+      }
+    }
+    JAXOPS_UNROLL
+    for (int j = 0; j < kChunk; j += kLanes) Store(weights[j / kLanes], to_end_ + j);
+  }
+
+  void Advance(const Head& head, float* state) {
+    LoadDecays(head);
+    WidenRows(head.Channels(a_.x, position_), a_.x.dtype, head.token_stride(), tokens_,
+              a_.head_size, x_, pitch_);
+    for (int64_t t = 0; t < tokens_; ++t) {
+      for (int64_t i = t * pitch_; i < (t + 1) * pitch_; i += kLanes) {
+        Store(Load(x_ + i) * steps_[t], inputs_ + i);
+      }
+    }
+    ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
+      WithConstant<kTileVectors>(width / kLanes, [&](auto vectors) {
+        ComputeOutputs<vectors>(strip, p);
+        UpdateState<vectors>(strip, p);
+      });
+    });
+    output_.Write(head, position_, tokens_, sums_, x_);
+  }
+
+  template <int kVectors>
+  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p) const {
+    const int64_t size = a_.state_size, pitch = pitch_, state_pitch = state_pitch_;
+    const float* x = inputs_ + p;
+    for (int64_t i = 0; i < tokens_; i += kTileRows) {
+      Tile<kTileRows, kVectors> tile = {};
+      const float* C = C_ + i * state_pitch;
+      for (int64_t n = 0; n < size; ++n) {
+        tile.AddOuter(C + n, state_pitch, strip + n * kVectors * kLanes);
+      }
+      tile.ForEach([&](Floats& sum, int r, int) { sum *= since_start_[i + r]; });
+      const float* mixing = mixing_ + i * kChunk;
+      for (int64_t j = 0; j < i; ++j) tile.AddOuter(mixing + j, kChunk, x + j * pitch);
+      // Later tokens are left out, not multiplied by zero: they may be NaN.
+      JAXOPS_UNROLL
+      for (int j = 0; j < kTileRows; ++j) {
+        tile.AddOuter(mixing + i + j, kChunk, x + (i + j) * pitch, j);
+      }
+      float* sums = sums_ + i * pitch + p;
+      tile.ForEach([&](Floats& sum, int r, int column) { Store(sum, sums + r * pitch + column); });
+    }
+  }
+
+  template <int kVectors>
+  [[gnu::noinline]] void UpdateState(float* strip, int64_t p) const {
+    constexpr int kWidth = kVectors * kLanes;
+    const int64_t tokens = tokens_, state_pitch = state_pitch_;
+    alignas(Floats) float inputs[kChunk][kWidth];
+    for (int64_t j = 0; j < tokens; ++j) {
+      JAXOPS_UNROLL
+      for (int c = 0; c < kWidth; c += kLanes) {
+        Store(Load(inputs_ + j * pitch_ + p + c) * to_end_[j], inputs[j] + c);
+      }
+    }
+    const float decay = since_start_[tokens - 1];
+    for (int64_t n = 0; n < a_.state_size; n += kTileRows) {
+      Prefetch(n / kTileRows, p, kWidth);
+      float* rows = strip + n * kWidth;
+      Tile<kTileRows, kVectors> tile;
+      tile.ForEach([&](Floats& sum, int r, int c) { sum = Load(rows + r * kWidth + c) * decay; });
+      const float* B = B_ + n;
+      for (int64_t j = 0; j < tokens; ++j) tile.AddOuter(B + j * state_pitch, 1, inputs[j]);
+      tile.ForEach([&](Floats& sum, int r, int c) { Store(sum, rows + r * kWidth + c); });
+    }
+  }
+
+  // A head's tokens lie pages apart, where no hardware prefetcher follows.
+  JAXOPS_INLINE void Prefetch(int64_t token, int64_t p, int64_t width) const {
+    if (token >= kChunk) return;
+    const int64_t bytes = SizeOf(a_.x.dtype), start = (token * a_.heads * a_.head_size + p) * bytes;
+    for (int64_t offset = start; offset < start + width * bytes; offset += 64) {
+      __builtin_prefetch(next_x_ + offset, 0, 2);
+      __builtin_prefetch(this_y_ + offset, 0, 2);
+    }
+  }
+
+  const SsmArgs& a_;
+  const int64_t heads_;
+  const int64_t pitch_ = RoundUp(a_.head_size, kLanes);
+  const int64_t state_pitch_ = RoundUp(RoundUp(a_.state_size, kTileRows), kLanes);
+  const int64_t head_floats_ = pitch_ * state_pitch_;
+  const Scratch<float> states_{heads_ * head_floats_}, staged_{head_floats_};
+  const Scratch<float> B_{kChunk * state_pitch_}, C_{kChunk * state_pitch_};
+  const Scratch<float> B_transposed_{state_pitch_ * kChunk};
+  const Scratch<float> x_{kChunk * pitch_}, inputs_{kChunk * pitch_}, sums_{kChunk * pitch_};
+  const OutputWriter output_{a_, kChunk, pitch_};
+  alignas(Floats) float scores_[kChunk * kChunk] = {};
+  alignas(Floats) float mixing_[kChunk * kChunk] = {};
+  float steps_[kChunk], since_start_[kChunk] = {}, to_end_[kChunk];
+  int64_t position_ = 0, tokens_ = 0;  // The chunk.
+  const char *next_x_ = nullptr, *this_y_ = nullptr;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,178 @@
+// causal_conv1d and causal_conv1d_update. A task is a block of channels of a piece of a sequence.
+#include "common/ops/conv.h"
+
+#include "cpu/kernel.h"
+#include "cpu/ops/mamba/padding.h"
+
+namespace jaxops {
+namespace {
+
+constexpr int64_t kBlock = 512;  // Channels, and the pitch of every scratch row.
+constexpr int64_t kWindow = 8;   // Tokens widened at a time; with the taps they fit in L1.
+constexpr int64_t kPiece = 256;  // Tokens per task, on average.
+constexpr int kUsualTaps = 4;
+
+// Turns [count, taps] into a row per tap. For one token, doing so by scalars would cost more than
+// the convolution.
+void SplitTaps(const float* weight, int64_t count, int64_t taps, float* rows) {
+  constexpr auto kEven = [](int i) { return 2 * i; };
+  constexpr auto kOdd = [](int i) { return 2 * i + 1; };
+  int64_t c = 0;
+  for (; taps == kUsualTaps && c + kLanes <= count; c += kLanes) {
+    const auto part = [&](int i) { return Load(weight + c * kUsualTaps + i * kLanes); };
+    const Floats even[] = {Shuffle<kEven>(part(0), part(1)), Shuffle<kEven>(part(2), part(3))};
+    const Floats odd[] = {Shuffle<kOdd>(part(0), part(1)), Shuffle<kOdd>(part(2), part(3))};
+    Store(Shuffle<kEven>(even[0], even[1]), rows + c);
+    Store(Shuffle<kEven>(odd[0], odd[1]), rows + kBlock + c);
+    Store(Shuffle<kOdd>(even[0], even[1]), rows + 2 * kBlock + c);
+    Store(Shuffle<kOdd>(odd[0], odd[1]), rows + 3 * kBlock + c);
+  }
+  for (; c < count; ++c) {
+    for (int64_t k = 0; k < taps; ++k) rows[k * kBlock + c] = weight[c * taps + k];
+  }
+}
+
+// One token's outputs, from `taps` rows of inputs. `Count` is an integer or a constant.
+template <typename Count, typename T>
+void Convolve(const float* inputs, const float* weights, const float* bias, Count taps, bool silu,
+              int64_t count, T* y) {
+  ForEachVector(count, [&](int64_t c, auto lanes) __attribute__((always_inline)) {
+    Floats sum = Load(bias + c, lanes);
+    const int64_t rows = taps;
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < rows; ++k) {
+      sum =
+          MulAdd(Load(inputs + k * kBlock + c, lanes), Load(weights + k * kBlock + c, lanes), sum);
+    }
+    Store(silu ? Silu(sum) : sum, y + c, lanes);
+  });
+}
+
+class BlockConvolver {
+ public:
+  explicit BlockConvolver(const ConvArgs& args)
+      : a_(args),
+        past_(args.taps - 1),
+        weights_(args.taps * kBlock),
+        bias_(kBlock),
+        inputs_((past_ + kWindow) * kBlock) {}
+
+  // Only the first piece touches the state, and the others start beyond the history's reach.
+  void Run(const Sequence& s, int64_t block, int64_t piece, int64_t pieces) {
+    first_ = block * kBlock;
+    count_ = std::min(kBlock, a_.channels - first_);
+    if (piece == 0) ZeroPadding(a_.y, s, a_.channels, first_, count_);
+    const int64_t size = std::max(CeilDiv(s.length, pieces), past_);
+    const int64_t begin = piece * size, end = std::min(begin + size, s.length);
+    if (begin >= end) return;
+
+    LoadWeights(s.row);
+    if (piece == 0) {
+      LoadHistory(s);
+      StoreState(s);
+    } else {
+      LoadTokens(s, begin - past_, past_, inputs_);
+    }
+    for (int64_t t = begin; t < end; t += kWindow) {
+      if (t > begin) std::memmove(inputs_, Input(kWindow), past_ * kBlock * sizeof(float));
+      const int64_t tokens = std::min(kWindow, end - t);
+      for (int64_t i = 0; i < tokens; ++i) {
+        LoadTokens(s, t + i, 1, Input(past_ + i));
+        Emit(Input(i), Token(a_.y, s, t + i));
+      }
+    }
+  }
+
+ private:
+  float* Input(int64_t row) const { return inputs_ + row * kBlock; }
+  void* Token(const Tensor& tensor, const Sequence& s, int64_t position) const {
+    return tensor.Row(s.row, (s.begin + position) * a_.channels + first_);
+  }
+  void* Column(const Sequence& s, int64_t slot, int64_t column) const {
+    return a_.state.Row(s.row, (slot * a_.columns + column) * a_.channels + first_);
+  }
+
+  void LoadWeights(int64_t row) {
+    const void* weight = a_.weight.Row(row, first_ * a_.taps);
+    const void* bias = a_.bias ? a_.bias.Row(row, first_) : nullptr;
+    if (weight == loaded_weight_ && bias == loaded_bias_) return;
+    SplitTaps(AsFloats(weight, a_.weight.dtype, count_ * a_.taps, inputs_), count_, a_.taps,
+              weights_);
+    if (bias) {
+      Widen(bias, a_.bias.dtype, count_, bias_);
+    } else {
+      std::fill_n(bias_.data(), count_, 0.0f);
+    }
+    loaded_weight_ = weight;
+    loaded_bias_ = bias;
+  }
+
+  void LoadHistory(const Sequence& s) {
+    for (int64_t k = 0; k < past_; ++k) {
+      if (s.source == kNoSlot) {
+        std::fill_n(Input(k), count_, 0.0f);
+      } else {
+        Widen(Column(s, s.source, a_.HistoryColumn(s) + k), a_.state.dtype, count_, Input(k));
+      }
+    }
+  }
+
+  void LoadTokens(const Sequence& s, int64_t position, int64_t tokens, float* rows) const {
+    for (int64_t i = 0; i < tokens; ++i) {
+      Widen(Token(a_.x, s, position + i), a_.x.dtype, count_, rows + i * kBlock);
+    }
+  }
+
+  void StoreState(const Sequence& s) {
+    const int64_t slot = a_.sequences.Destination(s);
+    if (slot == kNoSlot) return;
+    for (int64_t column = 0; column < a_.KeptCount(s); ++column) {
+      const int64_t kept = a_.FirstKept(s) + column;
+      const float* values =
+          kept < past_ ? Input(kept)
+                       : AsFloats(Token(a_.x, s, kept - past_), a_.x.dtype, count_, Input(past_));
+      Narrow(values, count_, a_.state.dtype, Column(s, slot, column));
+    }
+  }
+
+  void Emit(const float* inputs, void* y) const {
+    WithFloat(a_.y.dtype, [&]<typename T>(T*) {
+      const auto with = [&](auto taps) {
+        Convolve(inputs, weights_, bias_, taps, a_.silu, count_, static_cast<T*>(y));
+      };
+      a_.taps == kUsualTaps ? with(std::integral_constant<int, kUsualTaps>{}) : with(a_.taps);
+    });
+  }
+
+  const ConvArgs& a_;
+  const int64_t past_;
+  const Scratch<float> weights_, bias_, inputs_;
+  const void *loaded_weight_ = nullptr, *loaded_bias_ = nullptr;
+  int64_t first_ = 0, count_ = 0;  // The block's channels.
+};
+
+void CausalConv1d(Call& call, Threads& threads) {
+  const ConvArgs args = ReadConvArgs(call);
+  const Sequences& sequences = args.sequences;
+  if (FinishIfEmpty(args.y, sequences)) return;
+  const int64_t mean_length = CeilDiv(sequences.tokens_per_row(), sequences.per_row);
+  const int64_t pieces = CeilDiv(mean_length, kPiece);
+  const int64_t per_block = sequences.count() * pieces;
+  const int64_t work = std::min(kBlock, args.channels) * mean_length / pieces;
+
+  // Blocks are outermost, so that neighbouring tasks share their weights.
+  threads.ForRanges(CeilDiv(args.channels, kBlock) * per_block, work, [&](int64_t i, int64_t end) {
+    BlockConvolver convolver(args);
+    for (; i < end; ++i) {
+      convolver.Run(sequences[i % per_block / pieces], i / per_block, i % pieces, pieces);
+    }
+  });
+}
+
+void CausalConv1dUpdate(Call& call, Threads& threads) { CausalConv1d(call, threads); }
+
+JAXOPS_HANDLER("causal_conv1d", CausalConv1d);
+JAXOPS_HANDLER("causal_conv1d_update", CausalConv1dUpdate);
+
+}  // namespace
+}  // namespace jaxops
