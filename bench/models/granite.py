@@ -55,7 +55,7 @@ H_TINY_QUARTER: dict[str, Any] = {
 }
 
 
-def _layer_shapes(config: dict[str, Any], kind: str) -> dict[str, tuple[int, ...]]:
+def layer_shapes(config: dict[str, Any], kind: str) -> dict[str, tuple[int, ...]]:
     width, shared = config["hidden_size"], config["shared_intermediate_size"]
     shapes: dict[str, tuple[int, ...]] = {
         "input_layernorm.weight": (width,),
@@ -105,7 +105,7 @@ def write(folder: Path, config: dict[str, Any]) -> None:
         {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
     ]
     for index, kind in enumerate(config["layer_types"]):
-        shapes = _layer_shapes(config, kind)
+        shapes = layer_shapes(config, kind)
         shards.append({f"model.layers.{index}.{name}": shape for name, shape in shapes.items()})
 
     folder.mkdir()

@@ -74,9 +74,6 @@ def _logit_bias(text: str) -> tuple[int, float]:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    cache_types = {arguments.cache_type_k, arguments.cache_type_v} - {None}
-    if len(cache_types) > 1:
-        raise ValueError("-ctk and -ctv must be the same: keys and values share one type")
     given = {name: value for name in _PLAIN_FLAGS if (value := vars(arguments)[name]) is not None}
     return given | {
         "max_new_tokens": sys.maxsize if arguments.n_predict == -1 else arguments.n_predict,
@@ -86,7 +83,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "temperature_last": arguments.temp_last,
         "seed": secrets.randbits(64) if arguments.seed == -1 else arguments.seed,
         "logit_bias": dict(arguments.logit_bias),
-        "cache_dtype": next(iter(cache_types), None),
+        "cache_dtype": loading.cache_type(arguments),
     }
 
 

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
 
 import jaxops
+from jaxops._cli import progress
 
 if TYPE_CHECKING:
     from jaxops._models import Model
@@ -19,31 +19,27 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
-        "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+        "-m",
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub id, a folder or a GGUF file (default: %(default)s)",
     )
-    group.add_argument("--quantize", metavar="FORMAT", help="q8_0 or q4_0, applied while loading")
+    group.add_argument(
+        "--quantize", metavar="TYPE", help="such as q8_0 or q4_k_m, applied while loading"
+    )
 
 
 def load(arguments: argparse.Namespace) -> "Model":
-    from rich.console import Console
-    from rich.progress import Progress
-
     _keep_compiled_programs()
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not sys.stderr.isatty())
-    task = bar.add_task("Loading", total=1.0)
-
-    def show(fraction: float) -> None:
-        # Not before: a download draws its own bars.
-        if not bar.live.is_started:
-            bar.start()
-        bar.update(task, completed=fraction)
-
-    try:
+    with progress.bar("Loading") as show:
         return jaxops.load(arguments.model, quantize=arguments.quantize, progress=show)
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+
+
+def cache_type(arguments: argparse.Namespace) -> str | None:
+    types = {arguments.cache_type_k, arguments.cache_type_v} - {None}
+    if len(types) > 1:
+        raise ValueError("-ctk and -ctv must be the same: keys and values share one type")
+    return next(iter(types), None)
 
 
 def _keep_compiled_programs() -> None:

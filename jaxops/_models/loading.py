@@ -1,17 +1,16 @@
 """Finds a model's files, and has them read."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxops._models.huggingface import config, tokenizer
-from jaxops._models.huggingface.checkpoint import Checkpoint
-from jaxops._models.huggingface.weights import Builder
+from jaxops._models import gguf, huggingface, mixes
+from jaxops._models.assembly import Assembler
 from jaxops._models.model import Model
-from jaxops._models.storage import Loader
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 
 
 def load(
@@ -23,34 +22,36 @@ def load(
     """Loads a llama, mistral, qwen2, qwen3, granite, granitemoehybrid or mamba2 model.
 
     Args:
-        source: A folder with `config.json` and safetensors files, or the id of one on the
-            Hugging Face hub. Without a `tokenizer.json`, the model takes only token ids.
-        quantize: "q8_0" or "q4_0", the format to pack the matrices in as they are read. The
-            output head stays at Q8_0. By default, weights keep the file's dtype.
+        source: A GGUF file, a folder with `config.json` and safetensors files (NVFP4 ones too),
+            or the id of either on the Hugging Face hub, where "owner/name:Q4_K_M" picks one of
+            several GGUF files. Without a tokenizer, the model takes only token ids.
+        quantize: One of llama.cpp's mixes, such as "q8_0" or "q4_k_m", to pack the matrices in
+            as they are read. By default, each tensor keeps the type that it has in the file.
         progress: Is told, from time to time, what fraction of the weights has been read.
 
     Raises:
         FileNotFoundError: The model, or a file of it, is missing.
-        ValueError: It is damaged or not supported, or the format is unknown.
+        ValueError: It is damaged or not supported, or the mix is unknown.
     """
-    # Made first, so that a wrong format is refused before any download.
-    loader = Loader(quantize, on_read=lambda done: progress(done / total))
-    folder = _folder(source)
-    architecture, checkpoint = config.read(folder), Checkpoint(folder)
-    total = checkpoint.nbytes
-    model = Builder(architecture, checkpoint, loader).model(tokenizer.read(folder))
-    progress(1.0)
-    return model
+    mix = None if quantize is None else mixes.find(quantize)
+    path = locate(source)
+    stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
+    if mix:
+        tensors = mixes.apply(mixes.plan(mix, stored.config), stored.tensors)
+        stored = dataclasses.replace(stored, tensors=tensors)
+    return Assembler(stored, progress).model()
 
 
-def _folder(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The folder or the file that `source` names, downloaded if need be."""
+    path = Path(os.path.expanduser(source))
     if path.exists():
-        raise ValueError(f"{path} is a file; a model is a folder with config.json and safetensors")
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        return path
+    if path.suffix == ".gguf":
+        raise FileNotFoundError(f"{source} does not exist")
+    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    if not match:
         raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as owner/name")
-    from jaxops._models.huggingface import hub  # Slow to import, and a folder does not need it.
+    from jaxops._models import hub  # Slow to import, and local files do not need it.
 
-    return hub.download(source)
+    return hub.download(repo=match[1], tag=match[2])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,13 +30,17 @@ class Tokenizer:
     def __post_init__(self) -> None:
         _ = self._parser  # A damaged definition fails while loading, not at the first prompt.
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, in which the spelling of a special token stands for that token.
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, parse_special_tokens: bool = True
+    ) -> list[int]:
+        """The ids of `text`.
 
         Args:
             add_special_tokens: Adds what the model expects around a text, such as BOS.
+            parse_special_tokens: Whether the spelling of a special token stands for that token.
         """
-        return self._parser.encode(_checked(text), add_special_tokens=add_special_tokens).ids
+        engine = self._parser if parse_special_tokens else self._literal
+        return engine.encode(_checked(text), add_special_tokens=add_special_tokens).ids
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `tokens`. Bytes that make no whole character become U+FFFD."""
@@ -84,6 +89,14 @@ class Tokenizer:
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         return _build(self.definition, parses_special_tokens=False)
+
+
+def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that are added before a text, such as BOS, and those added after it."""
+    encoding = tokenizer._parser.encode("a")
+    before = sum(itertools.takewhile(bool, encoding.special_tokens_mask))
+    after = sum(encoding.special_tokens_mask) - before
+    return encoding.ids[:before], encoding.ids[len(encoding.ids) - after :]
 
 
 def _build(definition: str, parses_special_tokens: bool) -> tokenizers.Tokenizer:

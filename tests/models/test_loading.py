@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxops
-from jaxops._models import storage
+from jaxops._models import memory, tensors
 from tests.models import tiny
 from tests.support import assert_close, assert_same_bits
 
@@ -85,7 +85,7 @@ def test_projections_of_different_types_stay_apart(tmp_path):
 
 def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
     gguf = pytest.importorskip("gguf")
-    monkeypatch.setattr(storage, "_STAGE_SHAPE", (3, 96))
+    monkeypatch.setattr(tensors, "_CHUNK_VALUES", 24 * 32)
     fractions = []
     model = jaxops.load(tiny.write(tmp_path, "llama"), quantize="Q4_0", progress=fractions.append)
     weights, types = tiny.tensors("llama"), gguf.GGMLQuantizationType
@@ -116,7 +116,7 @@ def test_a_tied_head_stays_at_q8_0(tmp_path):
 def test_rows_that_are_no_whole_blocks_stay_dense(tmp_path):
     with pytest.warns(UserWarning, match="rows of 48 stay unquantised"):
         model = jaxops.load(tiny.write(tmp_path, "qwen3"), quantize="q8_0")
-    assert model.layers[0].mixer.output.parts[0].dtype == jnp.float32
+    assert model.layers[0].mixer.output.parts[0].dtype == jnp.float16
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_integer_tensors_are_refused(tmp_path):
 def test_bad_sources_and_formats_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="neither a folder nor a hub id"):
         jaxops.load(str(tmp_path / "absent"))
-    with pytest.raises(ValueError, match="is a file"):
+    with pytest.raises(ValueError, match="is not a GGUF file"):
         jaxops.load(tiny.write(tmp_path, "llama") / "config.json")
     with pytest.raises(ValueError, match="quantize must be one of"):
         jaxops.load(tmp_path, quantize="q3")
@@ -190,7 +190,7 @@ def test_a_config_may_start_with_a_byte_order_mark(tmp_path):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU shares host memory")
 def test_the_device_uses_the_loaded_memory_without_a_copy():
-    arena = storage.Arena()
+    arena = memory.Arena()
     for shape in [(3,), (5, 7)]:
         values = arena.empty(shape, jnp.bfloat16)
         assert jax.device_put(values).unsafe_buffer_pointer() == values.ctypes.data

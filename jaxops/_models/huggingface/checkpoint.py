@@ -1,48 +1,91 @@
 """Finds the tensors in a folder's safetensors files."""
 
+import functools
 import json
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 import safetensors
 
-from jaxops._models.huggingface.fields import Fields
-from jaxops._models.storage import StoredTensor
+from jaxops._models import nvfp4, tensors
+from jaxops._models.fields import MAX_JSON_BYTES, Fields
+from jaxops._models.source import Shape
+from jaxops._models.tensors import Tensor
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+ENTRY_FILES = _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_E4M3_NAN = 0x7F  # The bytes above it are negative.
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: Shape
+    read: Callable[[int, np.ndarray], None]
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._entries = {
-            name: (path, start, entry)
-            for path in _files(folder)
-            for start, header in [_header(path)]
-            for name, entry in header.items()
-        }
+        self._entries = {name: x for path in _files(folder) for name, x in _entries(path).items()}
 
-    def tensor(self, *spellings: str, shape: tuple[int, ...]) -> StoredTensor:
-        """The tensor that has one of these names, which must be of this shape."""
-        name = next((name for name in spellings if name in self._entries), None)
-        if name is None:
-            raise ValueError(f"the tensor {spellings[0]} is missing from {self._folder}")
-        path, start, entry = self._entries[name]
-        if tuple(entry["shape"]) != shape:
+    def floats(self, name: str, shape: Shape) -> Tensor:
+        entry = self._entry(name, shape, ["F32", "BF16", "F16"])
+        return Tensor(shape, entry.dtype.lower(), entry.read)
+
+    def matrix(self, spellings: Sequence[str], shape: Shape) -> Tensor:
+        """The matrix that has one of these names, in floats or in NVFP4."""
+        for name in spellings:
+            if f"{name}_packed" in self._entries:  # compressed-tensors stores a divisor.
+                scale = self._global_scale(f"{name}_global_scale", shape, power=-1)
+                return self._nvfp4(f"{name}_packed", f"{name}_scale", scale, shape)
+            if f"{name}_scale_2" in self._entries:  # ModelOpt stores a multiplier.
+                scale = self._global_scale(f"{name}_scale_2", shape, power=1)
+                return self._nvfp4(name, f"{name}_scale", scale, shape)
+            if name in self._entries:
+                return self.floats(name, shape)
+        return self.floats(spellings[0], shape)
+
+    def _entry(self, name: str, shape: Shape, dtypes: Collection[str]) -> _Entry:
+        if name not in self._entries:
+            raise ValueError(f"the tensor {name} is missing from {self._folder}")
+        entry = self._entries[name]
+        if entry.dtype not in dtypes:
+            raise ValueError(f"the tensor {name} is {entry.dtype}, not {' or '.join(dtypes)}")
+        if entry.shape != shape:
             raise ValueError(
-                f"the tensor {name} is {entry['shape']}, but config.json implies {list(shape)}"
+                f"the tensor {name} is {list(entry.shape)!s:.80}, "
+                f"but config.json implies {list(shape)}"
             )
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"the tensor {name} is {entry['dtype']}, not F32, BF16 or F16")
-        dtype = jnp.dtype(_DTYPES[entry["dtype"]])
-        return StoredTensor(path, start + entry["data_offsets"][0], shape, dtype)
+        return entry
 
-    @property
-    def nbytes(self) -> int:
-        offsets = (entry["data_offsets"] for _, _, entry in self._entries.values())
-        return sum(end - start for start, end in offsets)
+    def _global_scale(self, name: str, matrix_shape: Shape, power: int) -> Tensor:
+        found = self._entries[name].shape if name in self._entries else ()
+        shape = found if found in ((1,), matrix_shape[:-2]) else ()
+        stored = self.floats(name, shape)
+        values = Tensor(shape or (1,), stored.kind, stored.read).values().astype(np.float32)
+        with np.errstate(divide="ignore", over="ignore"):
+            scale = values**power
+        if not (np.isfinite(scale) & (scale >= 0)).all():
+            raise ValueError(f"the tensor {name} holds {values.min():g}, which is no global scale")
+        return tensors.computed(scale.shape, lambda: scale)
+
+    def _nvfp4(self, codes_name: str, scales_name: str, scale: Tensor, shape: Shape) -> Tensor:
+        *leading, width = shape
+        if width % 16:
+            raise ValueError(f"the tensor {codes_name} cannot be NVFP4: its rows are {width} long")
+        stored_codes = self._entry(codes_name, (*leading, width // 2), ["U8"])
+        stored_scales = self._entry(scales_name, (*leading, width // 16), ["F8_E4M3"])
+
+        def read(first: int, out: np.ndarray) -> None:
+            codes, scales = (np.empty((len(out), width // n), np.uint8) for n in (2, 16))
+            stored_codes.read(first, codes)
+            stored_scales.read(first, scales)
+            if scales.max() >= _E4M3_NAN:
+                raise ValueError(f"the tensor {scales_name} holds a scale that is NaN or negative")
+            out[:] = nvfp4.ggml_blocks(codes, scales)
+
+        return Tensor(shape, "nvfp4", read, scale)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -50,26 +93,32 @@ def _files(folder: Path) -> list[Path]:
         return [folder / _SINGLE]
     if not (folder / _INDEX).is_file():
         raise FileNotFoundError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
-    names = Fields.read(folder / _INDEX).section("weight_map").values.values()
-    for name in names:
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ValueError(f"{_INDEX} names {name!r}, which is not a file in its own folder")
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} has no {name}, which {_INDEX} names")
-    return [folder / name for name in sorted(set(names))]
+    listed = list(Fields.read(folder / _INDEX).section("weight_map").values.values())
+    present = {path.name for path in folder.iterdir() if path.is_file()}
+    for name in listed:
+        if not isinstance(name, str) or "/" in name:
+            raise ValueError(f"{_INDEX} names {name!r:.80}, which is not a file in its own folder")
+        if name not in present:
+            raise FileNotFoundError(f"{folder} has no {name!r:.80}, which {_INDEX} names")
+    return [folder / name for name in sorted(set(listed))]
 
 
-def _header(path: Path) -> tuple[int, dict[str, dict]]:
-    """Where a file's data starts, and its tensors' entries.
+def _entries(path: Path) -> dict[str, _Entry]:
+    """The library checks the file but gives no offsets, and its reads copy each tensor twice."""
+    damaged = f"{path} is damaged, or is not a safetensors file"
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > MAX_JSON_BYTES:
+            raise ValueError(f"{damaged}: its header is over {MAX_JSON_BYTES >> 20} MiB")
+        try:
+            with safetensors.safe_open(path, "numpy") as checked:
+                names = checked.keys()
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{damaged}: {str(error)!r:.200}") from None
+        header = json.loads(file.read(size))
 
-    The library checks the file but gives no offsets, and its own reads would map the whole file
-    and copy each tensor twice.
-    """
-    try:
-        with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
-            names = checked.keys()
-            return 8 + size, {name: header[name] for name in names}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    def entry(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> _Entry:
+        read = functools.partial(tensors.read_rows, path, 8 + size + data_offsets[0])
+        return _Entry(dtype, tuple(shape), read)
+
+    return {name: entry(**header[name]) for name in names}

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
-from jaxops._models.huggingface.fields import Fields
-
-_MAX_LAYERS = 4096
-_MAX_HEAD_DIM = 4096
+from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 
 _QWEN = {
     "max_position_embeddings": 32768,
@@ -34,6 +31,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _LLAMA | {"num_local_experts": 8},
     "mamba2": {"eos_token_id": 2},
 }
+_NVFP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized")
 _OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 
 
@@ -46,15 +44,12 @@ def read(folder: Path) -> Config:
         raise ValueError(
             f"the architecture {family!r} is not supported; these are: {', '.join(_DEFAULTS)}"
         )
-    if method := fields.section("quantization_config").values:
-        raise ValueError(
-            f"checkpoints quantised with {method.get('quant_method')!r} are not supported"
-        )
+    _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
     if fields.get("hidden_act", "silu") not in ("silu", "swish"):
         fields.refuse("hidden_act", "silu")
 
     fields = fields.with_defaults(_DEFAULTS[family])
-    layers = fields.count("num_hidden_layers", most=_MAX_LAYERS)
+    layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
     generation = Fields.read(folder / "generation_config.json", optional=True)
     return Config(
         model_type=family,
@@ -64,6 +59,16 @@ def read(folder: Path) -> Config:
         end_tokens=_end_tokens(fields if generation.get("eos_token_id") is None else generation),
         **(_mamba2(fields, layers) if family == "mamba2" else _transformer(fields, family, layers)),
     )
+
+
+def _check_quantization(fields: Fields, modelopt: Fields) -> None:
+    """Only NVFP4 is supported. Each tensor shows for itself whether it is in that format."""
+    for section in (fields.section("quantization_config"), modelopt.section("quantization")):
+        method = section.get("quant_algo") or section.get("format") or section.get("quant_method")
+        if section.values and method not in _NVFP4_METHODS:
+            raise ValueError(f"checkpoints quantised with {method!r:.80} are not supported")
+        if section.get("transform_config"):
+            section.refuse("transform_config", "empty")
 
 
 def _end_tokens(fields: Fields) -> tuple[int, ...]:
@@ -129,7 +134,7 @@ def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
 
 def _attention(fields: Fields, family: str, sliding: bool) -> AttentionConfig:
     heads = fields.count("num_attention_heads")
-    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads, most=_MAX_HEAD_DIM)
+    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads, most=MAX_HEAD_DIM)
     is_granite = family.startswith("granite")
     has_rope = family != "granitemoehybrid" or fields.get("position_embedding_type") == "rope"
     bias = family not in ("mistral", "qwen2") and fields.flag("attention_bias")

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from jaxops._models.huggingface.fields import Fields, read_text
+from jaxops._models.fields import Fields, read_text
 from jaxops._models.tokenizer import Tokenizer
+
+_MAX_BYTES = 48 << 20
 
 
 def read(folder: Path) -> Tokenizer | None:
@@ -13,7 +15,7 @@ def read(folder: Path) -> Tokenizer | None:
     older = Fields.read(folder / "special_tokens_map.json", optional=True)
     named_tokens = _named_tokens(older) | _named_tokens(settings)
     return Tokenizer(
-        read_text(folder / "tokenizer.json"),
+        read_text(folder / "tokenizer.json", _MAX_BYTES),
         _template(folder, settings),
         tuple(sorted(named_tokens.items())),
     )

@@ -1,16 +1,21 @@
-"""Typed reading of JSON files, with errors that name the file and the key."""
+"""Typed reading of JSON files and GGUF metadata, with errors that name the file and the key."""
 
 import json
 import math
 from pathlib import Path
 from typing import Any, NoReturn
 
+MAX_LAYERS = 4096
+MAX_HEAD_DIM = 4096
+MAX_JSON_BYTES = 8 << 20  # Parsed, JSON can take thirty times its size.
 _MAX_COUNT = 2**31 - 1
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MAX_JSON_BYTES) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    if path.stat().st_size > most:
+        raise ValueError(f"{path} is larger than the limit of {most >> 20} MiB")
     try:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
@@ -23,7 +28,7 @@ def _untag(value: dict[str, Any]) -> Any:
 
 
 class Fields:
-    """A JSON object. A key that is null counts as missing."""
+    """Values by their keys. A key that is null counts as missing."""
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self.values = values
@@ -71,6 +76,18 @@ class Fields:
         if not isinstance(value, bool):
             self.refuse(key, "true or false")
         return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            self.refuse(key, "text")
+        return value
+
+    def items(self, key: str, *kinds: type, default: list | None = None) -> list:
+        values = self.get(key, default)
+        if not isinstance(values, list) or not set(map(type, values)) <= set(kinds):
+            self.refuse(key, f"a list of {kinds[0].__name__}")
+        return values
 
     def section(self, key: str) -> "Fields":
         value = self.get(key, {})

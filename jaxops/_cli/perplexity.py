@@ -1,0 +1,53 @@
+"""Measures a model's perplexity on a text, as llama-perplexity does."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import jaxops
+from jaxops._cli import loading, progress, text_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--file", required=True, type=Path, metavar="FILE", help="the text, in UTF-8")
+    add("-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)")
+    add("--chunks", type=int, default=-1, metavar="N", help="stop after N chunks; -1: read all")
+    add("-ctk", "--cache-type-k", metavar="TYPE", help="f16 (the default), bf16, f32 or q8_0")
+    add("-ctv", "--cache-type-v", metavar="TYPE", help="the same: keys and values share one type")
+    add("-t", "--threads", type=int, metavar="N", help="0 or less means every available CPU")
+    add("--json", action="store_true", help="print one JSON object")
+    loading.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from jaxops._generation.settings import Settings
+    from jaxops._models import perplexity
+
+    if arguments.chunks < 1 and arguments.chunks != -1:
+        raise ValueError(f"--chunks must be at least 1, or -1; got {arguments.chunks}")
+    settings = Settings(
+        context_size=arguments.ctx_size,
+        cache_dtype=loading.cache_type(arguments),
+        threads=arguments.threads,
+    )
+    text = text_file.read(arguments.file)
+    with jaxops.options(threads=settings.threads):
+        model = loading.load(arguments)
+        with progress.bar("Scoring") as show:
+            result = perplexity.measure(
+                model,
+                text,
+                context_size=arguments.ctx_size,
+                max_chunks=None if arguments.chunks == -1 else arguments.chunks,
+                cache_dtype=settings.kv_dtype,
+                progress=show,
+            )
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(result)))
+    else:
+        print(
+            f"perplexity: {result.perplexity:.4f} +/- {result.standard_error:.4f} "
+            f"({result.tokens} tokens scored, in {result.chunks} chunks)"
+        )

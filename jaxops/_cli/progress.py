@@ -1,0 +1,29 @@
+"""A progress bar on stderr, if that is a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the fraction done."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    display = Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    )
+    task = display.add_task(title, total=1.0)
+
+    def show(fraction: float) -> None:
+        # Not before: a download draws its own bars.
+        if not display.live.is_started:
+            display.start()
+        display.update(task, completed=fraction)
+
+    try:
+        yield show
+    finally:
+        if display.live.is_started:
+            display.stop()

@@ -1,0 +1,65 @@
+"""Writes a model as a GGUF file that llama.cpp runs too."""
+
+import argparse
+import collections
+import contextlib
+import math
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxops._cli import progress
+
+if TYPE_CHECKING:
+    from jaxops._models.saving import Written
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
+    parser.add_argument("output", metavar="OUT.gguf", type=Path, help="the file to write")
+    parser.add_argument("mix", metavar="TYPE", help="such as q4_k_m, q8_0, iq4_xs or f16")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from jaxops._models import saving
+
+    with _unwinding_on_signals(), progress.bar("Quantising") as show:
+        written = saving.save_gguf(arguments.model, arguments.output, arguments.mix, show)
+    print(*_summary(written, arguments.output), sep="\n")
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """These would end the process at once, and leave the unfinished file behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
+    with contextlib.ExitStack() as stack:
+        for number in fatal if is_main else []:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _summary(written: "Written", path: Path) -> Iterator[str]:
+    tensors = written.tensors.values()
+    size, weights = sum(x.nbytes for x in tensors), sum(math.prod(x.shape) for x in tensors)
+    yield (
+        f"{path}: {size / 2**20:.1f} MiB of weights, from {written.old_bytes / 2**20:.1f} MiB; "
+        f"{8 * size / weights:.2f} bits per weight"
+    )
+    for kind, count in collections.Counter(x.kind for x in tensors).most_common():
+        part = sum(x.nbytes for x in tensors if x.kind == kind)
+        yield f"  {kind.upper():<7}{count:>5} tensors {part / 2**20:>9.1f} MiB"
+    fallbacks = collections.Counter(
+        (choice, written.tensors[name].width)
+        for name, choice in written.choices.items()
+        if choice.kind != choice.wanted
+    )
+    for ((wanted, kind), width), count in fallbacks.most_common():
+        yield (
+            f"{count} of {len(written.choices)} matrices fell back from {wanted.upper()} to "
+            f"{kind.upper()}: their rows of {width} do not divide into its blocks"
+        )

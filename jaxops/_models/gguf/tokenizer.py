@@ -1,0 +1,227 @@
+"""Builds a tokenizer from the vocabulary in a GGUF file."""
+
+import enum
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxops._models.fields import Fields
+from jaxops._models.gguf import splitting
+from jaxops._models.tokenizer import Tokenizer
+
+AT = "tokenizer.ggml"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
+END_KEYS = ("eos", "eot", "eom")
+# What templates call the tokens that have these keys.
+NAMED_KEYS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+}
+
+_MAX_TOKENS = 1 << 19
+_MAX_ADDED_CHARACTERS = 1 << 18
+_MAX_PIECE_CUTS = 1 << 21
+_MAX_MERGES = 1 << 20
+_MAX_PIECE_LENGTH = 128
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# GGUF keeps no list of end tokens, so llama.cpp knows them by their spellings.
+_END_SPELLINGS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "</s>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+}
+
+
+class Kind(enum.IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_ADDED = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+
+
+def end_tokens(fields: Fields) -> tuple[int, ...]:
+    spelled = [index for index, text, _ in _added(fields) if text in _END_SPELLINGS]
+    ids = [*(_token_id(fields, key) for key in END_KEYS), *spelled]
+    return tuple(index for index in dict.fromkeys(ids) if index is not None)
+
+
+def read(fields: Fields) -> Tokenizer | None:
+    model = fields.text(f"{AT}.model", "none")
+    if model in ("none", "no_vocab"):
+        return None
+    if model not in ("gpt2", "llama"):
+        raise ValueError(
+            f"the tokenizer model {model!r:.80} is not supported; these are: gpt2, llama"
+        )
+    tokens, kinds = _tokens(fields)
+    vocabulary = {text: i for i, text in enumerate(tokens) if text and kinds[i] != Kind.UNUSED}
+    ids = {name: _token_id(fields, key) for name, key in NAMED_KEYS.items()}
+    named = {name: (tokens[i], i) for name, i in ids.items() if i is not None and i < len(tokens)}
+
+    parts, adds_bos = (_byte_level if model == "gpt2" else _sentencepiece)(fields, vocabulary)
+    definition = parts | {
+        "added_tokens": _added_tokens(fields),
+        "post_processor": _post_processor(fields, named, adds_bos),
+    }
+    template = fields.text("tokenizer.chat_template", "") or None
+    return Tokenizer(
+        json.dumps(definition, ensure_ascii=False),
+        template,
+        tuple(sorted((name, text) for name, (text, _) in named.items())),
+    )
+
+
+def _tokens(fields: Fields) -> tuple[list[str], list[int]]:
+    tokens = fields.items(f"{AT}.tokens", str, default=[])
+    kinds = fields.items(f"{AT}.token_type", int, default=[1] * len(tokens))
+    if len(tokens) > _MAX_TOKENS:
+        raise ValueError(f"{fields.origin} has {len(tokens)} tokens; the limit is {_MAX_TOKENS}")
+    if len(kinds) != len(tokens):
+        fields.refuse(f"{AT}.token_type", f"a list of {len(tokens)} types")
+    return tokens, kinds
+
+
+def _added(fields: Fields) -> list[tuple[int, str, int]]:
+    """The id, spelling and kind of each token that is looked for before the text is cut."""
+    rows = zip(itertools.count(), *_tokens(fields))
+    return [(index, text, kind) for index, text, kind in rows if kind in _ADDED and text]
+
+
+def _token_id(fields: Fields, name: str) -> int | None:
+    key = f"{AT}.{name}_token_id"
+    if fields.get(key) is None:
+        return _SENTENCEPIECE_IDS.get(name) if fields.get(f"{AT}.model") == "llama" else None
+    index = fields.count(key, least=-1, most=2**32 - 1)
+    return None if index in (-1, 2**32 - 1) else index
+
+
+def _added_tokens(fields: Fields) -> list[dict[str, Any]]:
+    added = _added(fields)
+    if sum(len(text) for _, text, _ in added) > _MAX_ADDED_CHARACTERS:
+        raise ValueError(
+            f"{fields.origin} has special tokens of over {_MAX_ADDED_CHARACTERS} characters in all"
+        )
+    literal = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return [
+        {"id": index, "content": text, **literal}
+        | {"special": kind != Kind.USER_DEFINED or text in _END_SPELLINGS}
+        for index, text, kind in added
+    ]
+
+
+def _post_processor(
+    fields: Fields, named: Mapping[str, tuple[str, int]], adds_bos: bool
+) -> dict[str, Any]:
+    def wanted(name: str, default: bool) -> list[dict[str, Any]]:
+        if not fields.flag(f"{AT}.add_{name}", default):
+            return []
+        if name not in named:
+            fields.refuse(f"{AT}.{name}_id", "the id of a token")
+        return [{"SpecialToken": {"id": name, "type_id": 0}}]
+
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    pieces = [*wanted("bos_token", adds_bos), text, *wanted("eos_token", False)]
+    special = {
+        name: {"id": name, "ids": [index], "tokens": [spelling]}
+        for name, (spelling, index) in named.items()
+    }
+    return {
+        "type": "TemplateProcessing",
+        "single": pieces,
+        "pair": pieces,
+        "special_tokens": special,
+    }
+
+
+def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, Any], bool]:
+    name = fields.text(f"{AT}.pre")
+    if name not in splitting.RULES:
+        raise ValueError(
+            f"the pre-tokenizer {name!r:.80} is not supported; "
+            f"these are: {', '.join(splitting.RULES)}"
+        )
+    rule = splitting.RULES[name]
+    pairs = (merge.partition(" ") for merge in fields.items(f"{AT}.merges", str))
+    merges = _limited(
+        fields,
+        (
+            (a, b)
+            for a, _, b in pairs
+            if a in vocabulary and b in vocabulary and a + b in vocabulary
+        ),
+    )
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return {
+        "normalizer": {"type": "NFC"} if fields.flag(f"{AT}.normalizer.nfc") else None,
+        "pre_tokenizer": splitting.pre_tokenizer(rule),
+        "model": model | {"ignore_merges": rule.whole_pieces},
+        "decoder": splitting.BYTE_LEVEL,
+    }, rule.adds_bos
+
+
+def _sentencepiece(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, Any], bool]:
+    tokens = fields.items(f"{AT}.tokens", str)
+    scores = fields.items(f"{AT}.scores", float, int, default=[0] * len(tokens))
+    if len(scores) != len(tokens):
+        fields.refuse(f"{AT}.scores", f"a list of {len(tokens)} numbers")
+    if sum(map(len, vocabulary)) > _MAX_PIECE_CUTS:
+        raise ValueError(f"{fields.origin} has pieces of over {_MAX_PIECE_CUTS} characters in all")
+
+    def replace(old: str, new: str) -> dict[str, Any]:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    normalizers = [replace(" ", SPACE)]
+    decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if fields.flag(f"{AT}.add_space_prefix", True):
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = _token_id(fields, "unknown")
+    model = {
+        "type": "BPE",
+        "vocab": vocabulary,
+        "merges": _merges_by_score(fields, vocabulary, scores),
+        "byte_fallback": True,
+        "unk_token": next((text for text, index in vocabulary.items() if index == unknown), None),
+    }
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": model,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }, True
+
+
+def _merges_by_score(
+    fields: Fields, vocabulary: Mapping[str, int], scores: Sequence[float]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best token, the leftmost among equals."""
+    cuts = (
+        (text[:cut], text[cut:])
+        for text in vocabulary
+        if len(text) <= _MAX_PIECE_LENGTH
+        for cut in range(1, len(text))
+    )
+    merges = _limited(fields, ((a, b) for a, b in cuts if a in vocabulary and b in vocabulary))
+    # In a run of spaces, whose tokens all tie, the leftmost piece is the longest so far.
+    return sorted(merges, key=lambda pair: (-scores[vocabulary["".join(pair)]], -len(pair[0])))
+
+
+def _limited(fields: Fields, merges: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
+    listed = list(itertools.islice(merges, _MAX_MERGES + 1))
+    if len(listed) > _MAX_MERGES:
+        raise ValueError(f"{fields.origin} has over {_MAX_MERGES} merges")
+    return listed

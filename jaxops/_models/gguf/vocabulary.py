@@ -1,0 +1,119 @@
+"""Describes a tokenizer in GGUF's terms."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from jaxops._models.config import Config
+from jaxops._models.gguf import splitting, tokenizer
+from jaxops._models.gguf.container import Container, Value
+from jaxops._models.gguf.tokenizer import AT, Kind
+from jaxops._models.tokenizer import Tokenizer, frame
+
+# Text on which the rules that models use all differ.
+_PROBE = (
+    "It's 2023: WE'LL pay $1234567.89 (or 12,5%)...\r\n\n   camelCaseID=x_1/\n/y;\t\tcafé  naïve "
+    "Ελλάδα мир 日本語のテキスト، 한국어 😀👍🏽 ½ ٣٤ !!\n    if (a <= b) {\n        return 'd';  \n"
+)
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
+    ids = dict(zip(tokenizer.END_KEYS, config.end_tokens, strict=False))
+    if given is None:
+        return _ids(ids, config) | {f"{AT}.model": "none"}
+    definition = json.loads(given.definition)
+    model = definition["model"]
+    if not isinstance(model.get("vocab"), dict) or "merges" not in model:
+        raise ValueError("GGUF cannot hold this tokenizer: it is not BPE")
+    engine = tokenizers.Tokenizer.from_str(given.definition)
+    vocabulary = engine.get_vocab()
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    tokens, kinds = _tokens(engine, config.vocab_size)
+
+    keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
+    if model.get("byte_fallback"):
+        kinds[[index for index, text in enumerate(tokens) if _BYTE.fullmatch(text)]] = Kind.BYTE
+        first = engine.encode("a", add_special_tokens=False).tokens[:1]
+        keys |= {
+            "model": "llama",
+            "scores": _scores(tokens, merges),
+            "add_space_prefix": np.bool("".join(first).startswith(tokenizer.SPACE)),
+        }
+    else:
+        keys |= {
+            "model": "gpt2",
+            "pre": _rule(engine, bool(model.get("ignore_merges"))),
+            "merges": [" ".join(pair) for pair in merges],
+            "normalizer.nfc": np.bool(isinstance(engine.normalizer, tokenizers.normalizers.NFC)),
+        }
+
+    before, after = frame(given)
+    keys |= {"add_bos_token": np.bool(bool(before)), "add_eos_token": np.bool(bool(after))}
+    named = {
+        tokenizer.NAMED_KEYS[name]: vocabulary[text]
+        for name, text in given.named_tokens
+        if name in tokenizer.NAMED_KEYS and text in vocabulary
+    }
+    if "eos" in named:  # Templates write this one, so the other end tokens make way for it.
+        ends = dict.fromkeys([named["eos"], *config.end_tokens])
+        ids = dict(zip(tokenizer.END_KEYS, ends, strict=False))
+    ids |= named | ({"bos": before[0]} if before else {})
+
+    metadata = _ids(ids, config) | {f"{AT}.{key}": value for key, value in keys.items()}
+    if given.template is not None:
+        metadata["tokenizer.chat_template"] = given.template
+    copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
+    if copy is None or copy.encode(_PROBE) != given.encode(_PROBE):
+        raise ValueError("GGUF cannot hold this tokenizer: it would give other tokens")
+    return metadata
+
+
+def _ids(ids: dict[str, int], config: Config) -> dict[str, Value]:
+    return {
+        f"{AT}.{name}_token_id": np.uint32(index)
+        for name, index in ids.items()
+        if 0 <= index < config.vocab_size
+    }
+
+
+def _tokens(engine: Any, count: int) -> tuple[list[str], np.ndarray]:
+    """One for each row of the embedding table."""
+    tokens, kinds = [f"[PAD{i}]" for i in range(count)], np.full(count, Kind.UNUSED, np.int32)
+    for text, index in engine.get_vocab().items():
+        if index >= count:
+            raise ValueError(f"the tokenizer has the id {index}, but the model has {count} tokens")
+        tokens[index], kinds[index] = text, Kind.NORMAL
+    for index, token in engine.get_added_tokens_decoder().items():
+        kinds[index] = Kind.CONTROL if token.special else Kind.USER_DEFINED
+    return tokens, kinds
+
+
+def _scores(tokens: list[str], merges: list[list[str]]) -> np.ndarray:
+    """The earlier the first merge that makes a token, the higher its score."""
+    ranks = {text: rank for rank, text in enumerate(dict.fromkeys(map("".join, merges)))}
+    return np.array([-ranks.get(text, len(ranks)) for text in tokens], np.float32)
+
+
+def _rule(engine: Any, whole_pieces: bool) -> str:
+    """The name of the rule that cuts text as this tokenizer does, however that is spelled."""
+
+    def pieces(pre_tokenizer: Any) -> list[str]:
+        return [text for text, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
+
+    def engine_for(rule: splitting.Rule) -> Any:
+        model = {"type": "BPE", "vocab": {}, "merges": []}
+        definition = {"model": model, "pre_tokenizer": splitting.pre_tokenizer(rule)}
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+    alike = [
+        name
+        for name, rule in splitting.RULES.items()
+        if pieces(engine_for(rule).pre_tokenizer) == pieces(engine.pre_tokenizer)
+    ]
+    if not alike:
+        raise ValueError("GGUF cannot hold this tokenizer: its pre-tokenizer has no known name")
+    return min(alike, key=lambda name: splitting.RULES[name].whole_pieces != whole_pieces)

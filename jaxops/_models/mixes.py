@@ -1,0 +1,175 @@
+"""llama.cpp's mixes: which type each matrix of a model gets under a name such as Q4_K_M."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxops._models import source
+from jaxops._models.config import AttentionConfig, Config
+from jaxops._models.conversion import converted
+from jaxops._models.tensors import FLOATS, Tensor, block_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Mix:
+    name: str
+    base: str  # The type of most matrices.
+    file_type: int  # What a GGUF file is labelled with.
+
+
+MIXES = {
+    name: Mix(name, base, file_type)
+    for name, base, file_type in [
+        ("f32", "f32", 0),
+        ("f16", "f16", 1),
+        ("bf16", "bf16", 32),
+        ("q8_0", "q8_0", 7),
+        ("q6_k", "q6_k", 18),
+        ("q5_1", "q5_1", 9),
+        ("q5_k_m", "q5_k", 17),
+        ("q5_k_s", "q5_k", 16),
+        ("q5_0", "q5_0", 8),
+        ("q4_1", "q4_1", 3),
+        ("q4_k_m", "q4_k", 15),
+        ("q4_k_s", "q4_k", 14),
+        ("q4_0", "q4_0", 2),
+        ("iq4_nl", "iq4_nl", 25),
+        ("iq4_xs", "iq4_xs", 30),
+        ("nvfp4", "nvfp4", 39),
+        ("mxfp4", "mxfp4", 38),
+        ("mxfp4_moe", "mxfp4", 38),
+        ("q3_k_l", "q3_k", 13),
+        ("q3_k_m", "q3_k", 12),
+        ("q3_k_s", "q3_k", 11),
+        ("q2_k", "q2_k", 10),
+    ]
+}
+_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+# For rows that are no whole number of a type's blocks. After these comes F16.
+_FALLBACKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
+    "nvfp4": "iq4_nl",
+}
+_NEVER_QUANTISED = ("_norm.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight")
+
+
+def find(name: str) -> Mix:
+    key = name.lower() if isinstance(name, str) else None
+    if key not in MIXES and key not in _ALIASES:
+        raise ValueError(f"quantize must be one of {', '.join(MIXES)}; got {name!r}")
+    return MIXES[_ALIASES.get(key, key)]
+
+
+class Choice(NamedTuple):
+    wanted: str
+    kind: str  # Another one where the rows do not divide into the blocks of `wanted`.
+
+
+def plan(mix: Mix, config: Config) -> dict[str, Choice]:
+    """The type of each matrix. Norms, biases, routers and Mamba's small tensors are not listed."""
+    choices = {}
+    for name, shape in source.shapes(config):
+        if name.endswith(".weight") and not name.endswith(_NEVER_QUANTISED):
+            kind = wanted = _wanted(mix, config, name)
+            while shape[-1] % block_size(kind):
+                kind = _FALLBACKS.get(kind, "f16")
+            choices[name] = Choice(wanted, kind)
+    return choices
+
+
+def apply(choices: Mapping[str, Choice], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    changed = [
+        (tensors[name], x.kind) for name, x in choices.items() if x.kind != tensors[name].kind
+    ]
+    if any(tensor.kind not in FLOATS and kind not in FLOATS for tensor, kind in changed):
+        warnings.warn(
+            "the model is quantised already, so it loses more than the original would", stacklevel=1
+        )
+    dense = [name for name, x in choices.items() if x.kind in FLOATS and x.wanted not in FLOATS]
+    for width in sorted({tensors[name].width for name in dense}):
+        warnings.warn(
+            f"matrices with rows of {width} stay unquantised: blocks need a multiple of 32",
+            stacklevel=1,
+        )
+    return {
+        name: converted(name, tensor, choices[name].kind) if name in choices else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _wanted(mix: Mix, config: Config, name: str) -> str:
+    layer, leaf = source.split_name(name)
+    if mix.base in FLOATS:
+        return mix.base
+    if mix.name == "mxfp4_moe":
+        return "mxfp4" if "_exps" in leaf else "q8_0"
+    if leaf == ("token_embd.weight" if config.tied else "output.weight"):
+        return "q8_0" if mix.base == "q8_0" else "q6_k"
+    if mix.base == "nvfp4" and (layer is None or "_exps" in leaf):
+        return "iq4_nl"  # llama.cpp would not apply the global scale of these.
+    if layer is None:
+        return mix.base
+    if config.experts and config.experts.count == 8:
+        if leaf in ("attn_k.weight", "attn_v.weight"):
+            return "q8_0"
+        if leaf == "attn_output.weight":
+            is_raised = mix.base in ("q2_k", "q3_k", "q4_k", "iq4_nl", "iq4_xs")
+            return "q5_k" if is_raised and mix.name != "q3_k_l" else mix.base
+    if leaf == "attn_v.weight":
+        return _values(mix, config, layer)
+    if leaf == "attn_output.weight":
+        return {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k"}.get(mix.name, mix.base)
+    if leaf.startswith("ffn_down"):
+        return _down(mix, layer, len(config.mixers))
+    return mix.base
+
+
+def _is_favoured(index: int, count: int) -> bool:
+    """The first and the last eighth of the layers, and every third one between."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def _values(mix: Mix, config: Config, layer: int) -> str:
+    attends = [isinstance(mixer, AttentionConfig) for mixer in config.mixers]
+    index, first = sum(attends[:layer]), config.mixers[0]
+    # llama.cpp looks at the first layer alone, even where that is a Mamba layer.
+    grouping = first.heads // first.kv_heads if isinstance(first, AttentionConfig) else 0
+    kind = mix.base
+    match mix.name:
+        case "q2_k":
+            kind = "q4_k" if grouping >= 4 else "q3_k"
+        case "q3_k_m":
+            kind = "q5_k" if index < 2 else "q4_k"
+        case "q3_k_l":
+            kind = "q5_k"
+        case "iq4_nl" | "iq4_xs" if grouping >= 4:
+            kind = "q5_k"
+        case "q4_k_s" if index < 4:
+            kind = "q5_k"
+        case "q4_k_m" | "q5_k_m" if _is_favoured(index, sum(attends)):
+            kind = "q6_k"
+    is_70b = len(attends) == 80 and (
+        config.model_type == "qwen2" or (config.model_type in ("llama", "mistral") and grouping > 1)
+    )
+    return "q5_k" if is_70b and kind in ("q3_k", "q4_k") else kind
+
+
+def _down(mix: Mix, layer: int, layers: int) -> str:
+    match mix.name:
+        case "q2_k":
+            return "q3_k"
+        case "q3_k_m":
+            return "q5_k" if layer < layers // 16 else "q4_k"
+        case "q3_k_l":
+            return "q5_k"
+        case "iq4_nl" | "iq4_xs" | "q4_k_s" if layer < layers // 8:
+            return "q5_k"
+        case "q4_k_m" | "q5_k_m" if _is_favoured(layer, layers):
+            return "q6_k"
+    return mix.base

@@ -1,0 +1,82 @@
+"""Writes a model as a GGUF file, in one of llama.cpp's mixes."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from jaxops._models import huggingface, mixes
+from jaxops._models.config import Config
+from jaxops._models.conversion import converted
+from jaxops._models.gguf import container, export, reader, splits
+from jaxops._models.gguf.container import Container
+from jaxops._models.loading import locate
+from jaxops._models.tensors import Tensor
+
+_QUANTIZATION_VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """The tensors of the new file, the type chosen for each matrix, and the bytes of the old."""
+
+    tensors: dict[str, Tensor]
+    choices: dict[str, mixes.Choice]
+    old_bytes: int
+
+
+def save_gguf(
+    source: str | os.PathLike[str],
+    path: Path,
+    quantize: str,
+    progress: Callable[[float], object] = lambda fraction: None,
+) -> Written:
+    """Converts anything that `load` takes. `path` appears, or changes, only once it is whole."""
+    mix = mixes.find(quantize)
+    with _replacing(path) as file:
+        origin = locate(source)
+        if path.exists() and path.samefile(origin):
+            raise ValueError(f"{path} is the model itself; write to another file")
+        config, old = _as_gguf(origin, name=Path(source).name)
+        choices = mixes.plan(mix, config)
+        tensors = {}
+        for name, tensor in mixes.apply(choices, old.tensors).items():
+            tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
+            if scale := tensors[name].scale:
+                tensors[reader.scale_name(name)] = converted(name, scale, "f32")
+        labels = {
+            "general.file_type": np.uint32(mix.file_type),
+            "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),
+        }
+        container.write(file, Container(old.metadata | labels, tensors), progress)
+    return Written(tensors, choices, sum(tensor.nbytes for tensor in old.tensors.values()))
+
+
+def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
+    """The tensors hold their global scales, which are not yet listed beside them."""
+    if path.is_dir():
+        source = huggingface.read(path)
+        return source.config, export.describe(source, name)
+    stored = splits.read(path)
+    config, tensors = reader.checked(stored, stored.fields(path.name))
+    return config, Container(stored.metadata, tensors)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder {path.parent} does not exist")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} exists, and is not a regular file")
+    with tempfile.TemporaryDirectory(prefix=".jaxops-", dir=path.parent) as folder:
+        unfinished = Path(folder, "unfinished")
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)

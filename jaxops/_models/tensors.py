@@ -1,0 +1,117 @@
+"""Tensors that are not in memory yet, and are read a few rows at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._quant.formats import FORMATS
+
+FLOATS = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": np.dtype(jnp.bfloat16)}
+KINDS = {*FLOATS, *FORMATS}
+_CHUNK_VALUES = 1 << 20
+
+
+def block_size(kind: str) -> int:
+    return 1 if kind in FLOATS else FORMATS[kind].block_size
+
+
+def row_bytes(kind: str, width: int) -> int:
+    if kind in FLOATS:
+        return width * FLOATS[kind].itemsize
+    return -(-width // block_size(kind)) * FORMATS[kind].block_bytes
+
+
+def chunks(rows: int, width: int) -> Iterator[range]:
+    """Runs of rows that are small enough to be copied and converted freely."""
+    step = max(_CHUNK_VALUES // width, 1)
+    return (range(rows)[start : start + step] for start in range(0, rows, step))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """Rows of floats or of ggml's blocks. All axes but the last count as rows.
+
+    Attributes:
+        kind: One of FLOATS, or a block format.
+        read: Takes the index of a row, and fills uint8 [n, row_bytes] from there on.
+        scale: NVFP4's global scale: [1], or one for each matrix.
+    """
+
+    shape: tuple[int, ...]
+    kind: str
+    read: Callable[[int, np.ndarray], None]
+    scale: "Tensor | None" = None
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.kind, self.width)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def chunks(self) -> Iterator[range]:
+        return chunks(self.rows, self.width)
+
+    def data(self, rows: range) -> np.ndarray:
+        data = np.empty((len(rows), self.row_bytes), np.uint8)
+        self.read(rows.start, data)
+        return data
+
+    def values(self) -> np.ndarray:
+        """The whole of a small tensor of floats."""
+        return self.data(range(self.rows)).view(FLOATS[self.kind]).reshape(self.shape)
+
+    def row_scales(self, rows: range) -> np.ndarray:
+        if self.scale is None:
+            return np.ones(len(rows), np.float32)
+        scales = self.scale.values().astype(np.float32)
+        return scales[np.arange(rows.start, rows.stop) // (self.rows // scales.size)]
+
+
+def read_rows(path: Path, offset: int, first: int, out: np.ndarray) -> None:
+    """A `Tensor.read` for rows that lie one after another from `offset`."""
+    with path.open("rb") as file:
+        file.seek(offset + first * out.shape[1])
+        if file.readinto(out.data) != out.size:
+            raise ValueError(f"{path} ends before its tensors do")
+
+
+def computed(shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> Tensor:
+    """A small float32 tensor, whose values are worked out when it is read."""
+
+    def read(first: int, out: np.ndarray) -> None:
+        rows = np.ascontiguousarray(compute(), np.float32).reshape(-1, shape[-1])
+        out[:] = rows[first : first + len(out)].view(np.uint8)
+
+    return Tensor(shape, "f32", read)
+
+
+def take(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    """These rows of each matrix, or these elements of a vector."""
+    if len(tensor.shape) == 1:
+        return computed(indices.shape, lambda: tensor.values()[indices])
+
+    def read(first: int, out: np.ndarray) -> None:
+        matrices, places = np.divmod(np.arange(first, first + len(out)), indices.size)
+        wanted = matrices * tensor.shape[-2] + indices[places]
+        span = range(wanted.min(), wanted.max() + 1)
+        if np.array_equal(wanted, np.arange(span.start, span.stop)):
+            tensor.read(span.start, out)
+        else:
+            out[:] = tensor.data(span)[wanted - span.start]
+
+    shape = (*tensor.shape[:-2], indices.size, tensor.width)
+    return dataclasses.replace(tensor, shape=shape, read=read)

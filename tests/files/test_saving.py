@@ -1,0 +1,160 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._models import huggingface, mixes, tensors
+from jaxops._models.saving import save_gguf
+from tests.files import samples
+from tests.files.samples import TYPES, assert_same_model, gguf
+from tests.models import scripted, tiny
+from tests.support import assert_close, assert_same_bits
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "a modèl.gguf"
+
+
+def stored(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("name", samples.FAMILIES)
+def test_each_family_is_written_as_the_converter_would(tmp_path, path, name):
+    save_gguf(samples.folder(tmp_path, name), path, "f32")
+    expected = samples.tensors(name)
+    if name == "mamba2":
+        expected |= {f"blk.{i}.ssm_conv1d.bias": np.zeros(112, np.float32) for i in range(2)}
+    found = stored(path)
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key].data, values, rtol=1e-6, strict=True)
+    theirs = samples.write(tmp_path / "theirs.gguf", name, weights=expected)
+    assert_same_model(jaxops.load(path), jaxops.load(theirs))
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "nvfp4", "bf16"])
+def test_quantising_while_loading_gives_the_model_of_the_written_file(tmp_path, path, mix):
+    folder = samples.wide(tmp_path, "hybrid-experts")
+    save_gguf(folder, path, mix)
+    model = jaxops.load(folder, quantize=mix.upper())
+    assert_same_model(jaxops.load(path), model)
+    ours, exact = (x.layers[1].mixer.qkv.parts[0] for x in (model, jaxops.load(folder)))
+    assert_close(ours if mix == "bf16" else jaxops.dequantize(ours), exact[: ours.shape[0]], 0.2)
+
+
+def kinds(tmp_path, mix, leaf, name="llama", **changes):
+    folder = samples.folder(tmp_path, name, hidden_size=256, intermediate_size=512, **changes)
+    plan = mixes.plan(mixes.find(mix), huggingface.config.read(folder))
+    return [choice.kind for name, choice in plan.items() if name.endswith(f"{leaf}.weight")]
+
+
+@pytest.mark.parametrize("leaf", ["attn_v", "ffn_down"])
+def test_q4_k_m_favours_the_ends_and_every_third_layer(tmp_path, leaf):
+    favoured = [0, 1, 4, 7, 10, 13, 14, 15]
+    expected = ["q6_k" if layer in favoured else "q4_k" for layer in range(16)]
+    assert kinds(tmp_path, "Q4_K", leaf, num_hidden_layers=16) == expected
+
+
+def test_the_head_gets_more_bits_and_a_router_is_left_alone(tmp_path):
+    assert kinds(tmp_path, "q2_k", "token_embd") == ["q2_k"]
+    assert kinds(tmp_path, "q2_k", "output")[-1] == "q6_k"
+    assert kinds(tmp_path, "q2_k", "token_embd", tie_word_embeddings=True) == ["q6_k"]
+    for leaf in ("ffn_gate_inp", "ssm_conv1d", "ssm_norm"):
+        assert kinds(tmp_path, "q2_k", leaf, "hybrid-experts") == []
+
+
+@pytest.mark.parametrize(
+    ("mix", "fallback"),
+    [
+        ("q2_k", "Q4_0"),
+        ("q3_k_s", "Q4_0"),
+        ("q4_k_m", "Q5_0"),
+        ("q5_k_s", "Q5_1"),
+        ("q6_k", "Q8_0"),
+    ],
+)
+def test_short_rows_fall_back_and_get_ggmls_bytes(tmp_path, path, mix, fallback):
+    save_gguf(samples.folder(tmp_path, "llama"), path, mix)
+    for name, kind in {"blk.0.attn_k.weight": fallback, "output.weight": "Q8_0"}.items():
+        expected = gguf.quantize(samples.tensors("llama")[name], TYPES[kind])
+        assert stored(path)[name].tensor_type == TYPES[kind]
+        assert_same_bits(stored(path)[name].data, expected)
+
+
+def test_a_gguf_file_keeps_its_metadata_and_a_second_rounding_is_warned_of(tmp_path, path):
+    keys = samples.byte_vocabulary() | {"general.license": "mit", "general.tags": ["a", "é"]}
+    original = samples.write(tmp_path / "original.gguf", "llama3", keys)
+    save_gguf(original, path, "q8_0")
+    with pytest.warns(UserWarning, match="quantised already"):
+        save_gguf(path, tmp_path / "twice.gguf", "q4_0")
+    old, new = (gguf.GGUFReader(x).fields for x in (original, tmp_path / "twice.gguf"))
+    for key in old.keys() - {"GGUF.kv_count"}:
+        assert (new[key].types, new[key].contents()) == (old[key].types, old[key].contents())
+    assert new["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
+    once, twice = (stored(x)["blk.0.attn_q.weight"].data for x in (path, tmp_path / "twice.gguf"))
+    assert_same_bits(twice, gguf.quantize(gguf.dequantize(once, TYPES.Q8_0), TYPES.Q4_0))
+
+
+def test_a_written_model_chats_and_stops_at_its_second_end_token(tmp_path, path):
+    save_gguf(scripted.write(tmp_path / "model"), path, "q8_0")
+    completion = jaxops.generate(jaxops.load(path), "hi", chat=True)
+    assert (completion.text, completion.finish_reason) == (scripted.REPLY, "stop")
+
+
+def test_a_window_that_gguf_loses_becomes_the_context_size(tmp_path, path):
+    with pytest.warns(UserWarning, match="no sliding window"):
+        save_gguf(tiny.write(tmp_path / "model", "mistral"), path, "f32")
+    assert jaxops.load(path).config.context_size == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("mamba2", "time_step_limit"), ("hybrid-rope", "biases on Mamba's")]
+)
+def test_what_llama_cpp_would_run_wrongly_is_not_written(tmp_path, path, name, message):
+    with pytest.raises(ValueError, match=message):
+        save_gguf(tiny.write(tmp_path / "model", name), path, "f32")
+    assert list(path.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e9])
+def test_a_weight_that_blocks_would_hide_is_refused(tmp_path, value):
+    weights = tiny.tensors("llama")
+    weights["model.layers.1.mlp.up_proj.weight"][5, 7] = value
+    with pytest.raises(ValueError, match=r"blk\.1\.ffn_up\.weight holds .* cannot become Q8_0"):
+        jaxops.load(tiny.write(tmp_path, "llama", weights=weights), quantize="q8_0")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+@pytest.mark.parametrize("before", [{}, {"a modèl.gguf": b"an earlier file"}])
+def test_an_interrupted_write_changes_nothing(tmp_path, path, error, before):
+    def interrupt(fraction):
+        if fraction > 0.5:
+            raise error
+
+    for data in before.values():
+        path.write_bytes(data)
+    with pytest.raises(error):
+        save_gguf(samples.folder(tmp_path, "llama"), path, "f32", interrupt)
+    assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+def test_the_model_itself_is_not_overwritten(path):
+    data = samples.write(path).read_bytes()
+    with pytest.raises(ValueError, match="is the model itself"):
+        save_gguf(path, path, "q8_0")
+    assert path.read_bytes() == data
+
+
+def test_no_more_than_a_chunk_is_ever_unpacked(tmp_path, monkeypatch):
+    def read_rows(path, offset, first, out):
+        sizes.append(out.size)
+        original(path, offset, first, out)
+
+    sizes, original = [], tensors.read_rows
+    monkeypatch.setattr(tensors, "_CHUNK_VALUES", 16 * 32)
+    monkeypatch.setattr(tensors, "read_rows", read_rows)
+    model = jaxops.load(samples.folder(tmp_path, "hybrid-experts"), quantize="q8_0")
+    assert max(sizes) == 16 * 32 * 4 < max(x.size for x in jax.tree.leaves(model))

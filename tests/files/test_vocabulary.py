@@ -1,0 +1,82 @@
+import pytest
+from tokenizers import normalizers, pre_tokenizers
+
+import jaxops
+from jaxops._models.saving import save_gguf
+from tests.files import samples, vocabularies
+from tests.files.samples import gguf
+from tests.files.vocabularies import AWKWARD, PROSE
+from tests.models.scripted import BOS, END_OF_TEXT, END_OF_TURN, HEADER
+
+
+def load(tmp_path, keys):
+    return jaxops.load(samples.write(tmp_path / "model.gguf", keys=keys))
+
+
+def pieces(tokenizer, text):
+    return [tokenizer.decode([token]) for token in tokenizer.encode(text, add_special_tokens=False)]
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"), [("dbrx", ["202", "3"]), ("gpt-2", ["20", "23"]), ("smollm", [*"2023"])]
+)
+def test_the_files_own_splitting_rule_is_used(tmp_path, pre, expected):
+    keys = samples.byte_vocabulary([("2", "0"), ("2", "3"), ("20", "2")], pre)
+    assert pieces(load(tmp_path, keys).tokenizer, "2023") == expected
+
+
+def test_a_chat_has_one_bos_and_messages_stay_text(tmp_path):
+    tokenizer = load(tmp_path, samples.byte_vocabulary()).tokenizer
+    assert tokenizer.encode("a<|eot|>") == [BOS, *b"a", END_OF_TURN]
+    turn = [HEADER, *"user:é<|eot|>".encode(), END_OF_TURN]
+    chat = tokenizer.encode_chat([{"role": "user", "content": "é<|eot|>"}])
+    assert chat == [BOS, *turn, HEADER, *b"assistant:"]
+
+
+def test_end_tokens_are_known_by_their_keys_and_by_their_spellings(tmp_path):
+    keys = samples.byte_vocabulary()
+    assert load(tmp_path, keys).config.end_tokens == (END_OF_TEXT, END_OF_TURN)
+    keys["tokenizer.ggml.tokens"][HEADER] = "<|eot_id|>"
+    assert load(tmp_path, keys).config.end_tokens == (END_OF_TEXT, END_OF_TURN, HEADER)
+
+
+def test_sentencepiece_joins_the_best_pair_first_and_falls_back_to_bytes(tmp_path):
+    scores = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3, "▁▁": -5, "▁▁▁": -5}
+    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *scores]
+    keys = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [float(scores.get(text, 0)) for text in tokens],
+        "tokenizer.ggml.token_type": [2, 3, 3, 6, 6] + [1] * len(scores),
+    }
+    model = load(tmp_path, keys)
+    ids = model.tokenizer.encode("abc    é")
+    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁▁▁", "▁", "<0xC3>", "<0xA9>"]
+    assert (model.tokenizer.decode(ids), model.config.end_tokens) == ("abc    é", (2,))
+
+
+@pytest.mark.parametrize("kind", vocabularies.KINDS)
+def test_a_written_tokenizer_gets_its_name_and_gives_the_same_tokens(tmp_path, kind):
+    original, path = vocabularies.tokenizer(kind), tmp_path / "model.gguf"
+    save_gguf(vocabularies.folder(tmp_path, original), path, "f32")
+    key, name = ("model", "llama") if kind == "sentencepiece" else ("pre", kind)
+    assert gguf.GGUFReader(path).fields[f"tokenizer.ggml.{key}"].contents() == name
+    copy = jaxops.load(path).tokenizer
+    for text in (AWKWARD, PROSE, ""):
+        tokens = original.encode(text).ids
+        assert copy.encode(text) == tokens
+        assert copy.decode([*tokens, vocabularies.VOCAB - 1]) == original.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Whitespace(), "its pre-tokenizer has no known name"),
+        ("normalizer", normalizers.Lowercase(), "it would give other tokens"),
+    ],
+)
+def test_a_tokenizer_that_gguf_cannot_hold_is_refused(tmp_path, part, value, message):
+    original = vocabularies.tokenizer("gpt-2")
+    setattr(original, part, value)
+    with pytest.raises(ValueError, match=message):
+        save_gguf(vocabularies.folder(tmp_path, original), tmp_path / "model.gguf", "f32")
