@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxops._models.saving import save_gguf
+
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:
     """The file or folder `name`, which `write` makes the first time."""
@@ -15,3 +17,7 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
             write(Path(unfinished, name))
             Path(unfinished, name).rename(root / name)
     return root / name
+
+
+def gguf(source: str | Path, mix: str) -> Path:
+    return cached(f"{Path(source).name}-{mix}.gguf", lambda path: save_gguf(source, path, mix))

@@ -1,4 +1,4 @@
-"""Granite 4.0 H's shapes from end to end: jaxops in Q8_0, beside transformers."""
+"""Granite 4.0 H's shapes from end to end: in Q8_0 beside llama.cpp, and beside transformers."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import jaxops
 from bench.case import OURS, Case, Run, import_torch
-from bench.models import files, granite
+from bench.models import files, granite, llama_cpp
 from bench.models.work import Work
 
 # With the dtypes that transformers is tried in. In float32 the experts would take 7 GB.
@@ -21,8 +21,13 @@ def _folder(name: str) -> Path:
     return files.cached(f"granite-{name}", lambda path: granite.write(path, _MODELS[name][0]))
 
 
+def _gguf(name: str) -> Path:
+    return files.gguf(_folder(name), "q8_0")
+
+
+@functools.lru_cache(1)
 def _load(name: str) -> Any:
-    return jaxops.load(_folder(name), quantize="q8_0")
+    return jaxops.load(_gguf(name))
 
 
 def _transformers(name: str, dtype: str, work: Work) -> Run:
@@ -45,15 +50,17 @@ def _transformers(name: str, dtype: str, work: Work) -> Run:
 
 def cases() -> Iterator[Case]:
     for name, (_, dtypes) in _MODELS.items():
-        load = functools.cache(functools.partial(_load, name))
+        load = functools.partial(_load, name)
         for work in (Work(load, prompt_length=1, steps=31), Work(load, 512, steps=0)):
             peers = {
                 f"transformers {dtype}": functools.partial(_transformers, name, dtype, work)
                 for dtype in dtypes
             }
+            paths = [functools.partial(_gguf, name)]
+            peers["llama.cpp"] = functools.partial(llama_cpp.prepare, paths, work)
             yield Case(
                 f"Granite {name} q8_0, {work.name}",
                 {OURS: work.ours, **peers},
                 tokens=work.tokens,
-                tolerance=0.1,  # The peer's weights are not quantised.
+                tolerance=0.1,  # transformers' weights are not quantised.
             )

@@ -10,9 +10,15 @@ from typing import Any, NoReturn
 import jax
 
 import jaxops
-from jaxops._cli import generate, info, perplexity, quantize
+from jaxops._cli import chat, generate, info, perplexity, quantize
 
-_COMMANDS = {"generate": generate, "perplexity": perplexity, "quantize": quantize, "info": info}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "perplexity": perplexity,
+    "quantize": quantize,
+    "info": info,
+}
 # What a shell reports for a program that the signal ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

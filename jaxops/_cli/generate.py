@@ -2,122 +2,70 @@
 
 import argparse
 import dataclasses
-import io
 import json
-import re
-import secrets
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jaxops
-from jaxops._cli import loading
+from jaxops._cli import loading, output, settings, text_file
 
-# Flags that are settings of `jaxops.generate` under another name: (spellings, type, help).
-_PLAIN_FLAGS = {
-    "temperature": (["--temp", "--temperature"], float, "0, the default, is greedy"),
-    "top_k": (["--top-k"], int, "keep the likeliest N tokens (default: 0, all)"),
-    "typical_p": (
-        ["--typical", "--typical-p"],
-        float,
-        "locally typical sampling (default: 1, off)",
-    ),
-    "top_p": (["--top-p"], float, "keep this much of the probability (default: 1, all)"),
-    "min_p": (["--min-p"], float, "drop tokens below this share of the likeliest (default: 0)"),
-    "threads": (["-t", "--threads"], int, "for decoding; 0 or less means every available CPU"),
-    "threads_batch": (["-tb", "--threads-batch"], int, "for reading the prompt (default: -t)"),
-}
+if TYPE_CHECKING:
+    from jaxops._models import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("-p", "--prompt", metavar="TEXT", help="the user's message")
+    add("-f", "--file", type=Path, help="or a file that holds it")
     add = parser.add_argument
-    add("-p", "--prompt", required=True, metavar="TEXT", help="the user's message")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--json", action="store_true", help="print the completion as one JSON object")
+    add_shared_arguments(parser)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `chat` has too."""
+    add = parser.add_argument
+    add("-sys", "--system-prompt", metavar="TEXT", help="the chat's system message")
+    add(
+        "-md", "--model-draft", metavar="DRAFT", help="a smaller model, or ngram, to speculate with"
+    )
     loading.add_arguments(parser)
-
-    add = parser.add_argument_group("length").add_argument
-    add(
-        "-n",
-        "--n-predict",
-        type=int,
-        default=256,
-        metavar="N",
-        help="most new tokens; -1: no limit",
-    )
-    add("-c", "--ctx-size", type=int, default=0, metavar="N", help="context size; 0: the model's")
-    add("-r", "--stop", action="append", default=[], metavar="TEXT", help="end here; repeatable")
-    add("--ignore-eos", action="store_true", help="ban the model's end tokens")
-
-    add = parser.add_argument_group("sampling and speed").add_argument
-    for name, (spellings, kind, summary) in _PLAIN_FLAGS.items():
-        add(*spellings, dest=name, type=kind, metavar="N" if kind is int else "X", help=summary)
-    add("--temp-last", action="store_true", help="apply the temperature after the filters")
-    add("-s", "--seed", type=int, default=0, metavar="N", help="default: 0; -1 picks one at random")
-    add(
-        "-l",
-        "--logit-bias",
-        type=_logit_bias,
-        action="append",
-        default=[],
-        metavar="ID+X",
-        help="such as 198+1.5 or 198-inf; repeatable",
-    )
-    add("-ctk", "--cache-type-k", metavar="TYPE", help="f16 (the default), bf16, f32 or q8_0")
-    add("-ctv", "--cache-type-v", metavar="TYPE", help="the same: keys and values share one type")
+    settings.add_arguments(parser)
 
 
-def _logit_bias(text: str) -> tuple[int, float]:
-    match = re.fullmatch(r"(\d+)([-+](?:inf|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))", text, re.I)
-    if not match:
-        raise argparse.ArgumentTypeError(f"expected the like of 198+1.5 or 198-inf, got {text!r}")
-    return int(match[1]), float(match[2])
-
-
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _PLAIN_FLAGS if (value := vars(arguments)[name]) is not None}
-    return given | {
-        "max_new_tokens": sys.maxsize if arguments.n_predict == -1 else arguments.n_predict,
-        "context_size": arguments.ctx_size or None,
-        "stop": arguments.stop,
-        "ignore_eos": arguments.ignore_eos,
-        "temperature_last": arguments.temp_last,
-        "seed": secrets.randbits(64) if arguments.seed == -1 else arguments.seed,
-        "logit_bias": dict(arguments.logit_bias),
-        "cache_dtype": loading.cache_type(arguments),
-    }
-
-
-def run(arguments: argparse.Namespace) -> None:
-    from jaxops._generation.settings import Settings  # `jaxops info` runs without the extra.
-
-    settings = _settings(arguments)
-    Settings(**settings)  # Refuses a bad setting before the wait for the model.
+def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
+    """The model, which has a tokenizer, and the settings with their draft."""
+    chosen = settings.read(arguments)
     model = loading.load(arguments)
     if model.tokenizer is None:
         raise ValueError(f"{arguments.model} has no tokenizer.json")
-    chat = not arguments.raw and model.tokenizer.template is not None
-    if not chat and not arguments.raw:
+    if arguments.model_draft == "ngram":
+        chosen["draft"] = "ngram"
+    elif arguments.model_draft is not None:
+        chosen["draft"] = loading.load(arguments, arguments.model_draft)
+    return model, chosen
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.raw and arguments.system_prompt:
+        raise ValueError("-sys needs the chat template, which --raw leaves out")
+    prompt: Any = text_file.read(arguments.file) if arguments.file else arguments.prompt
+    model, chosen = prepare(arguments)
+    has_template = model.tokenizer and model.tokenizer.template is not None
+    chosen["chat"] = bool(not arguments.raw and (has_template or arguments.system_prompt))
+    if arguments.system_prompt:
+        messages = {"system": arguments.system_prompt, "user": prompt}
+        prompt = [{"role": role, "content": content} for role, content in messages.items()]
+    elif not arguments.raw and not has_template:
         print("The model has no chat template, so it continues the prompt.", file=sys.stderr)
 
     if arguments.json:
-        completion = jaxops.generate(model, arguments.prompt, chat=chat, **settings)
+        completion = jaxops.generate(model, prompt, **chosen)
         print(json.dumps(dataclasses.asdict(completion)), flush=True)
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
-        pieces = jaxops.stream(model, arguments.prompt, chat=chat, **settings)
-        for piece in pieces:
-            print(piece, end="", flush=True)
-        print(flush=True)
+        pieces = jaxops.stream(model, prompt, **chosen)
+        output.show_reply(pieces)
         completion = pieces.completion
-    print(_speed(completion.stats), file=sys.stderr)
-
-
-def _speed(stats: dict[str, float]) -> str:
-    def phase(name: str) -> str:
-        tokens, seconds = stats[f"{name}_tokens"], stats[f"{name}_seconds"]
-        return f"{name}: {tokens} tokens" + (
-            f", {tokens / seconds:.1f} tokens/s" if seconds else ""
-        )
-
-    return f"{phase('prompt')}; {phase('decode')}"
+    output.show_speed(completion.stats, has_draft="draft" in chosen)

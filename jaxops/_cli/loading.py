@@ -29,17 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(arguments: argparse.Namespace) -> "Model":
+def load(arguments: argparse.Namespace, source: str | None = None) -> "Model":
+    """The model of `-m`, or another with the same flags."""
+    source = arguments.model if source is None else source
     _keep_compiled_programs()
     with progress.bar("Loading") as show:
-        return jaxops.load(arguments.model, quantize=arguments.quantize, progress=show)
-
-
-def cache_type(arguments: argparse.Namespace) -> str | None:
-    types = {arguments.cache_type_k, arguments.cache_type_v} - {None}
-    if len(types) > 1:
-        raise ValueError("-ctk and -ctv must be the same: keys and values share one type")
-    return next(iter(types), None)
+        return jaxops.load(source, quantize=arguments.quantize, progress=show)
 
 
 def _keep_compiled_programs() -> None:

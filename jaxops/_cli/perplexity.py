@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import jaxops
-from jaxops._cli import loading, progress, text_file
+from jaxops._cli import loading, progress, settings, text_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--file", required=True, type=Path, metavar="FILE", help="the text, in UTF-8")
     add("-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)")
     add("--chunks", type=int, default=-1, metavar="N", help="stop after N chunks; -1: read all")
-    add("-ctk", "--cache-type-k", metavar="TYPE", help="f16 (the default), bf16, f32 or q8_0")
-    add("-ctv", "--cache-type-v", metavar="TYPE", help="the same: keys and values share one type")
     add("-t", "--threads", type=int, metavar="N", help="0 or less means every available CPU")
     add("--json", action="store_true", help="print one JSON object")
     loading.add_arguments(parser)
+    settings.add_arguments(parser, only="cache_dtype")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,13 +26,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.chunks < 1 and arguments.chunks != -1:
         raise ValueError(f"--chunks must be at least 1, or -1; got {arguments.chunks}")
-    settings = Settings(
-        context_size=arguments.ctx_size,
-        cache_dtype=loading.cache_type(arguments),
-        threads=arguments.threads,
+    chosen = Settings(
+        context_size=arguments.ctx_size, threads=arguments.threads, **settings.read(arguments)
     )
-    text = text_file.read(arguments.file)
-    with jaxops.options(threads=settings.threads):
+    text = text_file.read(arguments.file).removesuffix("\n")  # As llama.cpp does.
+    with jaxops.options(threads=chosen.threads):
         model = loading.load(arguments)
         with progress.bar("Scoring") as show:
             result = perplexity.measure(
@@ -41,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
                 text,
                 context_size=arguments.ctx_size,
                 max_chunks=None if arguments.chunks == -1 else arguments.chunks,
-                cache_dtype=settings.kv_dtype,
+                cache_dtype=chosen.kv_dtype,
                 progress=show,
             )
     if arguments.json:

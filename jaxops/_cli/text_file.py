@@ -7,7 +7,7 @@ _MAX_BYTES = 16 << 20
 
 
 def read(path: Path) -> str:
-    """Drops a byte-order mark, reads CRLF as LF and, as llama.cpp does, drops one last newline."""
+    """Drops a byte-order mark, and reads CRLF as LF."""
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
@@ -17,4 +17,4 @@ def read(path: Path) -> str:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: see byte {error.start}") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return text.replace("\r\n", "\n")

@@ -22,8 +22,15 @@ def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) 
         max_new_tokens: 256 by default. The cache's memory follows it and the prompt.
         temperature: 0, the default, takes the likeliest token.
         top_k, typical_p, top_p, min_p, temperature_last: See `filter_logits`; off by default.
+        repetition_penalty, frequency_penalty, presence_penalty: See `apply_penalties`; off by
+            default. They count the prompt and the reply, or the last `penalty_window` tokens.
+        mirostat: 1 or 2 draws with that version of `mirostat`, after the filters, with `tau` and
+            `eta` (or `mirostat_tau` and `mirostat_eta`). It needs a temperature above 0.
         seed: 0 by default. Each row of a batch has its own stream of draws.
-        logit_bias: {token id: number} to add to the logits before the filters; -inf bans a token.
+        logit_bias: {token id: number} to add to the logits first; -inf bans a token.
+        guidance_scale: Other than 1, steers away from `negative_prompt`; see `apply_guidance`.
+        negative_prompt: One for all prompts, or a list with one for each. By default, or if it is
+            empty, it is the prompt's last token.
         chat: Applies the model's chat template, with a text as the user's message. Without it,
             the spelling of a special token in a text stands for that token.
         stop: Strings that end a reply, and are left out of its text.
@@ -31,18 +38,25 @@ def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) 
         context_size: The most tokens in a prompt and its reply together; the model's by default.
         cache_dtype: Of keys and values: "f16" (the default), "bf16", "f32", "q8_0" (int8), or
             the dtype itself.
+        draft: A smaller model with the same vocabulary, or "ngram", to propose tokens that `model`
+            checks several at a time. It changes the speed, and not the text.
+        draft_tokens: How many to propose at a time. By default that follows how many are accepted
+            and what they cost, down to none.
         threads: For decoding; 0 or less means every available CPU. By default, as `options` says.
-        threads_batch: For reading prompts; `threads` by default.
+        threads_batch: For reading prompts and checking drafts; `threads` by default.
+        threads_draft: For the draft model's decoding; `threads` by default.
+        threads_batch_draft: For its reading of several tokens; `threads_draft` by default.
 
     Returns:
         A `Completion`, or a list with one for each prompt.
 
     Raises:
-        ValueError: A setting is out of range, or a prompt is empty or longer than the context.
+        ValueError: A setting is out of range, a prompt is empty or longer than the context, or
+            the draft has another vocabulary.
     """
     single = is_single(prompts)
     given: Any = [prompts] if single else list(prompts)
-    batch = Batch(model, given, Settings(**settings))
+    batch = Batch(model, given, Settings.of(settings))
     for _ in batch.run():
         pass
     return batch.completions()[0] if single else batch.completions()
@@ -87,4 +101,4 @@ def stream(model: Model, prompt: Prompt, **settings: Any) -> Stream:
     """
     if model.tokenizer is None:
         raise ValueError("the model has no tokenizer.json, so it has no text to stream")
-    return Stream(Batch(model, [prompt], Settings(**settings)))
+    return Stream(Batch(model, [prompt], Settings.of(settings)))

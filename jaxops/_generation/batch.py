@@ -1,9 +1,11 @@
 """Drives a batch of prompts to their completions."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from jaxops._generation import prompts, sampler
-from jaxops._generation.engine import Engine
+from jaxops._generation import prompts
+from jaxops._generation.engine import Engine, Stats
 from jaxops._generation.reply import Completion, Reply
 from jaxops._generation.settings import Settings
 from jaxops._generation.text import Detokenizer
@@ -13,62 +15,88 @@ _CONTEXT_TOKENS = 4  # Of the prompt, for decoding the reply's first token.
 
 
 class Batch:
-    """Making one checks the whole request; `run` does the work."""
+    """Making one checks the whole request; `run` does the work.
 
-    def __init__(self, model: Model, given: Sequence[prompts.Prompt], settings: Settings) -> None:
+    Args:
+        engine: One that outlives the batch, and so gets room for the whole context.
+
+    Attributes:
+        cancelled: Ends the replies where they are. A signal handler may set it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        given: Sequence[prompts.Prompt],
+        settings: Settings,
+        engine: Engine | None = None,
+    ) -> None:
         tokenizer, stops = model.tokenizer, settings.stop_strings
         if stops and tokenizer is None:
             raise ValueError("the model has no tokenizer.json, which stop strings need")
         context_size = int(settings.context_size or model.config.context_size)
-        self._prompts = [
-            prompts.encode(model, prompt, chat=settings.chat, context_size=context_size)
-            for prompt in given
-        ]
-        end_tokens = set(model.config.end_tokens)
+        self._rows = _rows(model, given, settings, context_size)
         # Special tokens are left out of the text, so as stop strings they are matched by id.
         special = tokenizer.special_tokens if tokenizer else {}
-        stop_tokens = end_tokens | {special[stop] for stop in stops if stop in special}
+        stop_tokens = {*model.config.end_tokens, *(special[s] for s in stops if s in special)}
 
-        def reply_to(prompt: list[int]) -> Reply:
-            limit = min(int(settings.max_new_tokens), context_size - len(prompt))
+        self.replies: list[Reply] = []
+        self._most_tokens = context_size if engine else 0
+        for index, prompt in enumerate(self._rows[: len(given)]):
+            length = max(map(len, self._rows[index :: len(given)]))
+            limit = min(int(settings.max_new_tokens), context_size - length)
             context = [] if settings.chat else prompt[-_CONTEXT_TOKENS:]
-            return Reply(limit, stop_tokens, tokenizer and Detokenizer(tokenizer, context), stops)
-
-        self.replies = [reply_to(prompt) for prompt in self._prompts]
-        rows = zip(self._prompts, self.replies, strict=True)
-        self._engine = Engine(
-            model,
-            sampler.create(settings, len(given), model.config.vocab_size, end_tokens),
-            settings,
-            tokens=max((len(prompt) + reply.room for prompt, reply in rows), default=0),
-        )
+            detokenizer = tokenizer and Detokenizer(tokenizer, context)
+            self.replies.append(Reply(limit, stop_tokens, detokenizer, stops))
+            self._most_tokens = max(self._most_tokens, length + limit)
+        self._engine = engine or Engine(model, settings, len(given))
+        self._stats = Stats(len(given))
+        self.cancelled = False
 
     def run(self) -> Iterator[None]:
-        """Yields each time that the replies have grown."""
-        if not any(reply.room for reply in self.replies):
-            return
-        drawn = [[token] for token in self._engine.read(self._prompts)]
-        while True:
-            for reply, tokens in zip(self.replies, drawn, strict=True):
+        """Yields after each short piece of work."""
+        if any(reply.room for reply in self.replies):
+            self._stats = self._engine.start(self._rows, self._most_tokens)
+        while any(room := [reply.room for reply in self.replies]):
+            for reply, tokens in zip(self.replies, self._engine.step(room), strict=True):
                 reply.extend(tokens)
+                if self.cancelled and reply.room:
+                    reply.finish("stop")
             yield
-            room = [reply.room for reply in self.replies]
-            if not any(room):
-                return
-            last = [reply.tokens[-1] if reply.room else 0 for reply in self.replies]
-            drawn = self._engine.decode(last, room)
 
     def completions(self) -> list[Completion]:
-        return [self._completion(*row) for row in zip(self._prompts, self.replies, strict=True)]
+        return [self._completion(index, reply) for index, reply in enumerate(self.replies)]
 
-    def _completion(self, prompt: list[int], reply: Reply) -> Completion:
+    def _completion(self, index: int, reply: Reply) -> Completion:
         assert reply.finish_reason
+        work = self._stats
         stats = {
-            "prompt_tokens": len(prompt),
-            "prompt_seconds": self._engine.prompt_seconds,
+            "prompt_tokens": len(self._rows[index]) - int(work.reused[index]),
+            "prompt_seconds": work.prompt_seconds,
             "decode_tokens": max(reply.drawn - 1, 0),
-            "decode_seconds": self._engine.decode_seconds,
-            "drafted": 0,
-            "accepted": 0,
+            "decode_seconds": work.decode_seconds,
+            "drafted": int(work.drafted[index]),
+            "accepted": int(work.accepted[index]),
         }
         return Completion("".join(reply.pieces), reply.tokens, reply.finish_reason, stats)
+
+
+def _rows(
+    model: Model, given: Sequence[prompts.Prompt], settings: Settings, context_size: int
+) -> list[list[int]]:
+    """The tokens of each prompt and then, with guidance, those of each negative prompt."""
+    encode = functools.partial(prompts.encode, model, chat=settings.chat, context_size=context_size)
+    rows = [encode(prompt) for prompt in given]
+    if not all(rows):
+        raise ValueError("the prompt is empty")
+    if not settings.is_guided:
+        return rows
+    negatives: Any = [] if settings.negative_prompt is None else settings.negative_prompt
+    if prompts.is_single(negatives) or not len(negatives):
+        negatives = [negatives] * len(rows)
+    if len(negatives) != len(rows):
+        raise ValueError(
+            f"negative_prompt must be one prompt or a list of {len(rows)}, got {len(negatives)}"
+        )
+    pairs = zip(rows, negatives, strict=True)
+    return rows + [encode(negative, name="negative prompt") or row[-1:] for row, negative in pairs]

@@ -1,66 +1,21 @@
-"""The two compiled programs of generation, and the cache that they hand to each other."""
+"""Draws the tokens of a batch: reads its prompts, then decodes, with a draft or without."""
 
-import dataclasses
-import functools
-import time
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-import jaxops
-from jaxops._generation.sampler import Sampler
+from jaxops._generation import sampler, speculation
+from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
-from jaxops._models import Cache, Model
+from jaxops._generation.stopwatch import Stopwatch
+from jaxops._generation.transcript import Transcript, shared_length
+from jaxops._models import Model
 
-NO_TOKEN = -1
-# Each size is one more program to compile; each gap between two is padding to compute.
-_CHUNK_SIZES = (1, 16, 32, 64, 128, 192, 256)
-_MAX_CHUNK_TOKENS = 2048  # Over the whole batch. It bounds the activations' memory.
 # Steps run in bursts, so that the host's work per call is spread over many tokens. A burst is
 # short enough for text to look live, and for Ctrl-C or a stop string to act at once.
 _BURST_SECONDS = 0.05
 _MAX_BURST = 32
-
-
-def _advance(
-    model: Model, sampler: Sampler, cache: Cache, tokens: Array, lengths: Array
-) -> tuple[Array, Cache]:
-    """Reads tokens [B, T], and draws the one that follows each row."""
-    logits, cache = model(tokens, cache, lengths=lengths, last_only=True)
-    return sampler(logits[:, 0], cache.lengths), cache
-
-
-_read_chunk = jax.jit(_advance, donate_argnames="cache")
-
-
-@functools.partial(jax.jit, donate_argnames="cache")
-def _decode_burst(
-    model: Model, sampler: Sampler, cache: Cache, last: Array, budgets: Array
-) -> tuple[Array, Cache]:
-    """Continues each row from its `last` token, until it ends or has spent its budget."""
-
-    def step(carry: Any) -> Any:
-        index, active, last, drawn, cache = carry
-        last, cache = _advance(model, sampler, cache, last[:, None], active.astype(jnp.int32))
-        drawn = drawn.at[index].set(jnp.where(active, last, NO_TOKEN))
-        active &= ~sampler.is_end[last] & (index + 1 < budgets)
-        return index + 1, active, last, drawn, cache
-
-    drawn = jnp.full((_MAX_BURST, len(last)), NO_TOKEN, jnp.int32)
-    start = jnp.int32(0), budgets > 0, last, drawn, cache
-    *_, drawn, cache = lax.while_loop(lambda carry: carry[1].any(), step, start)
-    return drawn.T, cache
-
-
-def chunk_sizes(length: int, batch: int) -> list[int]:
-    """Full chunks, then the smallest one that holds the rest."""
-    sizes = [size for size in _CHUNK_SIZES if size == 1 or size * batch <= _MAX_CHUNK_TOKENS]
-    full, rest = divmod(length - 1, sizes[-1])
-    return [sizes[-1]] * full + [next(size for size in sizes if size > rest)]
+_RESERVED_TOKENS = 4096  # A reply that may be longer gets its room as it grows.
 
 
 def capacity_for(tokens: int) -> int:
@@ -69,61 +24,91 @@ def capacity_for(tokens: int) -> int:
     return -(-tokens // unit) * unit
 
 
+class Stats:
+    def __init__(self, batch: int) -> None:
+        self.prompt_seconds = self.decode_seconds = 0.0
+        self.reused = np.zeros(batch, int)  # Tokens of each prompt that the cache already held.
+        self.drafted, self.accepted = np.zeros((2, batch), int)
+
+
 class Engine:
-    """Runs one batch of sequences. Its clocks leave compilation out."""
+    """It can be started again, and then keeps what its caches hold of the new prompts."""
 
-    def __init__(self, model: Model, sampler: Sampler, settings: Settings, tokens: int) -> None:
-        # Without its tokenizer, a model shares programs with others of its architecture.
-        self._fixed = dataclasses.replace(model, tokenizer=None), sampler
-        self._cache = model.init_cache(
-            len(sampler.seeds), capacity_for(tokens), dtype=settings.kv_dtype
-        )
-        self._settings = settings
-        self._decode: jax.stages.Compiled | None = None
+    def __init__(self, model: Model, settings: Settings, batch: int) -> None:
+        self._stopwatch = Stopwatch()
+        depth = speculation.longest_draft(settings)
+        chooser = sampler.create(settings, batch, model.config)
+        setup = Setup(chooser, self._stopwatch, settings.kv_dtype, depth)
+        self._target = Runner(model, settings.target_threads, setup)
+        self._speculator = speculation.create(model, self._target, settings, setup)
+        self._runners = [self._target, *(self._speculator.runners if self._speculator else [])]
+        self._most_per_step = max(_MAX_BURST, depth + 1)
+        self._first_mu = np.full(batch, 2 * min(settings.tau, 1e38), np.float32)
+        self._transcript = Transcript.of([[]] * batch * (1 + settings.is_guided), self._first_mu)
+        self._readers: list[Runner] = []  # Those that have yet to read the prompts.
+        self._most_tokens = 0
         self._burst = 1
-        self.prompt_seconds = 0.0
-        self.decode_seconds = 0.0
+        self._stats = Stats(batch)
 
-    def read(self, prompts: Sequence[Sequence[int]]) -> list[int]:
-        """Reads the prompts, and draws the first token after each."""
-        settings = self._settings
-        threads = settings.threads if settings.threads_batch is None else settings.threads_batch
-        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        sizes = chunk_sizes(int(lengths.max()), len(prompts))
-        padded = np.zeros((len(prompts), sum(sizes)), np.int32)
-        for row, prompt in zip(padded, prompts, strict=True):
-            row[: len(prompt)] = prompt
+    def start(self, rows: Sequence[Sequence[int]], most_tokens: int) -> Stats:
+        """Takes the prompts, then any negative prompts, which grow to at most `most_tokens`.
 
-        programs = {
-            size: self._compile(_read_chunk, threads, padded[:, :size], lengths)
-            for size in dict.fromkeys(sizes)
-        }
-        first = np.zeros_like(lengths)
-        for size in sizes:
-            chunk, padded = np.split(padded, [size], axis=1)
-            drawn, seconds = self._run(programs[size], chunk, lengths.clip(0, size))
-            first = np.where(lengths > 0, drawn, first)
-            lengths = lengths - size
-            self.prompt_seconds += seconds
-        return first.tolist()
+        Returns:
+            The counts that the following steps add to.
+        """
+        old, batch = self._transcript, len(self._first_mu)
+        # The last token is read in any case, for its logits.
+        shared = np.array([shared_length(old.row(i), row[:-1]) for i, row in enumerate(rows)])
+        self._transcript = Transcript.of(rows, self._first_mu)
+        self._most_tokens = most_tokens
+        self._reserve(old.capacity)
+        for runner in self._runners:
+            runner.resume(self._transcript, shared.astype(np.int32))
+        self._readers = list(self._runners)
+        self._stats = Stats(batch)
+        self._stats.reused += self._target.held[:batch]
+        return self._stats
 
-    def decode(self, last: Sequence[int], room: Sequence[int]) -> list[list[int]]:
-        """Draws some more tokens for each row: at most its `room`, and none after an end token."""
-        budgets = np.array([min(count, self._burst) for count in room], np.int32)
-        inputs = np.array(last, np.int32), budgets
-        self._decode = self._decode or self._compile(_decode_burst, self._settings.threads, *inputs)
-        drawn, seconds = self._run(self._decode, *inputs)
-        self.decode_seconds += seconds
-        rows = [row[row != NO_TOKEN].tolist() for row in drawn]
-        steps = max(map(len, rows))
-        self._burst = min(max(round(_BURST_SECONDS * steps / seconds), 1), _MAX_BURST)
-        return rows
+    def step(self, room: Sequence[int]) -> list[list[int]]:
+        """Works for a short while, and returns the tokens that it drew for each prompt.
 
-    def _compile(self, program: Any, threads: int | None, *inputs: Any) -> jax.stages.Compiled:
-        with jaxops.options(threads=threads):
-            return program.lower(*self._fixed, self._cache, *inputs).compile()
+        A prompt gets at most its `room`, and nothing after an end token.
+        """
+        budgets = np.array([min(count, self._most_per_step) for count in room], np.int32)
+        before, start = self._transcript, self._stopwatch.now()
+        if self._readers:
+            self._read(budgets > 0)
+            self._stats.prompt_seconds += self._stopwatch.now() - start
+        else:
+            self._decode(budgets)
+            self._stats.decode_seconds += self._stopwatch.now() - start
+        return self._transcript.since(before)
 
-    def _run(self, program: jax.stages.Compiled, *inputs: Any) -> tuple[np.ndarray, float]:
-        start = time.perf_counter()
-        drawn, self._cache = program(*self._fixed, self._cache, *inputs)
-        return np.asarray(drawn), time.perf_counter() - start
+    def _read(self, active: np.ndarray) -> None:
+        """Reads one chunk. The draft goes first, and the target's last chunk gives a token."""
+        logits = self._readers[-1].read_chunk(self._transcript, active)
+        if logits is not None and self._readers.pop() is self._target:
+            self._transcript = self._target.draw(logits, self._transcript, active)
+
+    def _decode(self, budgets: np.ndarray) -> None:
+        self._reserve(self._transcript.capacity)
+        for runner in self._runners:
+            runner.make_room(self._transcript)
+        before, start = self._transcript, self._stopwatch.now()
+        if self._speculator:
+            self._transcript, drafted, accepted = self._speculator.step(
+                before, budgets, self._burst
+            )
+            self._stats.drafted += drafted
+            self._stats.accepted += accepted
+        else:
+            self._transcript = self._target.decode(before, np.minimum(budgets, self._burst))
+        speed = (self._transcript.lengths - before.lengths).max() / (self._stopwatch.now() - start)
+        self._burst = min(max(round(_BURST_SECONDS * speed), 1), _MAX_BURST)
+
+    def _reserve(self, capacity: int) -> None:
+        """Keeps to `capacity` if the next step fits in it."""
+        length = int(self._transcript.lengths.max())
+        if min(length + self._most_per_step, self._most_tokens) > capacity:
+            capacity = capacity_for(min(length + max(length, _RESERVED_TOKENS), self._most_tokens))
+        self._transcript = self._transcript.with_capacity(capacity)

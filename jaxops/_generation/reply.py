@@ -19,8 +19,8 @@ class Completion:
         finish_reason: "stop" for an end token or a stop string; "length" for `max_new_tokens` or
             the context size.
         stats: `prompt_tokens` and `prompt_seconds`; `decode_tokens`, those drawn after the first,
-            and `decode_seconds`; `drafted` and `accepted`. Times are the whole batch's, and leave
-            out compilation.
+            and `decode_seconds`; the tokens `drafted`, and how many of those were `accepted`.
+            Times are the whole batch's, and leave out compilation.
     """
 
     text: str
@@ -61,7 +61,7 @@ class Reply:
 
     def _add(self, token: int) -> None:
         if token in self._end_tokens:
-            self._finish("stop")
+            self.finish("stop")
             return
         self.tokens.append(token)
         if self._detokenizer:
@@ -69,9 +69,9 @@ class Reply:
         if self._filter.stopped:
             self.finish_reason = "stop"
         elif not self.room:
-            self._finish("length")
+            self.finish("length")
 
-    def _finish(self, reason: FinishReason) -> None:
+    def finish(self, reason: FinishReason) -> None:
         if self._detokenizer:
             self._write(self._filter.add(self._detokenizer.rest()) + self._filter.held)
         self.finish_reason = "stop" if self._filter.stopped else reason

@@ -1,49 +1,102 @@
 """Chooses each row's next token from its logits."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import jaxops
 from jaxops._generation.settings import Settings
+from jaxops._generation.transcript import Transcript
+from jaxops._models.config import Config
 from jaxops._models.layers import pytree, static
 
 
 @pytree
 class Sampler:
-    """Its numbers are arrays, so that changing one compiles nothing."""
+    """Its numbers are arrays, so that changing one compiles nothing. A step that is off is None."""
 
-    seeds: Array  # uint32 [B, 2]: the data of each row's key.
+    seeds: Array  # uint32 [B, 2]
     bias: Array  # [V]
     is_end: Array  # bool [V]
-    filters: dict[str, Array]
+    guidance_scale: Array | None
+    penalties: dict[str, Any] | None
+    penalty_window: Array
+    filters: dict[str, Any]
+    mirostat: dict[str, Any]
+    mirostat_version: int = static()
     temperature_last: bool = static()
 
-    def __call__(self, logits: Array, positions: Array) -> Array:
-        """A draw depends on its row and position, and not on how steps were grouped."""
-        keys = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
-        return jaxops.sample(
-            jax.vmap(jax.random.fold_in)(keys, positions),
-            logits + self.bias,
-            temperature_last=self.temperature_last,
-            **self.filters,  # type: ignore[arg-type]
-        )
+    def draw(
+        self, logits: Array, transcript: Transcript, active: Array
+    ) -> tuple[Transcript, Array]:
+        """Appends a token to each `active` [B] prompt, from the logits of every row.
+
+        A draw depends on the seed, the row and the position, and not on how steps were grouped.
+        """
+        logits = self._steered(logits, transcript)
+        positions = transcript.lengths[: transcript.batch, None].astype(jnp.uint32)
+        keys = jax.random.wrap_key_data(self.seeds + positions, impl="threefry2x32")
+        filters = self.filters | {"temperature_last": self.temperature_last}
+        if self.mirostat_version:
+            logits = jaxops.filter_logits(logits, **filters)
+            tokens, mu = jaxops.mirostat(
+                keys, logits, transcript.mu, **self.mirostat, version=self.mirostat_version
+            )
+        else:
+            tokens, mu = jaxops.sample(keys, logits, **filters), transcript.mu
+        return transcript.appended(tokens, mu, active), tokens
+
+    def _steered(self, logits: Array, transcript: Transcript) -> Array:
+        # A draft's vocabulary may be padded to another size than the target's.
+        missing = len(self.bias) - logits.shape[-1]
+        logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, missing, 0)])
+        logits, negative = logits[: transcript.batch] + self.bias, logits[transcript.batch :]
+        if self.guidance_scale is not None:
+            logits = jaxops.apply_guidance(logits, negative, self.guidance_scale)
+        if self.penalties:
+            history = transcript.recent(self.penalty_window)
+            logits = jaxops.apply_penalties(logits, history, **self.penalties)
+        return logits
 
 
-def create(settings: Settings, batch: int, vocab_size: int, end_tokens: set[int]) -> Sampler:
-    bias = np.zeros(vocab_size, np.float32)
+def create(settings: Settings, batch: int, config: Config) -> Sampler:
+    def numbers(*names: str, suffix: str = "") -> dict[str, Any]:
+        return {name: np.float32(getattr(settings, name + suffix)) for name in names}
+
+    is_end = np.isin(np.arange(config.vocab_size), config.end_tokens)
+    penalties = numbers("repetition", "frequency", "presence", suffix="_penalty")
+    window = np.inf if settings.penalty_window is None else settings.penalty_window
+    top_k = np.int32(min(settings.top_k, config.vocab_size))
+    arrays: dict[str, Any] = {
+        "seeds": np.random.SeedSequence(int(settings.seed))
+        .generate_state(2 * batch)
+        .reshape(-1, 2),
+        "bias": _bias(settings, is_end),
+        "is_end": is_end,
+        "guidance_scale": np.float32(settings.guidance_scale) if settings.is_guided else None,
+        "penalties": None if list(penalties.values()) == [1, 0, 0] else penalties,
+        "penalty_window": np.int32(min(window, 2**31 - 1)),
+        "filters": numbers("temperature", "typical_p", "top_p", "min_p") | {"top_k": top_k},
+        "mirostat": numbers("tau", "eta"),
+    }
+    return Sampler(
+        **jax.device_put(arrays),
+        mirostat_version=int(settings.mirostat),
+        temperature_last=bool(settings.temperature_last),
+    )
+
+
+def _bias(settings: Settings, is_end: np.ndarray) -> np.ndarray:
+    bias = np.zeros(len(is_end), np.float32)
     for token, value in (settings.logit_bias or {}).items():
-        if token >= vocab_size:
-            raise ValueError(f"logit_bias: token {token} is outside the vocabulary of {vocab_size}")
+        if token >= len(bias):
+            raise ValueError(f"logit_bias: token {token} is outside the vocabulary of {len(bias)}")
         bias[token] = value
-    is_end = np.isin(np.arange(vocab_size), list(end_tokens))
     if settings.ignore_eos:
         bias[is_end] = -np.inf
     if np.isneginf(bias).all():
         raise ValueError("logit_bias and ignore_eos leave no token to choose")
-
-    filters: dict[str, np.generic] = {"top_k": np.int32(min(settings.top_k, vocab_size))}
-    for name in ("temperature", "typical_p", "top_p", "min_p"):
-        filters[name] = np.float32(getattr(settings, name))
-    seeds = np.random.SeedSequence(int(settings.seed)).generate_state(2 * batch).reshape(batch, 2)
-    return Sampler(*jax.device_put((seeds, bias, is_end, filters)), bool(settings.temperature_last))
+    return bias

@@ -4,28 +4,50 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._core.options import MAX_THREADS
+from jaxops._models import Model
 
 # llama.cpp's names, beside which NumPy's are accepted.
 CACHE_DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+_THREADS = ("threads", "threads_batch", "threads_draft", "threads_batch_draft")
 _INTEGERS = {
     "max_new_tokens": (0, math.inf),
     "seed": (0, math.inf),
     "top_k": (0, math.inf),
+    "penalty_window": (0, math.inf),
+    "mirostat": (0, 2),
     "context_size": (1, 2**31 - 1),
-    "threads": (-math.inf, MAX_THREADS),
-    "threads_batch": (-math.inf, MAX_THREADS),
+    "draft_tokens": (0, 256),
+    **dict.fromkeys(_THREADS, (-math.inf, MAX_THREADS)),
 }
-_REALS = {"temperature": (0, _FLOAT32_MAX), "typical_p": (0, 1), "top_p": (0, 1), "min_p": (0, 1)}
-_OPTIONAL = ("context_size", "threads", "threads_batch")
+_REALS = {
+    **dict.fromkeys(["typical_p", "top_p", "min_p"], (0, 1)),
+    **dict.fromkeys(["temperature", "repetition_penalty", "tau", "eta"], (0, _FLOAT32_MAX)),
+    **dict.fromkeys(
+        ["frequency_penalty", "presence_penalty", "guidance_scale"], (-_FLOAT32_MAX, _FLOAT32_MAX)
+    ),
+}
+_OPTIONAL = ("penalty_window", "context_size", "draft_tokens", *_THREADS)
+_ALIASES = {"mirostat_tau": "tau", "mirostat_eta": "eta"}  # llama.cpp's names.
+
+
+class Threads(NamedTuple):
+    """One model's threads. None leaves the number to `options`."""
+
+    decode: int | None
+    batch: int | None
+
+    @classmethod
+    def of(cls, decode: int | None, batch: int | None) -> "Threads":
+        return cls(decode, decode if batch is None else batch)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,21 +61,45 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     temperature_last: bool = False
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_window: int | None = None
+    mirostat: int = 0
+    tau: float = 5.0
+    eta: float = 0.1
     seed: int = 0
     logit_bias: Mapping[int, float] | None = None
+    negative_prompt: Any = None
+    guidance_scale: float = 1.0
     chat: bool = False
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     context_size: int | None = None
     cache_dtype: DTypeLike | None = None
+    draft: Model | Literal["ngram"] | None = None
+    draft_tokens: int | None = None
     threads: int | None = None
     threads_batch: int | None = None
+    threads_draft: int | None = None
+    threads_batch_draft: int | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        values = {_ALIASES.get(name, name): value for name, value in given.items()}
+        if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
+            raise TypeError(f"generation has no setting called {unknown[0]!r}")
+        return cls(**values)
 
     def __post_init__(self) -> None:
         for name, (least, most) in (_INTEGERS | _REALS).items():
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
                 _check_number(name, value, least, most, integer=name in _INTEGERS)
+        if self.repetition_penalty == 0:
+            raise ValueError("repetition_penalty must be above 0; 1 turns it off")
+        if not isinstance(self.draft, Model | None) and self.draft != "ngram":
+            raise ValueError(f"draft must be a model from `load`, or 'ngram'; got {self.draft!r}")
         if not isinstance(self.logit_bias, Mapping | None):
             raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
         for token, bias in (self.logit_bias or {}).items():
@@ -61,6 +107,19 @@ class Settings:
             if bias != -math.inf:
                 _check_number(f"logit_bias[{token}]", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
         _ = self.stop_strings, self.kv_dtype
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.guidance_scale != 1)
+
+    @property
+    def target_threads(self) -> Threads:
+        return Threads.of(self.threads, self.threads_batch)
+
+    @property
+    def draft_threads(self) -> Threads:
+        decode = self.threads if self.threads_draft is None else self.threads_draft
+        return Threads.of(decode, self.threads_batch_draft)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

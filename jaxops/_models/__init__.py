@@ -1,7 +1,8 @@
 """Language models: one decoder for every family, and the readers that fill it."""
 
+from jaxops._models.cache import Cache
 from jaxops._models.loading import load
-from jaxops._models.model import Cache, Model
+from jaxops._models.model import Model
 from jaxops._models.tokenizer import Tokenizer
 
 __all__ = ["Cache", "Model", "Tokenizer", "load"]

@@ -1,11 +1,13 @@
 """The layers that mix tokens. Each makes its own state, and maps (x, state) to (y, state)."""
 
+import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 import jaxops
@@ -74,6 +76,26 @@ class MambaState(NamedTuple):
 
 
 @pytree
+class MambaHistory:
+    """A ring of each row's recent states, so that undoing tokens only moves an index."""
+
+    ring: MambaState  # Each with an axis of slots after the batch.
+    newest: Array  # [B]
+    recording: bool = static()  # Whether each token gets a slot; if not, `newest` is overwritten.
+
+    @classmethod
+    def like(cls, state: MambaState, depth: int) -> "MambaHistory":
+        ring = jax.tree.map(lambda x: jnp.repeat(x[:, None], depth + 1, axis=1), state)
+        return cls(ring, jnp.zeros(len(state.ssm), jnp.int32), recording=False)
+
+    def slot(self, offset: Array) -> Array:
+        return (self.newest + offset) % self.ring.ssm.shape[-4]
+
+    def undo(self, tokens: Array) -> "MambaHistory":
+        return dataclasses.replace(self, newest=self.slot(-tokens))
+
+
+@pytree
 class Mamba:
     input: Projection
     conv_weight: Array
@@ -93,20 +115,31 @@ class Mamba:
             jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
         )
 
-    def __call__(self, x: Array, state: MambaState, span: Span) -> tuple[Array, MambaState]:
+    def __call__(self, x: Array, state: Any, span: Span) -> tuple[Array, Any]:
+        """`state` is a `MambaState` or a `MambaHistory`."""
         config = self.config
-        is_step = x.shape[1] == 1
+        gate, xbc, dt = _split(self.input(x), config.inner_size, config.conv_channels, config.heads)
+        if isinstance(state, MambaHistory):
+            y, state = jax.vmap(self._recur_in_ring)(xbc, dt, state, span.lengths)
+        else:
+            y, state = self._recur(xbc, dt, state, lengths=span.lengths)
+        return self.output(self.norm(y, gate, config.groups)), state
+
+    def _recur(
+        self, xbc: Array, dt: Array, state: MambaState, **sequences: Any
+    ) -> tuple[Array, MambaState]:
+        config = self.config
+        is_step = xbc.shape[1] == 1
         convolve = jaxops.causal_conv1d_update if is_step else jaxops.causal_conv1d
         scan = jaxops.selective_state_update if is_step else jaxops.mamba_chunk_scan
 
-        gate, xbc, dt = _split(self.input(x), config.inner_size, config.conv_channels, config.heads)
         xbc, conv = convolve(
             state=state.conv,
             x=xbc,
             weight=self.conv_weight,
             bias=self.conv_bias,
             activation="silu",
-            lengths=span.lengths,
+            **sequences,
         )
         group_width = config.groups * config.state_size
         x, b, c = _split(xbc, config.inner_size, group_width, group_width)
@@ -121,6 +154,29 @@ class Mamba:
             dt_bias=self.dt_bias,
             dt_softplus=True,
             dt_limit=config.dt_limit,
-            lengths=span.lengths,
+            **sequences,
         )
-        return self.output(self.norm(_joined(y), gate, config.groups)), MambaState(conv, ssm)
+        return _joined(y), MambaState(conv, ssm)
+
+    def _recur_in_ring(
+        self, xbc: Array, dt: Array, history: MambaHistory, length: Array
+    ) -> tuple[Array, MambaHistory]:
+        """One row, whose ring is the ops' pool of states."""
+
+        def recur(ring: MambaState, *inputs: Array, **sequence: Array) -> tuple[MambaState, Array]:
+            (xbc, dt), sequences = jax.tree.map(lambda x: x[None], (inputs, sequence))
+            y, ring = self._recur(xbc, dt, ring, **sequences)
+            return ring, y[0]
+
+        if not history.recording:
+            ring, y = recur(history.ring, xbc, dt, lengths=length, slots=history.newest)
+            return y, dataclasses.replace(history, ring=ring)
+
+        def step(ring: MambaState, token: tuple[Array, ...]) -> tuple[MambaState, Array]:
+            index, *inputs = token
+            slots = {"slots": history.slot(index), "dst_slots": history.slot(index + 1)}
+            return recur(ring, *inputs, lengths=length - index, **slots)
+
+        indices = jnp.arange(len(xbc), dtype=jnp.int32)
+        ring, y = lax.scan(step, history.ring, (indices, xbc[:, None], dt[:, None]))
+        return y[:, 0], dataclasses.replace(history, ring=ring, newest=history.slot(length))

@@ -9,30 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from jaxops._core import checks
+from jaxops._models.cache import Cache
 from jaxops._models.config import Config
 from jaxops._models.layers import MLP, Experts, Norm, Weight, pytree, static
-from jaxops._models.mixers import Attention, Mamba, MambaState, Span
+from jaxops._models.mixers import Attention, Mamba, Span
 from jaxops._models.tokenizer import Tokenizer
-from jaxops._ops.kv_cache import KVCache
-
-
-@pytree
-class Cache:
-    """What a model keeps of the tokens that it has read.
-
-    Attributes:
-        layers: The state of each layer's mixer.
-        lengths: [B], the tokens that each row has read.
-    """
-
-    layers: tuple[KVCache | MambaState, ...]
-    lengths: Array
-
-    @property
-    def overflowed(self) -> Array:
-        """[B]: whether a row has read more than fits, which makes its later logits wrong."""
-        flags = (state.overflowed for state in self.layers if isinstance(state, KVCache))
-        return next(flags, jnp.zeros(self.lengths.shape, bool))
 
 
 @pytree

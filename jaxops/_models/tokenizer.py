@@ -83,6 +83,11 @@ class Tokenizer:
         return {token.content: index for index, token in added.items() if token.special}
 
     @functools.cached_property
+    def spellings(self) -> dict[int, str]:
+        """How the vocabulary writes each id."""
+        return {token: text for text, token in self._parser.get_vocab().items()}
+
+    @functools.cached_property
     def _parser(self) -> tokenizers.Tokenizer:
         return _build(self.definition, parses_special_tokens=True)
 

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -54,15 +55,18 @@ def test_json_is_one_object_with_the_completions_fields(run, folder):
 
 def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
     def generate(model, prompt, **settings):
-        raise ValueError(json.dumps(settings | {"format": model.embedding.format}))
+        formats = {"format": model.embedding.format, "draft": settings["draft"].embedding.format}
+        raise ValueError(json.dumps(settings | formats))
 
     monkeypatch.setattr(jaxops, "generate", generate)
     flags = (
         "--json --raw -n 5 -c 99 -r a --stop b --ignore-eos --temp 0.5 --top-k 3 --typical 0.6 "
         "--top-p 0.7 --min-p 0.1 --temp-last -s 4 -l 7+1.5 -l 8-2 -t 1 -tb 2 -ctk bf16 "
-        "--quantize q4_0"
+        "--quantize q4_0 --repeat-penalty 1.1 --frequency-penalty 0.2 --presence-penalty -0.3 "
+        "--repeat-last-n 64 --mirostat 2 --mirostat-ent 4 --mirostat-lr 0.25 --cfg-scale 1.5 "
+        "--cfg-negative-prompt no --draft-max 6 -td 3 -tbd -1"
     )
-    _, _, err = run("generate", "-m", folder, "-p", "hi", *flags.split())
+    _, _, err = run("generate", "-m", folder, "-md", folder, "-p", "hi", *flags.split())
     assert json.loads(err.removeprefix("jaxops: error: ")) == {
         "chat": False,
         "max_new_tokens": 5,
@@ -81,7 +85,72 @@ def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
         "threads_batch": 2,
         "cache_dtype": "bf16",
         "format": "q4_0",
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.2,
+        "presence_penalty": -0.3,
+        "penalty_window": 64,
+        "mirostat": 2,
+        "tau": 4,
+        "eta": 0.25,
+        "guidance_scale": 1.5,
+        "negative_prompt": "no",
+        "draft": "q4_0",
+        "draft_tokens": 6,
+        "threads_draft": 3,
+        "threads_batch_draft": -1,
     }
+
+
+def test_drafts_are_counted(run, folder):
+    flags = "--raw", "-p", f":{REPLY}:", "-md", "ngram", "--draft-max", "3"
+    _, out, err = run("generate", "-m", folder, *flags)
+    assert out == REPLY + "\n" and err.endswith("; drafted: 18 tokens, 15 accepted\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_is_read_as_people_save_it(run, folder, tmp_path, monkeypatch, encoding):
+    def generate(model, prompt, **settings):
+        raise ValueError(json.dumps([prompt, settings["negative_prompt"]]))
+
+    monkeypatch.setattr(jaxops, "generate", generate)
+    path = tmp_path / "a prompt.txt"
+    path.write_bytes("é 日\r\n[b]\r\n".encode(encoding))
+    flags = "-f", str(path), "--cfg-negative-prompt-file", str(path), "-sys", "{x}", "--json"
+    _, _, err = run("generate", "-m", folder, *flags)
+    messages = [{"role": "system", "content": "{x}"}, {"role": "user", "content": "é 日\n[b]\n"}]
+    assert json.loads(err.removeprefix("jaxops: error: ")) == [messages, "é 日\n[b]\n"]
+
+
+def test_a_bad_prompt_file_gets_one_line(run, folder, tmp_path):
+    path = tmp_path / "prompt"
+    assert re.fullmatch(r".*No such file.*prompt'\n", run("generate", "-f", str(path))[2])
+    path.write_bytes("café au lait".encode("latin-1"))
+    status, _, err = run("generate", "-f", str(path))
+    assert (status, err) == (1, f"jaxops: error: {path} is not UTF-8 text: see byte 3\n")
+
+
+def test_chat_answers_each_line_and_keeps_its_cache(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\N{BYTE ORDER MARK}[b]{x}\r\n\r\n<|eot|>\n"))
+    status, out, err = run("chat", "-m", folder, "-c", "512")
+    assert (status, out) == (0, f"{REPLY}\n" * 2)
+    # The template names the reply's role as it began it. The end token's spelling is seven bytes.
+    assert re.findall(r"prompt: (\d+)", err) == ["25", "26"]
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(run, folder, monkeypatch):
+    show_reply = _cli.output.show_reply
+
+    def interrupted(pieces):
+        yield next(pieces)
+        signal.raise_signal(signal.SIGINT)
+        yield from pieces
+
+    handler = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(_cli.output, "show_reply", lambda pieces: show_reply(interrupted(pieces)))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
+    status, out, _ = run("chat", "-m", folder, "-c", "512", "-n", "-1", "-l", "122+99")
+    assert status == 0 and re.fullmatch(r"(z{1,40}\n){2}", out)
+    assert signal.getsignal(signal.SIGINT) == handler
 
 
 def test_a_model_without_a_template_continues_the_prompt(run, tmp_path):
@@ -96,7 +165,11 @@ def test_a_model_without_a_template_continues_the_prompt(run, tmp_path):
         (["-c", "4"], "more than the context size of 4"),
         (["-m", "/no/such/[folder]"], "/no/such/[folder] is neither"),
         (["--quantize", "q3"], "quantize must be one of"),
-        (["--top-p", "2"], "top_p must be"),
+        (["--top-p", "2"], "--top-p: top_p must be"),
+        (["--temp", "nan"], "--temp: temperature must be"),
+        (["--mirostat", "3"], "--mirostat: mirostat must be"),
+        (["-f", __file__], "not allowed with"),
+        (["--raw", "-sys", "x"], "-sys needs the chat template"),
         (["-n", "many"], "invalid int value: 'many'"),
         (["-l", "5"], "198+1.5"),
         (["-ctk", "f16", "-ctv", "f32"], "-ctk and -ctv must be the same"),

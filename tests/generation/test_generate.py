@@ -4,26 +4,15 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import engine
+from jaxops._generation import engine, runner
+from tests.generation.support import EXACT, PROMPT
 from tests.models import tiny
-
-EXACT = {"cache_dtype": jnp.float32, "ignore_eos": True, "max_new_tokens": 12}
-PROMPT = tiny.TOKENS[:9].tolist()
-
-
-def load(tmp_path_factory, name):
-    return jaxops.load(tiny.write(tmp_path_factory.mktemp(name), name))
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return load(tmp_path_factory, "llama")
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid-experts"])
-def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(tmp_path_factory, monkeypatch, name):
-    monkeypatch.setattr(engine, "_CHUNK_SIZES", (16,))
-    model = load(tmp_path_factory, name)
+def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(load, monkeypatch, name):
+    monkeypatch.setattr(runner, "_CHUNK_SIZES", (16,))
+    model = load(name)
     prompts = [np.random.default_rng(n).integers(tiny.VOCAB, size=n).tolist() for n in (37, 1, 16)]
     # The first row reaches the context size while the others go on.
     completions = jaxops.generate(model, prompts, context_size=42, **EXACT)
@@ -95,6 +84,22 @@ def test_logit_bias_forces_and_bans(model):
     assert first not in jaxops.generate(model, PROMPT, logit_bias={first: -np.inf}, **EXACT).tokens
 
 
+@pytest.mark.parametrize("cache_dtype", ["f32", "q8_0"])
+def test_a_cache_that_grows_changes_nothing(load, monkeypatch, cache_dtype):
+    model = load("hybrid")
+    settings = EXACT | {"max_new_tokens": 100, "temperature": 1.0, "cache_dtype": cache_dtype}
+    expected = jaxops.generate(model, PROMPT, **settings).tokens
+    capacities = [64, 512]
+    monkeypatch.setattr(engine, "capacity_for", lambda tokens: capacities.pop(0))
+    assert jaxops.generate(model, PROMPT, **settings).tokens == expected
+    assert not capacities
+
+
+def test_a_reply_with_no_limit_starts_in_little_memory(load):
+    settings = {"max_new_tokens": 2**62, "logit_bias": {2: 1e3}}  # The end token.
+    assert jaxops.generate(load("mamba2"), PROMPT, **settings).finish_reason == "stop"
+
+
 def test_there_may_be_nothing_to_generate(model):
     assert jaxops.generate(model, []) == []
     for settings in [{"max_new_tokens": 0}, {"context_size": len(PROMPT)}]:
@@ -102,29 +107,12 @@ def test_there_may_be_nothing_to_generate(model):
         assert (completion.tokens, completion.finish_reason) == ([], "length")
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU kernels have threads")
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [({"threads": 3}, [3, 3]), ({"threads": 3, "threads_batch": 1}, [1, 3])],
-)
-def test_each_phase_gets_its_own_threads(model, monkeypatch, settings, expected):
-    programs = []
-    compile_program = engine.Engine._compile
-
-    def record(*arguments):
-        programs.append(compile_program(*arguments))
-        return programs[-1]
-
-    monkeypatch.setattr(engine.Engine, "_compile", record)
-    jaxops.generate(model, PROMPT, **settings, **EXACT)
-    for program, threads in zip(programs, expected, strict=True):
-        text = program.as_text()
-        assert text.count(f"threads = {threads} ") == text.count("threads = ") > 0
-
-
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 255, 256, 257, 512, 8000])
 def test_chunks_and_capacities_waste_little(length):
-    sizes = engine.chunk_sizes(length, batch=1)
+    sizes, unread = [], length
+    while unread:
+        size, unread = runner.next_chunk(unread, rows=1)
+        sizes.append(size)
     assert 0 <= sum(sizes) - length < 64 and len(set(sizes)) <= 2
     assert length <= engine.capacity_for(length) <= max(1.25 * length, length + 511)
 
@@ -144,6 +132,14 @@ def test_chunks_and_capacities_waste_little(length):
         (PROMPT, {"top_p": np.nan}, "top_p must be"),
         (PROMPT, {"max_new_tokens": 1.5}, "max_new_tokens must be an integer"),
         (PROMPT, {"cache_dtype": "q4_0"}, "cache_dtype must be one of"),
+        (PROMPT, {"repetition_penalty": 0}, "repetition_penalty must be above 0"),
+        (PROMPT, {"mirostat": 3}, "mirostat must be an integer, at least 0, at most 2"),
+        (PROMPT, {"mirostat_tau": -1}, "tau must be"),
+        (PROMPT, {"guidance_scale": np.inf}, "guidance_scale must be"),
+        (PROMPT, {"guidance_scale": 2, "negative_prompt": [[1], [2]]}, "or a list of 1, got 2"),
+        (PROMPT, {"guidance_scale": 2, "negative_prompt": [48]}, "negative prompt's token 48"),
+        (PROMPT, {"draft": "small"}, "draft must be a model"),
+        (PROMPT, {"draft_tokens": -1}, "draft_tokens must be"),
         (PROMPT, {"logit_bias": {99: 1.0}}, "token 99 is outside the vocabulary"),
         (PROMPT, {"logit_bias": {1: np.inf}}, r"logit_bias\[1\] must be"),
         (PROMPT, {"logit_bias": dict.fromkeys(range(48), -np.inf)}, "leave no token"),

@@ -9,9 +9,9 @@ from tests.models import scripted
 from tests.models.scripted import REPLY
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return jaxops.load(scripted.write(tmp_path_factory.mktemp("scripted")))
+@pytest.fixture
+def model(scripted_model):
+    return scripted_model
 
 
 def test_any_of_several_end_tokens_stops_and_is_left_out(model):
@@ -58,6 +58,8 @@ def test_a_stream_yields_whole_characters(model):
 def test_a_stream_checks_its_request_at_once(model):
     with pytest.raises(ValueError, match="context size"):
         jaxops.stream(model, "say:", context_size=2)
+    with pytest.raises(ValueError, match="far more tokens than the context size of 2048"):
+        jaxops.stream(model, "say:" * 20_000_000, chat=True)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,135 @@
+"""One model with its cache, which follows a transcript."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+import jaxops
+from jaxops._generation import programs
+from jaxops._generation.sampler import Sampler
+from jaxops._generation.settings import Threads
+from jaxops._generation.stopwatch import Stopwatch
+from jaxops._generation.transcript import NO_TOKEN, Transcript
+from jaxops._models import Cache, Model
+from jaxops._models import cache as caches
+
+# Each size is one more program to compile; each gap between two is padding to compute.
+_CHUNK_SIZES = (2, 16, 32, 64, 128, 192, 256)
+_MAX_CHUNK_TOKENS = 2048  # Over the whole batch. It bounds the activations' memory.
+
+
+def next_chunk(unread: int, rows: int) -> tuple[int, int]:
+    """The size of the next chunk, and the tokens left after it, which fill whole chunks."""
+    sizes = [size for size in _CHUNK_SIZES if size * rows <= _MAX_CHUNK_TOKENS] or [1]
+    later = (unread - 1) // sizes[-1] * sizes[-1]
+    return next(size for size in sizes if size >= unread - later), later
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What the target's runner and the draft's have in common.
+
+    Attributes:
+        undo_depth: The most tokens that are ever taken back after a draft.
+    """
+
+    sampler: Sampler
+    stopwatch: Stopwatch
+    kv_dtype: DTypeLike | None
+    undo_depth: int
+
+
+class Runner:
+    """Its cache holds a beginning of each row of the transcript, and never the last token."""
+
+    def __init__(self, model: Model, threads: Threads, setup: Setup) -> None:
+        # Without its tokenizer, a model shares programs with others of its architecture.
+        self._model = dataclasses.replace(model, tokenizer=None)
+        self._threads = threads
+        self._setup = setup
+        self._cache: Cache
+        self._capacity = 0
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self.held = np.zeros(0, np.int32)
+
+    def resume(self, transcript: Transcript, shared: np.ndarray) -> None:
+        """Turns to a new transcript, whose rows begin with `shared` tokens of the last one."""
+        if self._capacity and not (caches.is_recurrent(self._cache) and (shared < self.held).any()):
+            self.rewind(shared)
+        else:
+            self._capacity, self.held = 0, np.zeros_like(shared)
+        self.make_room(transcript)
+
+    def make_room(self, transcript: Transcript) -> None:
+        rows, capacity = transcript.tokens.shape
+        if capacity == self._capacity:
+            return
+        with self._setup.stopwatch.paused():
+            cache = self._model.init_cache(rows, capacity, dtype=self._setup.kv_dtype)
+            if self._capacity:
+                cache = caches.grown(self._cache, cache)
+            elif self._setup.undo_depth:
+                cache = caches.with_history(cache, self._setup.undo_depth)
+        self._cache, self._capacity, self._programs = cache, capacity, {}
+
+    def rewind(self, lengths: np.ndarray) -> None:
+        """Keeps at most `lengths` tokens of each row."""
+        if (lengths < self.held).any():
+            self.held = np.minimum(self.held, lengths)
+            inputs = self._cache, self.held
+            self._cache = self._compiled(caches.rewound, None, *inputs)(*inputs)
+
+    def unread(self, transcript: Transcript, active: np.ndarray) -> np.ndarray:
+        return np.where(transcript.in_every_row(active), transcript.lengths - self.held, 0)
+
+    def read_chunk(self, transcript: Transcript, active: np.ndarray) -> Array | None:
+        """Reads on in the `active` prompts. They all end in one chunk, which gives their logits."""
+        unread = self.unread(transcript, active)
+        size, later = next_chunk(int(unread.max()), len(unread))
+        lengths = np.maximum(unread - later, 0)
+        places = np.minimum(self.held[:, None] + np.arange(size), self._capacity - 1)
+        tokens = np.take_along_axis(transcript.tokens, places, axis=1)
+        logits = self._run(programs.read, self._threads.batch, tokens, lengths)
+        self.held = self.held + lengths
+        return None if later else logits
+
+    def draw(self, logits: Array, transcript: Transcript, active: np.ndarray) -> Transcript:
+        inputs = self._setup.sampler, logits, transcript, active
+        return jax.device_get(self._compiled(programs.draw, self._threads.batch, *inputs)(*inputs))
+
+    def decode(
+        self, transcript: Transcript, budgets: np.ndarray, undoable: bool = False
+    ) -> Transcript:
+        """Draws up to `budgets` tokens for prompts that have one unread token."""
+        inputs = self._setup.sampler, transcript, budgets.astype(np.int32)
+        longer = self._run(programs.decode, self._threads.decode, *inputs, undoable=undoable)
+        longer = jax.device_get(longer)
+        self.held = self.held + longer.lengths - transcript.lengths
+        return longer
+
+    def verify(self, transcript: Transcript, drafts: np.ndarray, active: np.ndarray) -> Transcript:
+        """Draws a token for each `active` prompt, and one more for each draft that it equals."""
+        inputs = self._setup.sampler, transcript, drafts, active
+        longer = jax.device_get(self._run(programs.verify, self._threads.batch, *inputs))
+        read = active * (1 + np.sum(drafts != NO_TOKEN, axis=1, dtype=np.int32))
+        self.held = self.held + transcript.in_every_row(read)
+        self.rewind(longer.lengths - 1)
+        return longer
+
+    def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
+        inputs = self._model, self._cache, *inputs
+        result, self._cache = self._compiled(program, threads, *inputs, **static)(*inputs)
+        return jax.block_until_ready(result)
+
+    def _compiled(
+        self, program: Any, threads: int | None, *inputs: Any, **static: Any
+    ) -> jax.stages.Compiled:
+        key = program, *static.values(), *(x.shape for x in inputs if isinstance(x, np.ndarray))
+        if key not in self._programs:
+            with self._setup.stopwatch.paused(), jaxops.options(threads=threads):
+                self._programs[key] = program.lower(*inputs, **static).compile()
+        return self._programs[key]

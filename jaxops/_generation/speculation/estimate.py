@@ -1,0 +1,26 @@
+"""A running mean that starts from a guess, and drifts back to it without evidence."""
+
+import dataclasses
+
+# What was seen counts half after 140 tokens, so a draft that was given up is tried again.
+_FADING = 0.995
+
+
+@dataclasses.dataclass
+class Estimate:
+    guess: float
+    guess_weight: float  # In samples.
+    total: float = 0.0
+    samples: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return (self.guess * self.guess_weight + self.total) / (self.guess_weight + self.samples)
+
+    def add(self, total: float, samples: float = 1) -> None:
+        self.total += total
+        self.samples += samples
+
+    def fade(self, tokens: int) -> None:
+        self.total *= _FADING**tokens
+        self.samples *= _FADING**tokens

@@ -1,0 +1,48 @@
+"""Chooses the draft length that promises the most tokens per second."""
+
+import math
+
+import numpy as np
+
+from jaxops._generation.speculation.estimate import Estimate
+
+# A draft is padded to one of these lengths, each of which is a program to compile.
+WIDTHS = (1, 3, 7, 15)
+
+
+def width_for(length: int) -> int:
+    return next(width for width in WIDTHS if width >= length)
+
+
+class Pacer:
+    """Costs are measured as generation goes, in units of one plain step."""
+
+    def __init__(self, drafting_cost: float) -> None:
+        self._step_seconds = math.inf
+        self._drafting = Estimate(drafting_cost, guess_weight=0.25)  # Per token.
+        self._verifying = {width: Estimate(1 + 0.08 * width, guess_weight=0.5) for width in WIDTHS}
+
+    def length(self, chances: np.ndarray) -> int:
+        """`chances` [rows, K] are those of each row's draft being accepted up to each place."""
+        if self._step_seconds == math.inf:
+            return 0
+        speeds = [1.0]
+        for length, gain in enumerate(np.cumsum(chances.mean(axis=0)).tolist(), start=1):
+            cost = self._verifying[width_for(length)].value + length * self._drafting.value
+            speeds.append((1 + gain) / cost)
+        return speeds.index(max(speeds))
+
+    def decoded(self, seconds_per_step: float) -> None:
+        # Disturbances only ever add time, so the estimate falls at once and rises slowly.
+        self._step_seconds = min(seconds_per_step, 0.75 * self._step_seconds + seconds_per_step / 4)
+
+    def drafted(self, seconds_per_token: float) -> None:
+        self._drafting.add(seconds_per_token / self._step_seconds)
+
+    def verified(self, width: int, seconds: float) -> None:
+        self._step_seconds = min(self._step_seconds, seconds)
+        self._verifying[width].add(seconds / self._step_seconds)
+
+    def fade(self, tokens: int) -> None:
+        for estimate in self._drafting, *self._verifying.values():
+            estimate.fade(tokens)

@@ -1,0 +1,108 @@
+"""The rounds of drafting and verifying."""
+
+from typing import Protocol
+
+import numpy as np
+
+from jaxops._generation.runner import Runner, Setup
+from jaxops._generation.settings import Settings
+from jaxops._generation.speculation import pacer
+from jaxops._generation.speculation.draft_model import ModelDrafter, check_vocabulary
+from jaxops._generation.speculation.ngram import NgramDrafter
+from jaxops._generation.stopwatch import Stopwatch
+from jaxops._generation.transcript import NO_TOKEN, Transcript, shared_length
+from jaxops._models import Model
+
+# After this many tokens without a draft, plain steps run one more at a time.
+_PATIENCE = 8
+
+
+class Drafter(Protocol):
+    """Each round calls `chances`, then perhaps `propose`, then `learn`."""
+
+    guessed_cost: float  # Of a token, in plain steps of the target.
+    runners: tuple[Runner, ...]
+
+    def chances(self, transcript: Transcript) -> np.ndarray:
+        """[B, K]: that a draft would be accepted up to each place; 0 where it has no token."""
+
+    def propose(self, transcript: Transcript, lengths: np.ndarray) -> list[list[int]]: ...
+
+    def learn(
+        self, transcript: Transcript, drafts: list[list[int]], drawn: list[list[int]]
+    ) -> None:
+        """Is told what the target has `drawn`, with which `transcript` now ends."""
+
+
+class Speculator:
+    def __init__(
+        self, target: Runner, drafter: Drafter, stopwatch: Stopwatch, fixed_length: int | None
+    ) -> None:
+        self._target, self._drafter, self._now = target, drafter, stopwatch.now
+        self._fixed_length = fixed_length
+        self._pacer = pacer.Pacer(drafter.guessed_cost)
+        self._plain_tokens = 0  # Since the last draft.
+        self.runners = drafter.runners
+
+    def step(
+        self, transcript: Transcript, budgets: np.ndarray, burst: int
+    ) -> tuple[Transcript, list[int], list[int]]:
+        """One round, or up to `burst` plain steps. Also counts the tokens drafted and accepted."""
+        active, chances = budgets > 0, self._drafter.chances(transcript)
+        # The target adds a token of its own to every draft.
+        chances = np.where(np.arange(1, chances.shape[1] + 1) < budgets[:, None], chances, 0)
+        length = self._fixed_length or self._pacer.length(chances[active])
+        lengths = np.count_nonzero(chances[:, :length], axis=1)
+        if lengths.any():
+            drafts = self._propose(transcript, lengths)
+            longer = self._verify(transcript, drafts, active)
+        else:
+            drafts = [[] for _ in lengths]
+            longer = self._decode(transcript, budgets, 1 if self._fixed_length else burst)
+        drawn = longer.since(transcript)
+        self._drafter.learn(longer, drafts, drawn)
+        self._pacer.fade(max(map(len, drawn)))
+        return longer, list(map(len, drafts)), list(map(shared_length, drafts, drawn))
+
+    def _propose(self, transcript: Transcript, lengths: np.ndarray) -> list[list[int]]:
+        start = self._now()
+        drafts = self._drafter.propose(transcript, lengths)
+        if self._plain_tokens < _PATIENCE:  # Or the time would mostly be that of catching up.
+            self._pacer.drafted((self._now() - start) / max(map(len, drafts)))
+        self._plain_tokens = 0
+        return drafts
+
+    def _verify(
+        self, transcript: Transcript, drafts: list[list[int]], active: np.ndarray
+    ) -> Transcript:
+        width = self._fixed_length or pacer.width_for(max(map(len, drafts)))
+        padded = np.array([draft + [NO_TOKEN] * (width - len(draft)) for draft in drafts], np.int32)
+        start = self._now()
+        longer = self._target.verify(transcript, padded, active)
+        if not self._fixed_length:
+            self._pacer.verified(width, self._now() - start)
+        return longer
+
+    def _decode(self, transcript: Transcript, budgets: np.ndarray, burst: int) -> Transcript:
+        start, most = self._now(), min(burst, 1 + self._plain_tokens // _PATIENCE)
+        longer = self._target.decode(transcript, np.minimum(budgets, most))
+        steps = int((longer.lengths - transcript.lengths).max())
+        self._pacer.decoded((self._now() - start) / steps)
+        self._plain_tokens += steps
+        return longer
+
+
+def longest_draft(settings: Settings) -> int:
+    if settings.draft is None:
+        return 0
+    return pacer.WIDTHS[-1] if settings.draft_tokens is None else int(settings.draft_tokens)
+
+
+def create(model: Model, target: Runner, settings: Settings, setup: Setup) -> Speculator | None:
+    longest = longest_draft(settings)
+    drafter: Drafter = NgramDrafter(longest)
+    if isinstance(settings.draft, Model):
+        check_vocabulary(model, settings.draft)
+        drafter = ModelDrafter(Runner(settings.draft, settings.draft_threads, setup), longest)
+    fixed_length = None if settings.draft_tokens is None else longest
+    return Speculator(target, drafter, setup.stopwatch, fixed_length) if longest else None
