@@ -20,4 +20,4 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
 
 
 def gguf(source: str | Path, mix: str) -> Path:
-    return cached(f"{Path(source).name}-{mix}.gguf", lambda path: save_gguf(source, path, mix))
+    return cached(f"{Path(source).name}.{mix}.gguf", lambda path: save_gguf(source, path, mix))
