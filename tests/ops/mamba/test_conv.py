@@ -5,6 +5,7 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
+from tests.ops.mamba.marks import both_implementations, every_vector_width
 from tests.ops.mamba.oracle import assert_matches, conv_inputs
 from tests.support import assert_close, assert_same_bits, f64, normal
 
@@ -17,10 +18,13 @@ from tests.support import assert_close, assert_same_bits, f64, normal
         (3, 33, 1, jnp.float32, jnp.bfloat16),
         (4, 531, 600, jnp.float32, jnp.float32),
         (4, 64, 2, jnp.bfloat16, jnp.bfloat16),
+        (5, 16, 3, jnp.float16, jnp.bfloat16),
+        (6, 7, 11, jnp.float32, jnp.float32),
+        (7, 18, 1, jnp.bfloat16, jnp.float16),
         (8, 15, 19, jnp.bfloat16, jnp.float32),
-        (12, 5, 30, jnp.float32, jnp.float16),
     ],
 )
+@every_vector_width
 def test_matches_float64(implementation, taps, channels, length, dtype, state_dtype):
     inputs = conv_inputs((2, length), channels, taps, dtype) | {"activation": "silu"}
     state = normal(9, 2, taps + 1, channels, dtype=state_dtype)
@@ -29,6 +33,7 @@ def test_matches_float64(implementation, taps, channels, length, dtype, state_dt
     assert_matches((y, new), oracle.conv(**inputs, state=state), state)
 
 
+@both_implementations
 def test_the_last_tap_meets_the_newest_token(implementation):
     x, weight = np.float16([[[1], [2], [3]]]), np.float32([[100, 10, 1]])
     y, state = jaxops.causal_conv1d(x, weight)
@@ -39,6 +44,7 @@ def test_the_last_tap_meets_the_newest_token(implementation):
     assert_same_bits(state, np.float16([[[3], [4]]]))
 
 
+@both_implementations
 def test_short_sequences_beside_a_long_one(implementation):
     inputs, state = conv_inputs((2100,), 3, 8), normal(9, 4, 7, 3)
     bounds = [0, 2, 11, 26, 2100]
@@ -46,6 +52,7 @@ def test_short_sequences_beside_a_long_one(implementation):
     assert_matches(result, oracle.conv(**inputs, state=state, cu_seqlens=bounds), state)
 
 
+@both_implementations
 def test_rejected_drafts_leave_the_history(implementation):
     weight, state = np.float32([[1000, 100, 10, 1]]), np.float32([1, 2, 3, 0, 0]).reshape(1, 5, 1)
     drafts = np.float32([4, 5, 6]).reshape(1, 3, 1)
@@ -56,6 +63,7 @@ def test_rejected_drafts_leave_the_history(implementation):
         assert y.item() == expected
 
 
+@both_implementations
 def test_strided_and_transposed_inputs(implementation):
     x, weight = normal(0, 6, 10, 2).T[:, ::2], normal(1, 4, 6).T
     state = normal(2, 6, 3, 2).T

@@ -10,6 +10,7 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
+from tests.ops.mamba.marks import both_implementations, every_vector_width
 from tests.ops.mamba.oracle import assert_matches
 from tests.support import assert_close, assert_same_bits, f64, normal
 
@@ -91,10 +92,11 @@ def poison_the_unused(inputs, state, keywords):
 @families
 @layouts
 @pytest.mark.parametrize("mode", ["prefill", "update", "speculate"])
+@every_vector_width
 def test_random_sequences_match_float64(implementation, family, packed, mode):
     width = (60 if mode == "prefill" else COLUMNS) * (3 if packed else 1)
     table = (COUNT, COLUMNS) if mode == "speculate" and family.slot_per_token else (COUNT,)
-    for seed in range(24):
+    for seed in range(16):
         rng, wild = np.random.default_rng(seed), seed % 2
         inputs = family.inputs((width,) if packed else (COUNT, width), seed=seed)
         keywords = random_keywords(rng, packed, width, table, wild)
@@ -109,6 +111,7 @@ def test_random_sequences_match_float64(implementation, family, packed, mode):
 
 
 @families
+@both_implementations
 def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family):
     inputs, state = family.inputs((4, 40)), normal(9, 4, *family.row)
     keywords = {"lengths": [40, 0, 2, 17], "has_initial_state": [True, False, True, False]}
@@ -117,12 +120,14 @@ def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family)
 
 
 @families
+@both_implementations
 def test_without_slots_a_larger_pool_is_used_from_its_start(implementation, family):
     inputs, state = family.inputs((2, 1)), normal(9, 3, *family.row)
     assert_matches(family.update(state, **inputs), family.oracle(**inputs, state=state), state)
 
 
 @families
+@both_implementations
 def test_any_split_between_prefill_and_decode_agrees(implementation, family):
     total, lines = 60, np.arange(COUNT)[:, None]
     inputs, start = family.inputs((COUNT, total)), normal(9, COUNT, *family.row)
@@ -152,6 +157,7 @@ def test_any_split_between_prefill_and_decode_agrees(implementation, family):
         ((2, 3), 0, {"slots": [0, 1]}),
     ],
 )
+@both_implementations
 def test_nothing_to_do(implementation, family, tokens, slots, keywords):
     inputs, state = family.inputs(tokens), normal(9, slots, *family.row)
     y, new = family.prefill(**inputs, state=state, **keywords)
@@ -160,6 +166,7 @@ def test_nothing_to_do(implementation, family, tokens, slots, keywords):
 
 
 @families
+@both_implementations
 def test_traced_64_bit_slots_saturate(implementation, family):
     inputs, state = family.inputs((3, 1)), normal(9, 4, *family.row)
     slots = np.uint64([2, 2**32 + 1, 2**64 - 1])
@@ -204,6 +211,7 @@ def test_gradients_are_those_of_the_recurrence(family, mode, packed):
 
 
 @families
+@both_implementations
 def test_vmap_gives_each_member_its_own_pool_and_packing(implementation, family):
     inputs, states = family.inputs((20,)), normal(9, 2, 3, *family.row)
     bounds, slots = np.int32([[0, 14, 20], [2, 3, 19]]), np.int32([[2, 0], [-1, 1]])

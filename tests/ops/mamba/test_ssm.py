@@ -5,6 +5,7 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
+from tests.ops.mamba.marks import both_implementations, every_vector_width
 from tests.ops.mamba.oracle import assert_matches, ssm_inputs
 from tests.support import assert_close, assert_same_bits, f64, normal
 
@@ -31,6 +32,7 @@ def assert_values(actual, expected):
 both_ops = pytest.mark.parametrize("op", ["mamba_chunk_scan", "selective_state_update"])
 
 
+@both_implementations
 def test_an_initial_state_decays_from_the_start_of_its_sequence(implementation):
     y, state = jaxops.mamba_chunk_scan(
         **unit(6), chunk_size=4, cu_seqlens=[0, 3, 6], state=pool(0, 8)
@@ -40,18 +42,21 @@ def test_an_initial_state_decays_from_the_start_of_its_sequence(implementation):
 
 
 @both_ops
+@both_implementations
 def test_several_tokens_on_a_warm_state(implementation, op):
     _, state = getattr(jaxops, op)(**unit(1, 2), state=pool(0))
     assert_values(getattr(jaxops, op)(**unit(1, 2), state=state)[0], [1.75, 1.875])
 
 
 @both_ops
+@both_implementations
 def test_a_new_request_inherits_nothing(implementation, op):
     for stale in 99, np.nan:
         y, state = getattr(jaxops, op)(**unit(1, 1), state=pool(stale), has_initial_state=[False])
         assert (y.item(), state.item()) == (1, 1)
 
 
+@both_implementations
 def test_a_padding_slot_wraps_onto_no_live_one(implementation):
     before = pool(*range(26))
     for padding in 6947, -1, 26, 2**32 + 5:
@@ -62,11 +67,13 @@ def test_a_padding_slot_wraps_onto_no_live_one(implementation):
 
 
 @both_ops
+@both_implementations
 def test_groups_are_runs_of_heads(implementation, op):
     inputs = unit(1, 1, heads=4, groups=2) | {"B": np.float32([1, 2]).reshape(1, 1, 2, 1)}
     assert_values(getattr(jaxops, op)(**inputs, state=None)[0], [1, 1, 2, 2])
 
 
+@both_implementations
 def test_rejected_drafts_leave_the_state(implementation):
     speculation = {"slots": [[0, 1, 2, 3]], "num_accepted": [1]}
     _, state = jaxops.selective_state_update(pool(1, 0, 0, 0), **unit(1, 4), **speculation)
@@ -83,6 +90,7 @@ def test_rejected_drafts_leave_the_state(implementation):
         (13, 2, 19, 1, 33, jnp.float32, jnp.float16),
     ],
 )
+@every_vector_width
 def test_scan_matches_float64(
     implementation, length, heads, size, groups, state_size, dtype, state_dtype
 ):
@@ -104,6 +112,7 @@ def test_scan_matches_float64(
         (20, 5, 9, jnp.float32, jnp.bfloat16, ("A", "dt", "dt_bias", "D")),
     ],
 )
+@every_vector_width
 def test_update_matches_float64(
     implementation, length, size, state_size, dtype, state_dtype, per_channel
 ):
@@ -122,6 +131,7 @@ def test_update_matches_float64(
     assert_matches((y, new), oracle.ssm(**inputs, state=state), state)
 
 
+@every_vector_width
 def test_any_decay_matches_the_recurrence(implementation):
     """After a huge step, a difference of running sums would lose the small ones."""
     inputs = ssm_inputs((1, 90)) | {"dt_bias": None, "z": None}
@@ -137,12 +147,14 @@ def test_any_decay_matches_the_recurrence(implementation):
     assert_matches(result, oracle.ssm(**inputs, state=state), state)
 
 
+@every_vector_width
 def test_softplus_keeps_tiny_and_huge_steps(implementation):
     inputs = unit(1, heads=200) | {"dt": np.linspace(-80, 119, 200, dtype=np.float32)[None]}
     y, _ = jaxops.selective_state_update(None, **inputs, dt_softplus=True)
     np.testing.assert_allclose(y[..., 0], np.logaddexp(f64(inputs["dt"]), 0), rtol=1e-5)
 
 
+@every_vector_width
 def test_nan_reaches_no_earlier_token(implementation):
     for name in "x", "dt", "B", "C":
         inputs, state = ssm_inputs((1, 45)) | {"dt_softplus": True}, normal(9, 1, 4, 5, 7)
@@ -150,6 +162,21 @@ def test_nan_reaches_no_earlier_token(implementation):
         with np.errstate(invalid="ignore"):
             expected = oracle.ssm(**inputs, state=state)
         assert_matches(jaxops.mamba_chunk_scan(**inputs, state=state), expected, state)
+
+
+@both_implementations
+def test_an_empty_state_leaves_only_the_skip(implementation):
+    inputs = ssm_inputs((2, 12), state_size=0) | {"z": None}
+    y, _ = jaxops.mamba_chunk_scan(**inputs, lengths=[12, 12])
+    assert_close(y, inputs["D"][:, None] * inputs["x"])
+
+
+@both_implementations
+def test_a_strided_state_and_transposed_inputs(implementation):
+    inputs = jax.tree.map(np.asfortranarray, ssm_inputs((2, 1)))
+    state = normal(9, 14, 5, 4, 2).T[..., ::2]
+    transposing = jax.jit(lambda state: jaxops.selective_state_update(state.T, **inputs))
+    assert_matches(transposing(state.T), oracle.ssm(**inputs, state=state), state)
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 256])

@@ -62,21 +62,17 @@ class ChunkedScan {
 
   void Run(const Sequence& s, int64_t first_head) {
     const auto head = [&](int64_t i) { return Head{a_, s, first_head + i}; };
-    const auto state = [&](int64_t i) { return states_ + i * head_floats_; };
-    for (int64_t i = 0; i < heads_; ++i) LoadState(head(i), state(i));
+    const int64_t slot = a_.sequences.Destination(s);
     for (position_ = 0; position_ < s.length; position_ += kChunk) {
       tokens_ = std::min<int64_t>(kChunk, s.length - position_);
       LoadGroup(head(0));
       for (int64_t i = 0; i < heads_; ++i) {
-        const bool last = i == heads_ - 1;
-        next_x_ =
-            static_cast<char*>(head(last ? 0 : i + 1).Channels(a_.x, position_ + last * kChunk));
-        this_y_ = static_cast<char*>(head(i).Channels(a_.y, position_));
-        Advance(head(i), state(i));
+        float* const state = states_ + i * head_floats_;
+        if (position_ == 0) LoadState(head(i), state);
+        Advance(head(i), state);
+        if (position_ + tokens_ == s.length && slot != kNoSlot) StoreState(head(i), state, slot);
       }
     }
-    const int64_t slot = a_.sequences.Destination(s);
-    for (int64_t i = 0; i < heads_ && slot != kNoSlot; ++i) StoreState(head(i), state(i), slot);
   }
 
  private:
@@ -177,7 +173,7 @@ class ChunkedScan {
     }
     ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
       WithConstant<kTileVectors>(width / kLanes, [&](auto vectors) {
-        ComputeOutputs<vectors>(strip, p);
+        ComputeOutputs<vectors>(head, strip, p);
         UpdateState<vectors>(strip, p);
       });
     });
@@ -185,10 +181,14 @@ class ChunkedScan {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p) const {
+  [[gnu::noinline]] void ComputeOutputs(const Head& head, const float* strip, int64_t p) const {
     const int64_t size = a_.state_size, pitch = pitch_, state_pitch = state_pitch_;
     const float* x = inputs_ + p;
     for (int64_t i = 0; i < tokens_; i += kTileRows) {
+      if (position_ + kChunk + i < head.s.length) {
+        Prefetch(a_.x, head, i, p);
+        Prefetch(a_.y, head, i, p);
+      }
       Tile<kTileRows, kVectors> tile = {};
       const float* C = C_ + i * state_pitch;
       for (int64_t n = 0; n < size; ++n) {
@@ -220,7 +220,6 @@ class ChunkedScan {
     }
     const float decay = since_start_[tokens - 1];
     for (int64_t n = 0; n < a_.state_size; n += kTileRows) {
-      Prefetch(n / kTileRows, p, kWidth);
       float* rows = strip + n * kWidth;
       Tile<kTileRows, kVectors> tile;
       tile.ForEach([&](Floats& sum, int r, int c) { sum = Load(rows + r * kWidth + c) * decay; });
@@ -230,13 +229,14 @@ class ChunkedScan {
     }
   }
 
-  // A head's tokens lie pages apart, where no hardware prefetcher follows.
-  JAXOPS_INLINE void Prefetch(int64_t token, int64_t p, int64_t width) const {
-    if (token >= kChunk) return;
-    const int64_t bytes = SizeOf(a_.x.dtype), start = (token * a_.heads * a_.head_size + p) * bytes;
-    for (int64_t offset = start; offset < start + width * bytes; offset += 64) {
-      __builtin_prefetch(next_x_ + offset, 0, 2);
-      __builtin_prefetch(this_y_ + offset, 0, 2);
+  // Asks for a tile's part of the next chunk. A head's tokens lie pages apart, where no hardware
+  // prefetcher follows.
+  JAXOPS_INLINE void Prefetch(const Tensor& x, const Head& head, int64_t i, int64_t p) const {
+    const int64_t size = SizeOf(x.dtype),
+                  bytes = std::min<int64_t>(kStrip, a_.head_size - p) * size;
+    const char* token = static_cast<char*>(head.Channels(x, position_ + kChunk + i)) + p * size;
+    for (int t = 0; t < kTileRows; ++t, token += head.token_stride() * size) {
+      for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(token + line, 0, 2);
     }
   }
 
@@ -254,7 +254,6 @@ class ChunkedScan {
   alignas(Floats) float mixing_[kChunk * kChunk] = {};
   float steps_[kChunk], since_start_[kChunk] = {}, to_end_[kChunk];
   int64_t position_ = 0, tokens_ = 0;  // The chunk.
-  const char *next_x_ = nullptr, *this_y_ = nullptr;
 };
 
 }  // namespace jaxops

@@ -83,28 +83,35 @@ class BlockConvolver {
     }
   }
 
+  // In decoding, a task would otherwise spend most of its time waiting for these.
+  void PrefetchHistory(const Sequence& s, int64_t block) const {
+    if (s.source == kNoSlot) return;
+    const int64_t first = block * kBlock;
+    const int64_t bytes = std::min(kBlock, a_.channels - first) * SizeOf(a_.state.dtype);
+    for (int64_t k = 0; k < past_; ++k) {
+      const char* column = Column(s, s.source, a_.HistoryColumn(s) + k, first);
+      for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(column + line, 0, 2);
+    }
+  }
+
  private:
   float* Input(int64_t row) const { return inputs_ + row * kBlock; }
   void* Token(const Tensor& tensor, const Sequence& s, int64_t position) const {
     return tensor.Row(s.row, (s.begin + position) * a_.channels + first_);
   }
-  void* Column(const Sequence& s, int64_t slot, int64_t column) const {
-    return a_.state.Row(s.row, (slot * a_.columns + column) * a_.channels + first_);
+  char* Column(const Sequence& s, int64_t slot, int64_t column, int64_t first) const {
+    return a_.state.Row<char>(s.row, (slot * a_.columns + column) * a_.channels + first);
   }
 
   void LoadWeights(int64_t row) {
     const void* weight = a_.weight.Row(row, first_ * a_.taps);
-    const void* bias = a_.bias ? a_.bias.Row(row, first_) : nullptr;
-    if (weight == loaded_weight_ && bias == loaded_bias_) return;
     SplitTaps(AsFloats(weight, a_.weight.dtype, count_ * a_.taps, inputs_), count_, a_.taps,
               weights_);
-    if (bias) {
-      Widen(bias, a_.bias.dtype, count_, bias_);
+    if (a_.bias) {
+      Widen(a_.bias.Row(row, first_), a_.bias.dtype, count_, bias_);
     } else {
       std::fill_n(bias_.data(), count_, 0.0f);
     }
-    loaded_weight_ = weight;
-    loaded_bias_ = bias;
   }
 
   void LoadHistory(const Sequence& s) {
@@ -112,7 +119,8 @@ class BlockConvolver {
       if (s.source == kNoSlot) {
         std::fill_n(Input(k), count_, 0.0f);
       } else {
-        Widen(Column(s, s.source, a_.HistoryColumn(s) + k), a_.state.dtype, count_, Input(k));
+        Widen(Column(s, s.source, a_.HistoryColumn(s) + k, first_), a_.state.dtype, count_,
+              Input(k));
       }
     }
   }
@@ -131,7 +139,7 @@ class BlockConvolver {
       const float* values =
           kept < past_ ? Input(kept)
                        : AsFloats(Token(a_.x, s, kept - past_), a_.x.dtype, count_, Input(past_));
-      Narrow(values, count_, a_.state.dtype, Column(s, slot, column));
+      Narrow(values, count_, a_.state.dtype, Column(s, slot, column, first_));
     }
   }
 
@@ -147,7 +155,6 @@ class BlockConvolver {
   const ConvArgs& a_;
   const int64_t past_;
   const Scratch<float> weights_, bias_, inputs_;
-  const void *loaded_weight_ = nullptr, *loaded_bias_ = nullptr;
   int64_t first_ = 0, count_ = 0;  // The block's channels.
 };
 
@@ -157,14 +164,15 @@ void CausalConv1d(Call& call, Threads& threads) {
   if (FinishIfEmpty(args.y, sequences)) return;
   const int64_t mean_length = CeilDiv(sequences.tokens_per_row(), sequences.per_row);
   const int64_t pieces = CeilDiv(mean_length, kPiece);
-  const int64_t per_block = sequences.count() * pieces;
-  const int64_t work = std::min(kBlock, args.channels) * mean_length / pieces;
+  const int64_t blocks = CeilDiv(args.channels, kBlock), per_sequence = pieces * blocks;
+  const int64_t work = std::min(kBlock, args.channels) * (mean_length / pieces + 2 * args.taps);
 
-  // Blocks are outermost, so that neighbouring tasks share their weights.
-  threads.ForRanges(CeilDiv(args.channels, kBlock) * per_block, work, [&](int64_t i, int64_t end) {
+  threads.ForRanges(sequences.count() * per_sequence, work, [&](int64_t i, int64_t end) {
     BlockConvolver convolver(args);
     for (; i < end; ++i) {
-      convolver.Run(sequences[i % per_block / pieces], i / per_block, i % pieces, pieces);
+      if (i + 1 < end)
+        convolver.PrefetchHistory(sequences[(i + 1) / per_sequence], (i + 1) % blocks);
+      convolver.Run(sequences[i / per_sequence], i % blocks, i % per_sequence / blocks, pieces);
     }
   });
 }

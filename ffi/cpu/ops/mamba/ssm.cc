@@ -7,7 +7,7 @@ namespace jaxops {
 namespace {
 
 // Fewer tokens do not repay transposing the state in and out.
-constexpr int64_t kMinChunkedLength = 12;
+constexpr int64_t kMinChunkedLength = 10;
 // Their states stay in L2, and sharing C . B any further gains little.
 constexpr int64_t kMaxHeadsPerTask = 8;
 constexpr int64_t kTasksPerThread = 3;

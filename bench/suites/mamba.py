@@ -1,0 +1,177 @@
+"""The Mamba ops on prompts, which arithmetic limits, and in decoding, which memory does."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+import jaxops
+from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
+from bench.limits import beyond_cache_bytes
+
+HEADS, STATE_SIZE, TAPS, SLOTS = 48, 128, 4, 64
+Arrays = dict[str, np.ndarray]
+
+
+def _normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def _ssm_inputs(*tokens: int, size: int) -> Arrays:
+    return {
+        "x": _normal(*tokens, HEADS, size),
+        "dt": np.logaddexp(_normal(*tokens, HEADS, seed=1) - 3, 0),
+        "A": -np.exp(_normal(HEADS, seed=2)),
+        "B": _normal(*tokens, 1, STATE_SIZE, seed=3),
+        "C": _normal(*tokens, 1, STATE_SIZE, seed=4),
+        "D": _normal(HEADS, seed=5),
+    }
+
+
+def _conv_inputs(*tokens: int, channels: int) -> Arrays:
+    weights = {"weight": _normal(channels, TAPS, seed=1), "bias": _normal(channels, seed=2)}
+    return {"x": _normal(*tokens, channels)} | weights
+
+
+def _prompt(op: Callable[..., Any], inputs: Arrays, implementation: str, **settings: Any) -> Run:
+    return jax_run(
+        lambda arrays: op(**arrays, **settings)[0], inputs, implementation=implementation
+    )
+
+
+def _transformers(name: str, *arrays: np.ndarray, **settings: Any) -> Callable[[], Any]:
+    from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite
+
+    return functools.partial(getattr(granite, name), *map(to_torch, arrays), **settings)
+
+
+def _scan(tokens: int, size: int) -> Case:
+    inputs = _ssm_inputs(1, tokens, size=size)
+    with_jax = functools.partial(_prompt, jaxops.mamba_chunk_scan, inputs)
+
+    def transformers() -> Run:
+        *arrays, D = inputs.values()
+        scan = _transformers("mamba2_chunk_scan", *arrays, chunk_size=64, D=to_torch(D))
+        return Run(scan, note="chunks of 64")
+
+    contenders = {
+        OURS: lambda: with_jax("native"),
+        "lax.scan": lambda: with_jax("xla", chunk_size=1),
+        "chunked XLA": lambda: with_jax("xla"),
+        "transformers": transformers,
+    }
+    name = f"chunk scan T={tokens}, {HEADS}×{size}, N={STATE_SIZE}"
+    return Case(name, contenders, flops=4 * inputs["x"].size * STATE_SIZE)
+
+
+def _conv(tokens: int, channels: int) -> Case:
+    inputs = _conv_inputs(1, tokens, channels=channels)
+    with_jax = functools.partial(_prompt, jaxops.causal_conv1d, inputs, activation="silu")
+
+    def transformers() -> Run:
+        x, weight, bias = inputs.values()
+        conv = _transformers("causal_conv1d_fn", x.swapaxes(1, 2), weight, bias, activation="silu")
+        return Run(conv, lambda y: y.mT.numpy())
+
+    contenders = {
+        OURS: lambda: with_jax("native"),
+        "plain JAX": lambda: with_jax("xla"),
+        "transformers": transformers,
+    }
+    return Case(f"conv T={tokens}, {channels} channels", contenders)
+
+
+def _decode(
+    name: str,
+    op: Callable[..., Any],
+    torch_step: Callable[..., Any],
+    inputs: Arrays,
+    row: tuple[int, ...],
+) -> Case:
+    """A loop of steps through enough pools that no state is still cached when its turn comes."""
+    batch, row_bytes = len(inputs["x"]), 4 * int(np.prod(row))
+    pools = -(-beyond_cache_bytes() // (2 * SLOTS * row_bytes))
+    rng = np.random.default_rng(0)
+    steps = np.concatenate([rng.permutation(SLOTS) + i * SLOTS for i in range(pools)])
+    steps = steps.astype(np.int32).reshape(-1, batch)
+
+    def states() -> np.ndarray:
+        return np.resize(_normal(3, *row), (pools * SLOTS, *row))
+
+    def with_jax(implementation: str) -> Run:
+        @functools.partial(jax.jit, donate_argnums=0)
+        def loop(pool: Any, steps: Any, inputs: Any) -> Any:
+            def step(carry: Any, slots: Any) -> Any:
+                return op(carry[1], **inputs, slots=slots), None
+
+            return lax.scan(step, (inputs["x"], pool), steps)[0]
+
+        pool, arguments = jax.numpy.array(states()), jax.device_put((steps, inputs))
+        with jaxops.options(implementation=implementation):
+            program = loop.lower(pool, *arguments).compile()
+
+        def call() -> Any:
+            nonlocal pool
+            y, pool = jax.block_until_ready(program(pool, *arguments))
+            return y
+
+        return Run(call, repeats=len(steps))
+
+    def torch() -> Run:
+        pool, tensors = to_torch(states()), {name: to_torch(x) for name, x in inputs.items()}
+
+        def call() -> Any:
+            for slots in to_torch(steps).long():
+                y = torch_step(pool, slots, **tensors)
+            return y
+
+        return Run(call, repeats=len(steps))
+
+    contenders = {
+        OURS: lambda: with_jax("native"),
+        "plain JAX": lambda: with_jax("xla"),
+        "torch": torch,
+    }
+    return Case(f"{name}, {batch} of {SLOTS} slots", contenders, bytes=2 * batch * row_bytes)
+
+
+def _state_update(batch: int, size: int) -> Case:
+    def torch_step(pool: Any, slots: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> Any:
+        """In place and a slot at a time, which beats gathering the states."""
+        decays, inputs, y = (dt * A).exp(), (dt[..., None] * x).flatten(1), D[:, None] * x
+        for i, slot in enumerate(slots.tolist()):
+            state = pool[slot].mul_(decays[i, :, None, None]).view(-1, STATE_SIZE)
+            y[i].view(-1).addmv_(state.addr_(inputs[i], B[i, 0]), C[i, 0])
+        return y
+
+    name, inputs = f"state update {HEADS}×{size}, N={STATE_SIZE}", _ssm_inputs(batch, size=size)
+    row = HEADS, size, STATE_SIZE
+    return _decode(name, jaxops.selective_state_update, torch_step, inputs, row)
+
+
+def _conv_update(batch: int, channels: int) -> Case:
+    def torch_step(pool: Any, slots: Any, x: Any, weight: Any, bias: Any) -> Any:
+        torch = import_torch()
+        window = torch.cat([pool.index_select(0, slots), x[:, None]], 1)
+        pool.index_copy_(0, slots, window[:, 1:])
+        return torch.nn.functional.silu((window * weight.T.contiguous()).sum(1) + bias)
+
+    op = functools.partial(jaxops.causal_conv1d_update, activation="silu")
+    inputs = _conv_inputs(batch, channels=channels)
+    return _decode(
+        f"conv update, {channels} channels", op, torch_step, inputs, (TAPS - 1, channels)
+    )
+
+
+def cases() -> Iterator[Case]:
+    """Granite h-tiny has heads of 64 and 3328 channels; h-350m has 32 and 1792."""
+    yield _scan(2048, 64)
+    yield _scan(256, 32)
+    yield _conv(256, 1792)
+    for batch, size in (1, 64), (32, 64), (1, 32):
+        yield _state_update(batch, size)
+    for batch in 1, 32:
+        yield _conv_update(batch, 3328)
