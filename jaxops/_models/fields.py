@@ -1,7 +1,7 @@
 """Typed reading of JSON files and GGUF metadata, with errors that name the file and the key."""
 
 import json
-import math
+import reprlib
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,8 +39,8 @@ class Fields:
         text = "{}" if optional and not path.exists() else read_text(path)
         try:
             values = json.loads(text, object_hook=_untag)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error!s:.200}") from None
         if not isinstance(values, dict):
             raise ValueError(f"{path} must hold a JSON object")
         return cls(values, path.name)
@@ -55,7 +55,8 @@ class Fields:
     def refuse(self, key: str, expected: str) -> NoReturn:
         if self.get(key) is None:
             raise ValueError(f"{self.origin} has no {key}")
-        raise ValueError(f"{self.origin}: {key} must be {expected}, got {self.values[key]!r:.80}")
+        value = reprlib.repr(self.values[key])
+        raise ValueError(f"{self.origin}: {key} must be {expected}, got {value:.80}")
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT
@@ -67,8 +68,8 @@ class Fields:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):
-            self.refuse(key, "a positive number")
+        if type(value) not in (int, float) or not 1e-18 <= value <= 1e18:
+            self.refuse(key, "a positive number from 1e-18 to 1e18")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

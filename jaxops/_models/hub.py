@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face hub, or finds it in the hub's cache."""
 
+import glob
 import re
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def download(repo: str, tag: str | None) -> Path:
         if tag is None and (not has_gguf or any(name in names for name in checkpoint.ENTRY_FILES)):
             return _safetensors(repo)
         name = _choose(repo, names, tag)
-        return _fetch(repo, splits.names(name)) / name
+        return _fetch(repo, [glob.escape(part) for part in splits.names(name)]) / name
     except errors.GatedRepoError:
         raise FileNotFoundError(
             f"{repo} is gated: ask for access on its hub page, then run `hf auth login`"

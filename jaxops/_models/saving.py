@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -49,6 +50,12 @@ def save_gguf(
             tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
             if scale := tensors[name].scale:
                 tensors[reader.scale_name(name)] = converted(name, scale, "f32")
+        if mix.base == "nvfp4" and config.model_type.startswith(("qwen2", "granite")):
+            warnings.warn(
+                "this file needs a recent llama.cpp: b9222 ignores NVFP4's global scales in "
+                "Qwen2 and Granite models, and gives wrong results",
+                stacklevel=1,
+            )
         labels = {
             "general.file_type": np.uint32(mix.file_type),
             "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),

@@ -1,11 +1,12 @@
 """Text to token ids and back."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -40,11 +41,13 @@ class Tokenizer:
             parse_special_tokens: Whether the spelling of a special token stands for that token.
         """
         engine = self._parser if parse_special_tokens else self._literal
-        return engine.encode(_checked(text), add_special_tokens=add_special_tokens).ids
+        return _encode(engine, text, add_special_tokens).ids
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `tokens`. Bytes that make no whole character become U+FFFD."""
-        return self._parser.decode([int(token) for token in tokens], skip_special_tokens)
+        ids = [int(token) for token in tokens]
+        with _failing_as("the tokens cannot be decoded"):
+            return self._parser.decode(ids, skip_special_tokens)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation, up to where the assistant's reply begins.
@@ -56,13 +59,13 @@ class Tokenizer:
         disguise = _Disguise(self.special_tokens)
         text = chat_template.render(self.template, disguise.hide(messages), dict(self.named_tokens))
         # The template writes BOS itself, if the model wants one.
-        encoding = self._parser.encode(_checked(text), add_special_tokens=False)
+        encoding = _encode(self._parser, text, add_special_tokens=False)
 
         def plain(ids: list[int], passage: str) -> list[int]:
             shown = disguise.show(passage)
             if shown == passage:
                 return ids
-            return self._literal.encode(shown, add_special_tokens=False).ids
+            return _encode(self._literal, shown, add_special_tokens=False).ids
 
         special = set(self.special_tokens.values())
         tokens: list[int] = []
@@ -98,17 +101,15 @@ class Tokenizer:
 
 def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The tokens that are added before a text, such as BOS, and those added after it."""
-    encoding = tokenizer._parser.encode("a")
+    encoding = _encode(tokenizer._parser, "a", add_special_tokens=True)
     before = sum(itertools.takewhile(bool, encoding.special_tokens_mask))
     after = sum(encoding.special_tokens_mask) - before
     return encoding.ids[:before], encoding.ids[len(encoding.ids) - after :]
 
 
 def _build(definition: str, parses_special_tokens: bool) -> tokenizers.Tokenizer:
-    try:
+    with _failing_as("the tokenizer cannot be read"):
         tokenizer = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"the tokenizer cannot be read: {error}") from None
     # Files keep these from training, and they would silently change a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -116,12 +117,23 @@ def _build(definition: str, parses_special_tokens: bool) -> tokenizers.Tokenizer
     return tokenizer
 
 
-def _checked(text: str) -> str:
+@contextlib.contextmanager
+def _failing_as(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library's panics are not even an Exception.
+        raise ValueError(f"{problem}: {str(error)!r:.200}") from None
+
+
+def _encode(engine: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
-    return text
+    with _failing_as("the tokenizer is damaged"):
+        return engine.encode(text, add_special_tokens=add_special_tokens)
 
 
 class _Disguise:

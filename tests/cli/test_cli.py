@@ -25,21 +25,6 @@ def folder(tmp_path_factory):
     return str(scripted.write(tmp_path_factory.mktemp("a model")))
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Runs the command in this process, which must not get its compile cache."""
-    monkeypatch.setattr(_cli.loading, "_keep_compiled_programs", lambda: None)
-
-    def run(*arguments):
-        try:
-            status = _cli.main(arguments)
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
 def test_text_goes_to_stdout_as_it_is_and_speed_to_stderr(run, folder):
     status, out, err = run("generate", "-m", folder, "-p", "[bold]{hi}")
     assert (status, out) == (0, REPLY + "\n")

@@ -92,12 +92,15 @@ def with_tokenizer(path, name, **changes):
         key: (scripted.VOCAB, 32) if re.search("embed|lm_head", key) else x.shape
         for key, x in tiny.tensors(name).items()
     }
+    if name == "mamba2":  # Older releases of llama.cpp need the state's size to divide the width.
+        changes["state_size"], grown = 16, {180: 196, 112: 128}
+        shapes = {key: (grown.get(rows, rows), *rest) for key, (rows, *rest) in shapes.items()}
     changes = FAMILIES[name] | {"logits_scaling": 0.5} | changes
     return resized(path / name, name, _drawn(shapes), **changes)
 
 
 def wide(path, name, layers=2, **changes):
-    """The llama or the hybrid with experts at a width of 256, where no block format has to fall back."""
+    """The llama or the hybrid with experts at a width of 256, where no format falls back."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": layers}
     shapes = {"model.embed_tokens.weight": (scripted.VOCAB, 256), "model.norm.weight": (256,)}
     if name == "llama":
@@ -111,7 +114,7 @@ def wide(path, name, layers=2, **changes):
         each = [layer] * layers
     else:
         kinds = ["attention" if index % 2 else "mamba" for index in range(layers)]
-        sizes |= {"layer_types": kinds, "shared_intermediate_size": 256, "logits_scaling": 0.5}
+        sizes |= {"layer_types": kinds, "shared_intermediate_size": 256, "logits_scaling": 1.5}
         each = [granite.layer_shapes(tiny.CONFIGS[name] | sizes | changes, kind) for kind in kinds]
     for index, layer in enumerate(each):
         shapes |= {f"model.layers.{index}.{key}": shape for key, shape in layer.items()}

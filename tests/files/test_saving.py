@@ -35,6 +35,7 @@ def test_each_family_is_written_as_the_converter_would(tmp_path, path, name):
     assert_same_model(jaxops.load(path), jaxops.load(theirs))
 
 
+@pytest.mark.filterwarnings("ignore:this file needs a recent llama.cpp")
 @pytest.mark.parametrize("mix", ["q4_k_m", "nvfp4", "bf16"])
 def test_quantising_while_loading_gives_the_model_of_the_written_file(tmp_path, path, mix):
     folder = samples.wide(tmp_path, "hybrid-experts")

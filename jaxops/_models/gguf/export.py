@@ -121,7 +121,8 @@ def _mamba(config: Config, mixer: MambaConfig, stored: dict[str, Tensor]) -> dic
         zeros = tensors.computed((mixer.conv_channels,), lambda: np.zeros(mixer.conv_channels))
         for index in range(len(config.mixers)):
             stored.setdefault(f"blk.{index}.ssm_conv1d.bias", zeros)
-        return keys
+        # Some releases of llama.cpp look for the number of heads under this key.
+        return keys | {"attention.head_count": mixer.heads}
     if mixer.inner_size != 2 * config.hidden_size:
         _refuse("a mamba_expand other than 2")
     kv_heads = [x.kv_heads if isinstance(x, AttentionConfig) else 0 for x in config.mixers]

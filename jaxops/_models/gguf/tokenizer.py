@@ -3,7 +3,7 @@
 import enum
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxops._models.fields import Fields
@@ -24,7 +24,7 @@ NAMED_KEYS = {
 _MAX_TOKENS = 1 << 19
 _MAX_ADDED_CHARACTERS = 1 << 18
 _MAX_PIECE_CUTS = 1 << 21
-_MAX_MERGES = 1 << 20
+_MAX_MERGES = 1 << 19
 _MAX_PIECE_LENGTH = 128
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # GGUF keeps no list of end tokens, so llama.cpp knows them by their spellings.
@@ -156,15 +156,7 @@ def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, A
             f"these are: {', '.join(splitting.RULES)}"
         )
     rule = splitting.RULES[name]
-    pairs = (merge.partition(" ") for merge in fields.items(f"{AT}.merges", str))
-    merges = _limited(
-        fields,
-        (
-            (a, b)
-            for a, _, b in pairs
-            if a in vocabulary and b in vocabulary and a + b in vocabulary
-        ),
-    )
+    merges = _usable(fields, fields.items(f"{AT}.merges", str), vocabulary)
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
     return {
         "normalizer": {"type": "NFC"} if fields.flag(f"{AT}.normalizer.nfc") else None,
@@ -207,21 +199,31 @@ def _sentencepiece(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str
 
 def _merges_by_score(
     fields: Fields, vocabulary: Mapping[str, int], scores: Sequence[float]
-) -> list[tuple[str, str]]:
+) -> list[str]:
     """SentencePiece joins the neighbours that make the best token, the leftmost among equals."""
     cuts = (
-        (text[:cut], text[cut:])
+        f"{text[:cut]} {text[cut:]}"
         for text in vocabulary
         if len(text) <= _MAX_PIECE_LENGTH
         for cut in range(1, len(text))
     )
-    merges = _limited(fields, ((a, b) for a, b in cuts if a in vocabulary and b in vocabulary))
-    # In a run of spaces, whose tokens all tie, the leftmost piece is the longest so far.
-    return sorted(merges, key=lambda pair: (-scores[vocabulary["".join(pair)]], -len(pair[0])))
+
+    def rank(merge: str) -> tuple[float, int]:
+        # In a run of spaces, whose tokens all tie, the leftmost piece is the longest so far.
+        return -scores[vocabulary[merge.replace(" ", "")]], -merge.index(" ")
+
+    return sorted(_usable(fields, cuts, vocabulary), key=rank)
 
 
-def _limited(fields: Fields, merges: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
-    listed = list(itertools.islice(merges, _MAX_MERGES + 1))
-    if len(listed) > _MAX_MERGES:
+def _usable(fields: Fields, merges: Iterable[str], vocabulary: Mapping[str, int]) -> list[str]:
+    """Those that join two tokens into a third. llama.cpp passes over the others."""
+
+    def is_usable(merge: str) -> bool:
+        left, _, right = merge.partition(" ")
+        known = left in vocabulary and right in vocabulary and left + right in vocabulary
+        return known and " " not in right
+
+    usable = list(itertools.islice(filter(is_usable, merges), _MAX_MERGES + 1))
+    if len(usable) > _MAX_MERGES:
         raise ValueError(f"{fields.origin} has over {_MAX_MERGES} merges")
-    return listed
+    return usable

@@ -31,6 +31,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _LLAMA | {"num_local_experts": 8},
     "mamba2": {"eos_token_id": 2},
 }
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NVFP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized")
 _OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 
@@ -42,7 +43,7 @@ def read(folder: Path) -> Config:
         fields.refuse("model_type", "a name")
     if family not in _DEFAULTS:
         raise ValueError(
-            f"the architecture {family!r} is not supported; these are: {', '.join(_DEFAULTS)}"
+            f"the architecture {family!r:.80} is not supported; these are: {', '.join(_DEFAULTS)}"
         )
     _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
     if fields.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -128,7 +129,7 @@ def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
     kinds = [_OLD_LAYER_TYPES.get(str(kind), kind) for kind in listed]
     for kind in kinds:
         if kind not in ("full_attention", other):
-            raise ValueError(f"{fields.origin}: the layer type {kind!r} is not supported")
+            raise ValueError(f"{fields.origin}: the layer type {kind!r:.80} is not supported")
     return kinds
 
 
@@ -174,14 +175,16 @@ def _frequencies(fields: Fields, head_dim: int) -> tuple[float, ...]:
         frequencies *= kept + (1 - kept) / rope.positive("factor")
     elif kind != "default":
         raise ValueError(
-            f"the RoPE kind {kind!r} is not supported; these are: default, linear, llama3"
+            f"the RoPE kind {kind!r:.80} is not supported; these are: default, linear, llama3"
         )
     return tuple(frequencies.tolist())
 
 
 def _granite_mamba(fields: Fields) -> MambaConfig:
     heads = fields.count("mamba_n_heads", 128)
-    head_dim = fields.count("mamba_expand", 2) * fields.count("hidden_size") // heads
+    head_dim, rest = divmod(fields.count("mamba_expand", 2) * fields.count("hidden_size"), heads)
+    if rest:
+        raise ValueError(f"{fields.origin}: {heads} Mamba heads do not divide its inner size")
     if fields.get("mamba_d_head", "auto") not in ("auto", head_dim):
         fields.refuse("mamba_d_head", f"mamba_expand * hidden_size / mamba_n_heads = {head_dim}")
     return MambaConfig(
@@ -216,9 +219,9 @@ def _mamba2(fields: Fields, layers: int) -> dict[str, Any]:
 
 
 def _dt_limit(fields: Fields) -> tuple[float, float] | None:
-    match fields.get("time_step_limit", [0.0, math.inf]):
-        case [int() | float() as low, int() | float() as high] if low <= high:
-            # A softplus is within the usual limit already.
-            return None if low <= 0 and high == math.inf else (float(low), float(high))
-        case _:
-            fields.refuse("time_step_limit", "a lower and an upper limit")
+    limits = fields.items("time_step_limit", float, int, default=[0.0, math.inf])
+    if len(limits) != 2 or not max(limits[0], 0) <= limits[1]:
+        fields.refuse("time_step_limit", "a lower and an upper limit")
+    low, high = (float(min(max(limit, 0), _FLOAT32_MAX)) for limit in limits)
+    # A softplus is within the usual limit already.
+    return None if (low, high) == (0, _FLOAT32_MAX) else (low, high)

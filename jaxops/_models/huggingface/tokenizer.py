@@ -5,7 +5,8 @@ from pathlib import Path
 from jaxops._models.fields import Fields, read_text
 from jaxops._models.tokenizer import Tokenizer
 
-_MAX_BYTES = 48 << 20
+_MAX_BYTES = 32 << 20
+_MAX_ITEMS = 1_500_000  # Llama 3's has a million.
 
 
 def read(folder: Path) -> Tokenizer | None:
@@ -14,11 +15,16 @@ def read(folder: Path) -> Tokenizer | None:
     settings = Fields.read(folder / "tokenizer_config.json", optional=True)
     older = Fields.read(folder / "special_tokens_map.json", optional=True)
     named_tokens = _named_tokens(older) | _named_tokens(settings)
-    return Tokenizer(
-        read_text(folder / "tokenizer.json", _MAX_BYTES),
-        _template(folder, settings),
-        tuple(sorted(named_tokens.items())),
-    )
+    definition = _definition(folder / "tokenizer.json")
+    return Tokenizer(definition, _template(folder, settings), tuple(sorted(named_tokens.items())))
+
+
+def _definition(path: Path) -> str:
+    text = read_text(path, _MAX_BYTES)
+    # The library takes hundreds of bytes for each item, and aborts the process if it gets none.
+    if text.count(",") + text.count("[") + 8 * text.count("{") > _MAX_ITEMS:
+        raise ValueError(f"{path} has more items than the limit of about {_MAX_ITEMS}")
+    return text
 
 
 def _named_tokens(settings: Fields) -> dict[str, str]:

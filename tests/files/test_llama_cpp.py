@@ -1,0 +1,137 @@
+"""Comparisons with llama.cpp, whose tools must be on PATH."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+import jaxops
+from jaxops._models import huggingface, mixes, perplexity
+from jaxops._models.saving import save_gguf
+from tests.files import samples, vocabularies
+from tests.files.samples import gguf
+from tests.files.vocabularies import AWKWARD, PROSE
+from tests.models.test_live import SMOL
+
+pytestmark = pytest.mark.live
+
+SHORT = PROSE[:600] + "<|eot|>"
+
+
+def llama(tool, *arguments):
+    command = [f"llama-{tool}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def text_file(model, text):
+    path = model.with_suffix(".txt")
+    path.write_bytes(text.encode())
+    return path
+
+
+def their_perplexity(path, text, size):
+    flags = ["-c", size, "-b", size, "-t", 1, "--no-warmup"]
+    for _ in range(5):  # Its logging thread sometimes loses the last lines at exit.
+        done = llama("perplexity", "-m", path, "-f", text_file(path, text), *flags)
+        if found := re.search(r"PPL = (\S+)", done.stderr + done.stdout):
+            return float(found[1])
+    raise AssertionError(done.stderr[-2000:])
+
+
+def their_tokens(path, text):
+    flags = ["--ids", "--no-escape", "--log-disable"]
+    return json.loads(llama("tokenize", "-m", path, "-f", text_file(path, text), *flags).stdout)
+
+
+def assert_same_perplexity(path, tolerance, source=None, text=SHORT, size=64):
+    ours = perplexity.measure(jaxops.load(source or path), text, context_size=size).perplexity
+    assert ours == pytest.approx(their_perplexity(path, text, size), rel=tolerance)
+    return ours
+
+
+@pytest.mark.parametrize("name", samples.FAMILIES)
+def test_llama_cpp_runs_each_family_as_jaxops_runs_its_safetensors(tmp_path, name):
+    folder = samples.with_tokenizer(tmp_path, name)
+    save_gguf(folder, tmp_path / "model.gguf", "f32")
+    assert_same_perplexity(tmp_path / "model.gguf", 1e-3, source=folder)
+
+
+@pytest.fixture(scope="module")
+def wide_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    save_gguf(samples.wide(folder, "llama"), folder / "f16.gguf", "f16")
+    text = text_file(folder / "f16.gguf", SHORT)
+    flags = ["-c", 64, "-t", 1, "-o", folder / "imatrix.gguf"]
+    llama("imatrix", "-m", folder / "f16.gguf", "-f", text, *flags)
+    return folder / "f16.gguf"
+
+
+@pytest.mark.parametrize(
+    "mix", ["Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_M", "IQ4_NL", "IQ4_XS", "IQ2_XXS", "IQ2_XS"]
+)
+def test_jaxops_runs_each_k_and_iq_format_that_llama_cpp_writes(tmp_path, wide_llama, mix):
+    path, importance = tmp_path / "model.gguf", wide_llama.with_name("imatrix.gguf")
+    llama("quantize", "--imatrix", importance, wide_llama, path, mix, 1)
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert re.sub("(?<=K)_[SM]$", "", mix) in kinds
+    assert_same_perplexity(path, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [("llama", "nvfp4"), *(("hybrid-experts", mix) for mix in ("q2_k", "q4_k_m", "mxfp4_moe"))],
+)
+def test_llama_cpp_runs_the_quantised_files_that_jaxops_writes(tmp_path, name, mix):
+    save_gguf(samples.wide(tmp_path, name), tmp_path / "model.gguf", mix)
+    assert_same_perplexity(tmp_path / "model.gguf", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {}),
+        ("hybrid-experts", {"num_local_experts": 2}),
+        ("hybrid-experts", {"num_local_experts": 8}),
+    ],
+)
+def test_the_mixes_are_those_of_llama_quantize(tmp_path, name, changes):
+    folder, path = samples.wide(tmp_path, name, layers=16, **changes), tmp_path / "model.gguf"
+    save_gguf(folder, path, "f32")
+    for mix in mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"}:  # It has no mix for the last two.
+        log = llama("quantize", "--dry-run", path, mix).stderr
+        theirs = dict(re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", log.lower()))
+        ours = mixes.plan(mixes.find(mix), huggingface.config.read(folder))
+        assert {name: choice.kind for name, choice in ours.items()} == theirs, mix
+
+
+@pytest.mark.parametrize("kind", vocabularies.KINDS)
+def test_each_kind_of_tokenizer_gives_llama_cpps_tokens(tmp_path, kind):
+    path, text = tmp_path / "model.gguf", AWKWARD + PROSE[:3000]
+    save_gguf(vocabularies.folder(tmp_path, vocabularies.tokenizer(kind)), path, "f32")
+    assert jaxops.load(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    path = tmp_path_factory.mktemp("smol") / "f16.gguf"
+    save_gguf(SMOL, path, "f16")
+    return path
+
+
+def test_smollm2_from_llama_quantize_tokenises_and_scores_alike(tmp_path, smol):
+    path, text = tmp_path / "model.gguf", f"<|im_start|>{AWKWARD}{PROSE}"
+    llama("quantize", smol, path, "Q4_K_M", 1)
+    assert jaxops.load(path).tokenizer.encode(text) == their_tokens(path, text)
+    assert assert_same_perplexity(path, 0.01, text=PROSE[:6000], size=512) < 30
+
+
+def test_an_int8_cache_raises_smollm2s_perplexity_by_under_one_percent(smol):
+    model = jaxops.load(smol)
+    usual, int8 = (
+        perplexity.measure(model, PROSE, max_chunks=3, cache_dtype=dtype).perplexity
+        for dtype in ("float16", "int8")
+    )
+    assert usual != int8 < 1.01 * usual
