@@ -33,19 +33,51 @@ void SpinUntil(Done done) {
 
 class Job {
  public:
-  Job(const Loop& loop, int threads) : loop_(loop), threads_(threads) { fegetenv(&environment_); }
+  // A streaming loop is cut into a share for each thread, so that what one prefetches past a range
+  // is its own next range. Tasks are one share, and so start in order.
+  Job(const Loop& loop, int threads)
+      : loop_(loop), share_count_(loop.long_first ? std::min(threads, kMaxShares) : 1) {
+    fegetenv(&environment_);
+    const int64_t grains = CeilDiv(loop.count, loop.grain);
+    for (int i = 0; i < share_count_; ++i) {
+      shares_[i].next = grains * i / share_count_ * loop.grain;
+      shares_[i].end = std::min(grains * (i + 1) / share_count_ * loop.grain, loop.count);
+    }
+  }
 
   // Workers flush denormals exactly when the caller does, or results would depend on timing.
   void AdoptEnvironment() const { fesetenv(&environment_); }
 
-  // Runs one range, or returns false if none is left.
-  bool Step() {
-    int64_t begin = next_.load(std::memory_order_relaxed), end;
+  // A worker's first share. The caller's is 0.
+  int Join() { return joined_.fetch_add(1, std::memory_order_relaxed) % share_count_; }
+
+  // Runs one range of `share`, or moves it on to one with work left. Returns false if none has any.
+  bool Step(int& share) {
+    for (int tries = 0; tries < share_count_; ++tries, share = (share + 1) % share_count_) {
+      if (RunRange(shares_[share])) return true;
+    }
+    return false;
+  }
+
+  void RethrowError() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static constexpr int kMaxShares = 128;
+
+  struct alignas(64) Share {
+    int64_t next, end;
+  };
+
+  bool RunRange(Share& share) {
+    const std::atomic_ref next(share.next);
+    int64_t begin = next.load(std::memory_order_relaxed), end;
     do {
-      if (begin >= loop_.count) return false;
-      const int64_t share = loop_.long_first ? CeilDiv(loop_.count - begin, 2 * threads_) : 1;
-      end = std::min(begin + RoundUp(share, loop_.grain), loop_.count);
-    } while (!next_.compare_exchange_weak(begin, end, std::memory_order_relaxed));
+      if (begin >= share.end) return false;
+      const int64_t size = loop_.long_first ? CeilDiv(share.end - begin, 2) : 1;
+      end = std::min(begin + RoundUp(size, loop_.grain), share.end);
+    } while (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed));
     try {
       loop_.body(loop_.context, begin, end);
     } catch (...) {
@@ -54,17 +86,13 @@ class Job {
     return true;
   }
 
-  void RethrowError() const {
-    if (error_) std::rethrow_exception(error_);
-  }
-
- private:
   const Loop loop_;
-  const int threads_;
+  const int share_count_;
   std::fenv_t environment_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
-  alignas(64) std::atomic<int64_t> next_{0};
+  alignas(64) std::atomic<int> joined_{1};
+  Share shares_[kMaxShares];
 };
 
 class alignas(64) Worker {
@@ -118,7 +146,7 @@ class alignas(64) Worker {
       } else if (mailbox_.compare_exchange_strong(offer, offer | kAccepted)) {
         Job& job = *reinterpret_cast<Job*>(offer);
         job.AdoptEnvironment();
-        while (job.Step()) {
+        for (int share = job.Join(); job.Step(share);) {
         }
         mailbox_.store(0);
       }
@@ -152,12 +180,12 @@ void RunOnPool(const Loop& loop, int threads) {
   const int pool = std::max(threads, cpus) - 1;
   Job job(loop, wanted + 1);
   Worker* hired[kMaxThreads];
-  int count = 0;
+  int count = 0, share = 0;
   do {  // Workers that other callers hold may come free while this loop runs.
     for (int i = 0; i < pool && count < wanted; ++i) {
       if (workers[i].Offer(job)) hired[count++] = &workers[i];
     }
-  } while (job.Step());
+  } while (job.Step(share));
   for (int i = 0; i < count; ++i) hired[i]->Dismiss(job);
   job.RethrowError();
 }

@@ -16,8 +16,8 @@ def each_slice(function, counts):
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_quantised_products_lose_nothing_but_the_rounding_of_x(implementation, format):
     weight, values = weight_and_values(format, 75, 768)
-    x = on_int8_grid(0, 17, 768)
-    for y in each_slice(jaxops.linear, [1, 17] if implementation == "xla" else [1, 3, 17])(
+    x = on_int8_grid(0, 23, 768)
+    for y in each_slice(jaxops.linear, [1, 23] if implementation == "xla" else [1, 3, 21, 23])(
         x, weight
     ):
         assert_close(y, f64(x[: len(y)]) @ values.T)

@@ -1,6 +1,6 @@
 #include "cpu/quant/decode.h"
 
-#include "cpu/quant/reader.h"
+#include "cpu/quant/quad_reader.h"
 
 namespace jaxops {
 namespace {

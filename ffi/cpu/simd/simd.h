@@ -111,29 +111,32 @@ template <typename V>
 JAXOPS_INLINE void TransposeQuads(V& a, V& b, V& c, V& d) {
   constexpr auto kLow = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes; };
   constexpr auto kHigh = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes + 2; };
-  constexpr auto kLowPairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes; };
-  constexpr auto kHighPairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes + 2; };
-  const V ab_low = Shuffle<kLow>(a, b), ab_high = Shuffle<kHigh>(a, b);
-  const V cd_low = Shuffle<kLow>(c, d), cd_high = Shuffle<kHigh>(c, d);
-  a = Shuffle<kLowPairs>(ab_low, cd_low);
-  b = Shuffle<kHighPairs>(ab_low, cd_low);
-  c = Shuffle<kLowPairs>(ab_high, cd_high);
-  d = Shuffle<kHighPairs>(ab_high, cd_high);
+  // As 64-bit lanes, or GCC would take a general permute and a table for it.
+  using Pairs = Vector<uint64_t>;
+  constexpr auto kLowPairs = [](int i) { return i / 2 * 2 + i % 2 * kLanes / 2; };
+  constexpr auto kHighPairs = [](int i) { return i / 2 * 2 + i % 2 * kLanes / 2 + 1; };
+  const Pairs ab_low = (Pairs)Shuffle<kLow>(a, b), ab_high = (Pairs)Shuffle<kHigh>(a, b);
+  const Pairs cd_low = (Pairs)Shuffle<kLow>(c, d), cd_high = (Pairs)Shuffle<kHigh>(c, d);
+  a = (V)Shuffle<kLowPairs>(ab_low, cd_low);
+  b = (V)Shuffle<kHighPairs>(ab_low, cd_low);
+  c = (V)Shuffle<kLowPairs>(ab_high, cd_high);
+  d = (V)Shuffle<kHighPairs>(ab_high, cd_high);
 }
 
-// Transposes a kLanes x kLanes matrix: within quads, and then whole quads between vectors.
-template <int kStep = 4, typename V>
-JAXOPS_INLINE void Transpose(V (&rows)[kLanes]) {
+// Transposes the square that the vectors hold in each run of kRows lanes: within quads, and then
+// whole quads between vectors.
+template <int kStep = 4, typename V, int kRows>
+JAXOPS_INLINE void Transpose(V (&rows)[kRows]) {
   if constexpr (kStep == 4) {
     JAXOPS_UNROLL
-    for (int i = 0; i < kLanes; i += 4)
+    for (int i = 0; i < kRows; i += 4)
       TransposeQuads(rows[i], rows[i + 1], rows[i + 2], rows[i + 3]);
   }
-  if constexpr (kStep < kLanes) {
+  if constexpr (kStep < kRows) {
     constexpr auto kFirst = [](int i) { return i & kStep ? kLanes + i - kStep : i; };
     constexpr auto kSecond = [](int i) { return i & kStep ? kLanes + i : i + kStep; };
     JAXOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       if (i & kStep) continue;
       const V a = rows[i], b = rows[i + kStep];
       rows[i] = Shuffle<kFirst>(a, b);

@@ -15,7 +15,7 @@ constexpr int64_t kStreamAhead = 4096;
 struct Singles {
   static constexpr int kPerLane = 1;
   JAXOPS_INLINE static Floats Add(Floats sum, Floats w, Floats x) { return MulAdd(w, x, sum); }
-  static void Prepare(const float* x, int64_t width, bool, void* out) {
+  static void Prepare(const float* x, int64_t width, void* out) {
     Convert(x, width, static_cast<float*>(out));
   }
 };
@@ -27,7 +27,7 @@ struct Pairs {
   JAXOPS_INLINE static Floats Add(Floats sum, Floats w, Floats x) {
     return AddBFloat16Products(sum, w, x);
   }
-  static void Prepare(const float* x, int64_t width, bool, void* out) {
+  static void Prepare(const float* x, int64_t width, void* out) {
     Convert(x, width, static_cast<BFloat16*>(out));
   }
 };

@@ -47,7 +47,6 @@ class Multiplication {
                            : QuantizedProduct(weight_.format, weight_.width)),
         order_(rows),
         outs_(rows),
-        streamed_(rows),
         groups_(rows),
         prepared_(rows * product_.token_bytes) {
     Sort(rows);
@@ -57,8 +56,8 @@ class Multiplication {
   void Run(const Threads& threads) const {
     threads.ForRanges(token_count_, weight_.width,
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
-    const bool all_streamed =
-        std::all_of(streamed_.data(), streamed_ + token_count_, std::identity());
+    const bool all_streamed = std::all_of(groups_.data(), groups_ + group_count_,
+                                          [&](const Group& group) { return IsStreamed(group); });
     const int64_t unit = all_streamed && !decode_ ? kStreamRows : product_.panel_rows;
     const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);
     threads.ForRanges(group_count_ * units, unit * weight_.width, [&](int64_t begin, int64_t end) {
@@ -71,6 +70,7 @@ class Multiplication {
   }
 
  private:
+  bool IsStreamed(const Group& group) const { return group.count <= product_.streamed_tokens; }
   int64_t Expert(int64_t row) const { return args_.experts ? *args_.experts.Row<int32_t>(row) : 0; }
 
   // Equal for the rows of the call that use one matrix and one scale.
@@ -103,7 +103,6 @@ class Multiplication {
       for (int64_t start = first; start < end; start += batch) {
         const int64_t count = std::min(batch, end - start);
         groups_[group_count_++] = {start, count, row, Expert(row)};
-        std::fill_n(streamed_ + start, count, count <= product_.streamed_tokens);
       }
     }
   }
@@ -113,8 +112,7 @@ class Multiplication {
     for (int64_t token = begin; token < end; ++token) {
       const int64_t row = order_[token];
       const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, weight_.width, wide);
-      product_.prepare(x, weight_.width, streamed_[token],
-                       prepared_ + token * product_.token_bytes);
+      product_.prepare(x, weight_.width, prepared_ + token * product_.token_bytes);
       outs_[token] = args_.out.Row<char>(row);
     }
   }
@@ -132,7 +130,7 @@ class Multiplication {
   }
 
   void Multiply(const Group& group, int64_t begin, int64_t end) const {
-    const auto multiply = streamed_[group.first] ? product_.stream : product_.panels;
+    const auto multiply = IsStreamed(group) ? product_.stream : product_.panels;
     if (!decode_) return multiply(PartOf(group, begin, end));
 
     // An exact product decodes a panel's rows, and takes them as a dense weight.
@@ -158,7 +156,6 @@ class Multiplication {
   const Product product_;
   const Scratch<int64_t> order_;  // The call's row of each sorted token.
   const Scratch<char*> outs_;
-  const Scratch<bool> streamed_;
   const Scratch<Group> groups_;
   const Scratch<char> prepared_;
   int64_t token_count_ = 0, group_count_ = 0;

@@ -38,7 +38,7 @@ struct Product {
   int64_t token_bytes;
   int64_t streamed_tokens;  // The most for which `stream` is faster than `panels`.
   int64_t panel_rows;
-  void (*prepare)(const float* x, int64_t width, bool streamed, void* out);
+  void (*prepare)(const float* x, int64_t width, void* out);
   void (*stream)(const Part&);
   void (*panels)(const Part&);
 };

@@ -1,7 +1,9 @@
 // Products with quantised weights. Tokens are rounded to int8 in chunks of 32, each run of codes
 // is multiplied as integers, and only its sum is scaled.
+#include <numeric>
+
 #include "cpu/ops/linear/product.h"
-#include "cpu/quant/reader.h"
+#include "cpu/quant/lane_reader.h"
 
 namespace jaxops {
 namespace {
@@ -9,7 +11,8 @@ namespace {
 constexpr int kChunk = 32;
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kTileTokens = kRegisters == 32 ? 6 : 4;
-constexpr int64_t kStreamAhead = 2048;
+constexpr int kStreamedTokens = 16;
+constexpr int64_t kStreamAhead = 4096;
 
 struct alignas(16) Chunk {
   int8_t values[kChunk];
@@ -33,14 +36,8 @@ struct Shape {
 template <typename Format>
 using ShapeOf = Shape<ByteDotFor<Format::kMaxCode>, Format::kRun, Format::kHasOffset>;
 
-template <typename Format>
-JAXOPS_INLINE Uints CodesOf(const QuadReader<Format>& reader, int piece) {
-  return Format::Codes(reader, piece) ^ (ShapeOf<Format>::Dot::kCentre * kEachByte);
-}
-
-// `share` is how many lanes will each add the bias or the sum. Every zero code divides by it.
 template <int kRuns>
-void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, int share, Chunk* out) {
+void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, Chunk* out) {
   constexpr int kVectors = kChunk / kLanes;
   for (int64_t c = 0; c < chunks; ++c, x += kChunk, width -= kChunk) {
     Floats values[kVectors];
@@ -67,9 +64,9 @@ void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, int s
     JAXOPS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       if (zero) {
-        out[c].bias[run] = -(zero / share) * static_cast<uint32_t>(Sum(sums[run]));
+        out[c].bias[run] = -zero * static_cast<uint32_t>(Sum(sums[run]));
       } else {
-        out[c].sum[run] = Sum(sums[run]) * out[c].scale * (1.0f / share);
+        out[c].sum[run] = Sum(sums[run]) * out[c].scale;
       }
     }
   }
@@ -81,154 +78,188 @@ int64_t ChunksOf(int64_t width) {
 }
 
 template <typename Format>
-void Prepare(const float* x, int64_t width, bool streamed, void* out) {
-  static_assert(Format::kZero % 4 == 0);
+void Prepare(const float* x, int64_t width, void* out) {
   RoundToBytes<ShapeOf<Format>::kRuns>(x, width, ChunksOf<Format>(width), Format::kZero,
-                                       streamed ? 4 : 1, static_cast<Chunk*>(out));
-}
-
-// One token times kQuads rows, whose sums are left spread over their quads.
-template <typename Format>
-JAXOPS_INLINE Floats StreamRows(const Part& part, int64_t row) {
-  using S = ShapeOf<Format>;
-  constexpr int kPieces = Format::kRun / 16;
-  const int64_t row_bytes = part.weight->row_bytes;
-  const uint8_t* const first = part.rows + row * row_bytes;
-  QuadReader<Format> reader(first, row_bytes, part.row_count - row, part.weight->grid);
-  Prefetcher ahead(first, kQuads * row_bytes + kStreamAhead);
-  const Chunk* x = reinterpret_cast<const Chunk*>(part.tokens);
-  const Chunk* const end = x + ChunksOf<Format>(part.weight->width);
-  Floats sums = {}, offsets = {};
-  for (; x < end; x += Format::kBlockSize / kChunk, reader.NextBlock()) {
-    ahead.Advance<kQuads * Format::kBlockBytes>();
-    JAXOPS_UNROLL
-    for (int run = 0; run < Format::kBlockSize / Format::kRun; ++run) {
-      const Chunk& chunk = x[run / S::kRuns];
-      const Ints bias = S::kHasOffset ? Ints{} : Splat(chunk.bias[run % S::kRuns]);
-      typename S::Dot dot;
-      dot.Start(bias);
-      JAXOPS_UNROLL
-      for (int step = 0; step < kPieces; ++step) {
-        const int piece = run * kPieces + step;
-        dot.Add(step, CodesOf(reader, piece), BroadcastQuad(chunk.values + piece % 2 * 16));
-      }
-      sums = MulAdd(ToFloats(dot.Total(kPieces, bias)), Format::Scale(reader, run) * chunk.scale,
-                    sums);
-      if constexpr (S::kHasOffset) {
-        offsets = MulAdd(Format::Offset(reader, run), Splat(chunk.sum[run % S::kRuns]), offsets);
-      }
-    }
-  }
-  return S::kHasOffset ? sums + offsets : sums;
-}
-
-template <typename Format>
-void Stream(const Part& part) {
-  for (int64_t first = 0; first < part.row_count; first += kStreamRows) {
-    const int64_t rows = std::min(kStreamRows, part.row_count - first);
-    float sums[kStreamRows];
-    for (int64_t row = 0; row < rows; row += kQuads) {
-      const Floats quads = Reduce<4>(StreamRows<Format>(part, first + row),
-                                     [](Floats a, Floats b) { return a + b; });
-      JAXOPS_UNROLL
-      for (int q = 0; q < kQuads; ++q) sums[row + q] = quads[4 * q];
-    }
-    part.sink.Put(0, 1, first, rows, sums, kStreamRows);
-  }
+                                       static_cast<Chunk*>(out));
 }
 
 // A chunk of kLanes rows, one in each lane: its codes four at a time, and each run's numbers.
 template <typename S>
-struct Packed {
+struct Unpacked {
   Uints codes[kChunk / 4];
   Floats scales[S::kRuns * (S::kHasOffset ? 2 : 1)];  // The offsets follow the scales.
 };
 
-// Fills every kPanelVectors-th entry of `panel`.
-template <typename Format>
-void Pack(const Part& part, int64_t first_row, Packed<ShapeOf<Format>>* panel, Prefetcher& next) {
-  using S = ShapeOf<Format>;
-  constexpr int kChunks = Format::kBlockSize / kChunk;
+// The bytes of a row that are transposed at a time. Half a vector saves a round of shuffles.
+constexpr int kWindow = std::max(kVectorBytes / 2, 16), kWindowWords = kWindow / 4;
+
+JAXOPS_INLINE void TransposeWindow(const uint8_t* const (&rows)[kLanes], int64_t at, Uints* words) {
+  Uints square[kWindowWords];
+  JAXOPS_UNROLL
+  for (int r = 0; r < kWindowWords; ++r) {
+#if JAXOPS_VECTOR_BYTES > 16
+    square[r] = LoadHalves(rows[r] + at, rows[r + kWindowWords] + at);
+#else
+    square[r] = LoadBits<Uints>(rows[r] + at);
+#endif
+  }
+  Transpose(square);
+  JAXOPS_UNROLL
+  for (int i = 0; i < kWindowWords; ++i) words[i] = square[i];
+}
+
+// Gives `words` the bytes [first, first + count) of kLanes rows, as LaneReader reads them. Rows
+// past the part's last repeat it.
+[[gnu::noinline]] void TransposeRows(const Part& part, int64_t first_row, int64_t first,
+                                     int64_t count, Uints* words, Prefetcher& prefetcher) {
   const int64_t row_bytes = part.weight->row_bytes;
-  // Quad q of reader r has row 4q + r, which a transpose within quads brings to its own lane.
-  const auto reader_of = [&](int64_t r) {
-    const int64_t row = std::min(first_row + r, part.row_count - 1);
-    return QuadReader<Format>(part.rows + row * row_bytes, 4 * row_bytes,
-                              CeilDiv(part.row_count - row, 4), part.weight->grid);
-  };
-  QuadReader<Format> readers[] = {reader_of(0), reader_of(1), reader_of(2), reader_of(3)};
-  const Ints lane = Iota() & 3;
-  for (int64_t blocks = row_bytes / Format::kBlockBytes; blocks > 0; --blocks) {
-    next.Advance<kLanes * Format::kBlockBytes * 2 / 3>();
-    Packed<S> unpacked[kChunks] = {};
-    for (int r = 0; r < 4; ++r) {
+  const uint8_t* const last = part.rows + (part.row_count - 1) * row_bytes + first;
+  const uint8_t* rows[kLanes];
+  JAXOPS_UNROLL
+  for (int r = 0; r < kLanes; ++r)
+    rows[r] = part.rows + std::min(first_row + r, part.row_count - 1) * row_bytes + first;
+  // A window may reach into the next row, but not past the last.
+  const int64_t readable = last - rows[kLanes - 1] + row_bytes - first;
+  Prefetcher next = prefetcher;
+  int64_t at = 0;
+  for (const int64_t end = std::min(count, readable - kWindow + 1); at < end; at += kWindow) {
+    next.Advance<kLanes * kWindow / 2>();
+    TransposeWindow(rows, at, words + at / 4);
+  }
+  prefetcher = next;
+  if (at >= count) return;
+  uint8_t padded[kLanes][kWindow] = {};
+  const uint8_t* copies[kLanes];
+  for (int r = 0; r < kLanes; ++r) {
+    std::memcpy(padded[r], rows[r] + at, count - at);
+    copies[r] = padded[r];
+  }
+  TransposeWindow(copies, 0, words + at / 4);
+}
+
+template <typename Format>
+JAXOPS_INLINE void Unpack(const Uints* words, int start, int chunk, const uint8_t* grid,
+                          Unpacked<ShapeOf<Format>>& out) {
+  using S = ShapeOf<Format>;
+  JAXOPS_UNROLL
+  for (int k = 0; k < kChunk / 4; ++k) {
+    const Uints codes = Format::Codes(LaneReader(words, start, k % 4, grid), 2 * chunk + k / 4);
+    out.codes[k] = codes ^ (S::Dot::kCentre * kEachByte);
+  }
+  const LaneReader reader(words, start, 0, grid);
+  JAXOPS_UNROLL
+  for (int run = 0; run < S::kRuns; ++run) {
+    out.scales[run] = Format::Scale(reader, chunk * S::kRuns + run);
+    if constexpr (S::kHasOffset)
+      out.scales[S::kRuns + run] = Format::Offset(reader, chunk * S::kRuns + run);
+  }
+}
+
+// Calls `use(unpacked)` for each chunk of kLanes rows in turn. The rows that follow are prefetched
+// meanwhile, half while transposing and half while unpacking, so that memory is never idle.
+template <typename Format, typename Use>
+JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
+  // A group of blocks, and a slice of groups, start on a word: all offsets are then constants.
+  constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
+  constexpr int kGroup = kChunks == 8 ? 1 : 4 / std::gcd(kBytes, 4);
+  constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 32 / kChunks * kBytes;
+  const int64_t row_bytes = part.weight->row_bytes;
+  const uint8_t* const grid = part.weight->grid;
+  Prefetcher next(part.rows + first_row * row_bytes, kLanes * row_bytes + kStreamAhead);
+  Uints words[RoundUp(kSliceBytes, kWindow) / 4];
+  for (int64_t first = 0; first < row_bytes; first += kSliceBytes) {
+    const int64_t count = std::min<int64_t>(kSliceBytes, row_bytes - first);
+    TransposeRows(part, first_row, first, count, words, next);
+    const Uints* group = words;
+    for (int64_t left = count; left > 0; left -= kGroup * kBytes, group += kGroup * kBytes / 4) {
       JAXOPS_UNROLL
-      for (int c = 0; c < kChunks; ++c) {
-        unpacked[c].codes[r] = CodesOf(readers[r], 2 * c);
-        unpacked[c].codes[4 + r] = CodesOf(readers[r], 2 * c + 1);
-        JAXOPS_UNROLL
-        for (int run = 0; run < S::kRuns; ++run) {
-          Floats* scale = unpacked[c].scales + run;
-          *scale = lane == r ? Format::Scale(readers[r], c * S::kRuns + run) : *scale;
-          if constexpr (S::kHasOffset) {
-            Floats* offset = scale + S::kRuns;
-            *offset = lane == r ? Format::Offset(readers[r], c * S::kRuns + run) : *offset;
-          }
-        }
+      for (int i = 0; i < kGroup * kChunks; ++i) {
+        const int start = i / kChunks * kBytes;
+        if (start >= left) break;
+        next.Advance<kLanes * kBytes / kChunks / 2>();
+        Unpacked<ShapeOf<Format>> unpacked;
+        Unpack<Format>(group, start, i % kChunks, grid, unpacked);
+        use(unpacked);
       }
-      readers[r].NextBlock();
-    }
-    for (Packed<S>& chunk : unpacked) {
-      TransposeQuads(chunk.codes[0], chunk.codes[1], chunk.codes[2], chunk.codes[3]);
-      TransposeQuads(chunk.codes[4], chunk.codes[5], chunk.codes[6], chunk.codes[7]);
-      *panel = chunk;
-      panel += kPanelVectors;
     }
   }
 }
 
+// Adds one chunk's products to the sums of tokens whose chunks are `stride` apart.
+template <typename S, int kTokens, int kVectors>
+JAXOPS_INLINE void AddChunk(const Unpacked<S>* weights, const Chunk* x, int64_t stride,
+                            Floats (&sums)[kTokens][kVectors]) {
+  constexpr int kSteps = kChunk / 4 / S::kRuns;
+  JAXOPS_UNROLL
+  for (int run = 0; run < S::kRuns; ++run) {
+    const auto bias = [&](int t) {
+      return S::kHasOffset ? Ints{} : Splat(x[t * stride].bias[run]);
+    };
+    typename S::Dot dots[kTokens][kVectors];
+    JAXOPS_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) dots[t][v].Start(bias(t));
+    }
+    JAXOPS_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int k = run * kSteps + step;
+      JAXOPS_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Uints values = BroadcastLane(x[t * stride].values + 4 * k);
+        JAXOPS_UNROLL
+        for (int v = 0; v < kVectors; ++v) dots[t][v].Add(step, weights[v].codes[k], values);
+      }
+    }
+    JAXOPS_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const Chunk& chunk = x[t * stride];
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats* const scales = weights[v].scales + run;
+        const Floats total = ToFloats(dots[t][v].Total(kSteps, bias(t)));
+        sums[t][v] = MulAdd(total, scales[0] * chunk.scale, sums[t][v]);
+        if constexpr (S::kHasOffset)
+          sums[t][v] = MulAdd(scales[S::kRuns], Splat(chunk.sum[run]), sums[t][v]);
+      }
+    }
+  }
+}
+
+// A chunk of weights stays in registers while each token passes it.
+template <typename Format>
+void Stream(const Part& part) {
+  const int64_t chunks = part.token_bytes / sizeof(Chunk), tokens = part.token_count;
+  for (int64_t row = 0; row < part.row_count; row += kLanes) {
+    Floats sums[kStreamedTokens][1][1];
+    for (int64_t t = 0; t < tokens; ++t) sums[t][0][0] = Floats{};
+    const Chunk* x = reinterpret_cast<const Chunk*>(part.tokens);
+    ForEachChunk<Format>(part, row, [&](const auto& unpacked) __attribute__((always_inline)) {
+      for (int64_t t = 0; t < tokens; ++t) AddChunk(&unpacked, x + t * chunks, 0, sums[t]);
+      ++x;
+    });
+    part.sink.Put(0, tokens, row, std::min<int64_t>(kLanes, part.row_count - row),
+                  reinterpret_cast<float*>(sums), kLanes);
+  }
+}
+
+// Fills every kPanelVectors-th entry of `panel`.
+template <typename Format>
+void Pack(const Part& part, int64_t first_row, Unpacked<ShapeOf<Format>>* panel) {
+  ForEachChunk<Format>(part, first_row, [&](const auto& unpacked) __attribute__((always_inline)) {
+    *panel = unpacked;
+    panel += kPanelVectors;
+  });
+}
+
 // Sets out[token * kPanelRows + row].
 template <typename S, int kTokens>
-[[gnu::noinline]] void Tile(const Packed<S>* panel, const Chunk* x, int64_t chunks, float* out,
+[[gnu::noinline]] void Tile(const Unpacked<S>* panel, const Chunk* x, int64_t chunks, float* out,
                             Prefetcher& next, const Prefetcher& end) {
-  constexpr int kSteps = kChunk / 4 / S::kRuns;
   Floats sums[kTokens][kPanelVectors] = {};
   for (const Chunk* const last = x + chunks; x < last; ++x, panel += kPanelVectors) {
     next.AdvanceTowards<384>(end);
-    JAXOPS_UNROLL
-    for (int run = 0; run < S::kRuns; ++run) {
-      const auto bias = [&](int t) {
-        return S::kHasOffset ? Ints{} : Splat(x[t * chunks].bias[run]);
-      };
-      typename S::Dot dots[kTokens][kPanelVectors];
-      JAXOPS_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        JAXOPS_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) dots[t][v].Start(bias(t));
-      }
-      JAXOPS_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        const int k = run * kSteps + step;
-        JAXOPS_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const Uints values = BroadcastLane(x[t * chunks].values + 4 * k);
-          JAXOPS_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) dots[t][v].Add(step, panel[v].codes[k], values);
-        }
-      }
-      JAXOPS_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        const Chunk& chunk = x[t * chunks];
-        JAXOPS_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          const Floats total = ToFloats(dots[t][v].Total(kSteps, bias(t)));
-          sums[t][v] = MulAdd(total, panel[v].scales[run] * chunk.scale, sums[t][v]);
-          if constexpr (S::kHasOffset) {
-            sums[t][v] = MulAdd(panel[v].scales[S::kRuns + run], Splat(chunk.sum[run]), sums[t][v]);
-          }
-        }
-      }
-    }
+    AddChunk(panel, x, chunks, sums);
   }
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) {
@@ -239,15 +270,15 @@ template <typename S, int kTokens>
 
 template <typename S>
 [[gnu::noinline]] void MultiplyPanels(const Part& part,
-                                      void (*pack)(const Part&, int64_t, Packed<S>*, Prefetcher&)) {
+                                      void (*pack)(const Part&, int64_t, Unpacked<S>*)) {
   const int64_t chunks = part.token_bytes / sizeof(Chunk);
   const int64_t panel_bytes = kPanelRows * part.weight->row_bytes;
   const Chunk* const x = reinterpret_cast<const Chunk*>(part.tokens);
-  const Scratch<Packed<S>> panel(chunks * kPanelVectors);
+  const Scratch<Unpacked<S>> panel(chunks * kPanelVectors);
   for (int64_t row = 0; row < part.row_count; row += kPanelRows) {
     const uint8_t* const rows = part.rows + row * part.weight->row_bytes;
     Prefetcher next(rows, panel_bytes), end(rows, 2 * panel_bytes);
-    for (int v = 0; v < kPanelVectors; ++v) pack(part, row + v * kLanes, panel + v, next);
+    for (int v = 0; v < kPanelVectors; ++v) pack(part, row + v * kLanes, panel + v);
     for (int64_t token = 0; token < part.token_count;) {
       // Of the short tiles only some are compiled.
       const int64_t left = part.token_count - token;
@@ -270,7 +301,7 @@ template <typename S>
 Product QuantizedProduct(std::string_view format, int64_t width) {
   return WithFormat(format, [&]<typename Format>(Format) -> Product {
     return {.token_bytes = ChunksOf<Format>(width) * static_cast<int64_t>(sizeof(Chunk)),
-            .streamed_tokens = 1,
+            .streamed_tokens = kStreamedTokens,
             .panel_rows = kPanelRows,
             .prepare = Prepare<Format>,
             .stream = Stream<Format>,

@@ -10,8 +10,8 @@ JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offs
   return (Uints)_mm256_inserti128_si256(low, LoadBits<__m128i>(from[1] + offset), 1);
 }
 
-JAXOPS_INLINE Uints BroadcastQuad(const void* from) {
-  return (Uints)_mm256_broadcastsi128_si256(LoadBits<__m128i>(from));
+JAXOPS_INLINE Uints LoadHalves(const uint8_t* low, const uint8_t* high) {
+  return LoadQuads({low, high}, 0);
 }
 
 JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {

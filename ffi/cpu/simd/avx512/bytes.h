@@ -12,8 +12,10 @@ JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offs
   return (Uints)_mm512_inserti32x4(x, LoadBits<__m128i>(from[3] + offset), 3);
 }
 
-JAXOPS_INLINE Uints BroadcastQuad(const void* from) {
-  return (Uints)_mm512_broadcast_i32x4(LoadBits<__m128i>(from));
+// Half a vector from each place. Vectors of one quad have no need of it.
+JAXOPS_INLINE Uints LoadHalves(const uint8_t* low, const uint8_t* high) {
+  const __m512i x = _mm512_castsi256_si512(LoadBits<__m256i>(low));
+  return (Uints)_mm512_inserti64x4(x, LoadBits<__m256i>(high), 1);
 }
 
 JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {

@@ -1,4 +1,4 @@
-// The reader that common/formats.h asks for: one block in each quad of a vector.
+// The reader of common/formats.h for decoding a row: one block in each quad of a vector.
 #pragma once
 
 #include <algorithm>
@@ -16,11 +16,6 @@ class QuadReader {
       : grid_(grid) {
     JAXOPS_UNROLL
     for (int q = 0; q < kQuads; ++q) blocks_[q] = first + std::min<int64_t>(q, count - 1) * stride;
-  }
-
-  JAXOPS_INLINE void NextBlock() {
-    JAXOPS_UNROLL
-    for (const uint8_t*& block : blocks_) block += Format::kBlockBytes;
   }
 
   JAXOPS_INLINE Uints Bytes(int at) const { return LoadQuads(blocks_, at); }

@@ -1,0 +1,82 @@
+// The reader of common/formats.h for products: each lane is a row of the matrix, so a scale is
+// decoded once for kLanes rows, and no sum ever crosses lanes.
+#pragma once
+
+#include "common/formats.h"
+#include "cpu/simd/bytes.h"
+
+namespace jaxops {
+
+// Of each piece it gives only one of the four words.
+class LaneReader {
+ public:
+  // `words[i]` holds bytes [4i, 4i + 4) of every row, and the block starts at byte `start`.
+  JAXOPS_INLINE LaneReader(const Uints* words, int start, int word, const uint8_t* grid)
+      : words_(words), start_(start), word_(word), grid_(grid) {}
+
+  struct Constant {
+    uint32_t words[4];
+    int word;
+    JAXOPS_INLINE friend Uints operator>>(Uints x, Constant by) { return x >> by.words[by.word]; }
+  };
+
+  JAXOPS_INLINE Uints Bytes(int at) const { return Uint(at + 4 * word_, 4); }
+  JAXOPS_INLINE Uints Twice(int at) const { return Uint(at + word_ % 2 * 4, 4); }
+
+  JAXOPS_INLINE Uints Spread(int at) const {
+    at += start_ + word_ / 2;
+    if constexpr (kQuads == 1) {
+      return ((words_[at / 4] >> (at % 4 * 8 + word_ % 2 * 4) & 15) * 0x204081) & kEachByte;
+    } else {
+      const Uints order = ((Uints)Iota() % 4 * 4 + at % 4) * kEachByte;
+      const Uints bits = ShuffleBytes(words_[at / 4], order) & 0x08040201u << word_ % 2 * 4;
+      return (Uints)Min((jaxops::Bytes)bits, jaxops::Bytes{} + 1);
+    }
+  }
+
+  JAXOPS_INLINE Constant Words(uint32_t a, uint32_t b, uint32_t c, uint32_t d) const {
+    return {{a, b, c, d}, word_};
+  }
+
+  JAXOPS_INLINE static Uints Lookup(Constant table, Uints nibbles) {
+    Uints quads;
+    JAXOPS_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) quads[lane] = table.words[lane % 4];
+    return ShuffleBytes(quads, nibbles);
+  }
+
+  JAXOPS_INLINE Uints Grid(Uints first, Uints second) const {
+    return Gather(grid_ + word_ % 2 * 4, (word_ < 2 ? first : second) * 8);
+  }
+
+  JAXOPS_INLINE Uints Uint(int at, int size) const {
+    const int index = (start_ + at) / 4, shift = (start_ + at) % 4 * 8;
+    Uints value = words_[index] >> shift;
+    if (shift + 8 * size > 32) value |= words_[index + 1] << (32 - shift);
+    return value & ~0u >> (32 - 8 * size);
+  }
+
+  JAXOPS_INLINE Floats Half(int at) const {
+    jaxops::Half halves[kLanes];
+    StoreBits(__builtin_convertvector(Uint(at, 2), Vector<uint16_t, 2 * kLanes>), halves);
+    return Load(halves);
+  }
+
+  JAXOPS_INLINE static Floats ToFloat(Uints x) { return ToFloats((Ints)x); }
+  JAXOPS_INLINE static Floats FromBits(Uints x) { return (Floats)x; }
+
+ private:
+  [[gnu::noinline, gnu::pure]] static Uints Gather(const uint8_t* table, Uints offsets) {
+    Uints words;
+    JAXOPS_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane)
+      words[lane] = LoadBits<uint32_t>(table + offsets[lane]);
+    return words;
+  }
+
+  const Uints* words_;
+  int start_, word_;
+  const uint8_t* grid_;
+};
+
+}  // namespace jaxops
