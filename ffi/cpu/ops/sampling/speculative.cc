@@ -11,15 +11,15 @@ int64_t VerifyRow(const SpeculativeArgs& args, int64_t row, int32_t* tokens) {
   const int64_t vocabulary = args.vocabulary;
   const Scratch<float> wide_target(vocabulary), wide_draft(vocabulary);
   const float* uniform = args.uniform.Row<float>(row);
-  const auto draw = [&](const auto& weights) {
-    return Draw(vocabulary, uniform[args.drafts], weights);
-  };
 
   for (int64_t place = 0;; ++place) {
     const auto logits_of = [&](const Tensor& logits, float* spare) {
       return AsFloats(logits.Row(row, place * vocabulary), logits.dtype, vocabulary, spare);
     };
     const float* target = logits_of(args.target_logits, wide_target);
+    const auto draw = [&](const auto& weights) {
+      return Draw(target, vocabulary, uniform[args.drafts], weights);
+    };
     const int32_t token = place < args.drafts ? *args.draft_tokens.Row<int32_t>(row, place) : -1;
     tokens[place] = token;
     int64_t drawn = -1;

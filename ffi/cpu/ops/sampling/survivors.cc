@@ -127,7 +127,7 @@ void Survivors::KeepLeading(float share, bool score_is_weight, const Score& scor
   // That leaves few of a peaked row.
   const Floats light = Splat(score_is_weight ? (1 - std::max(share, 0.0f)) / 2 / count_ : 0.0f);
   int64_t candidates = 0;
-  const double total = SumOver(count_, [&](int64_t i, auto lanes) {
+  const double total = SumOver(logits, count_, [&](int64_t i, auto lanes) {
     const Floats x = LoadLogits(logits + i, lanes), weight = weigh(x);
     const uint32_t bits = GreaterBits(weight, light);
     Append(score(x), bits, scores + candidates);
@@ -160,11 +160,11 @@ void Survivors::KeepLeading(float share, bool score_is_weight, const Score& scor
 void Survivors::KeepTypical(float share) {
   const float* const logits = logits_;
   const Weights weigh = weights_;
-  const double weighted = SumOver(count_, [=](int64_t i, auto lanes) {
+  const double weighted = SumOver(logits, count_, [=](int64_t i, auto lanes) {
     const Floats x = LoadLogits(logits + i, lanes), weight = weigh(x);
     return weight > 0 ? weight * weigh.Logarithms(x) : Floats{};
   });
-  const float mean = weighted / SumOver(count_, WeightsOf(logits, weigh));
+  const float mean = weighted / SumOver(logits, count_, WeightsOf(logits, weigh));
   KeepLeading(share, false, [=](Floats x) { return -Abs(weigh.Logarithms(x) - mean); });
   weights_.maximum = LargestLogit(logits_, count_);
 }
@@ -178,7 +178,7 @@ void Survivors::KeepAtLeast(float logarithm) {
 int32_t Survivors::Draw(float uniform, float scale) const {
   if (count_ == 0) return 0;
   const int64_t place =
-      jaxops::Draw(count_, uniform, WeightsOf(logits_, {weights_.maximum, scale}));
+      jaxops::Draw(logits_, count_, uniform, WeightsOf(logits_, {weights_.maximum, scale}));
   return tokens_ ? tokens_[place] : place;
 }
 

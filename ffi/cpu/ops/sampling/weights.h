@@ -47,19 +47,24 @@ struct Weights {
 // Sums are float32 only within a block, or a long tail of small weights would vanish in rounding.
 constexpr int64_t kSumBlock = 32 * kLanes;
 
-// The sum of `terms(i, lanes)` over the block at `first`. Lanes past the end must be zero.
+// The sum of `terms(i, lanes)` over the block at `first`. A term must be zero where its logit is
+// -inf or past the end; so most blocks of a filtered row need no exponentials.
 template <typename Terms>
-JAXOPS_INLINE float BlockSum(int64_t first, int64_t count, const Terms& terms) {
+JAXOPS_INLINE float BlockSum(const float* logits, int64_t first, int64_t count,
+                             const Terms& terms) {
+  const int64_t size = std::min(kSumBlock, count - first);
+  if (logits[first] == -kInfinity && LargestLogit(logits + first, size) == -kInfinity) return 0;
   Floats sum = {};
-  ForEachVector(std::min(kSumBlock, count - first),
-                [&](int64_t i, auto lanes) { sum += terms(first + i, lanes); });
+  ForEachVector(size, [&](int64_t i, auto lanes) { sum += terms(first + i, lanes); });
   return Sum(sum);
 }
 
 template <typename Terms>
-JAXOPS_INLINE double SumOver(int64_t count, const Terms& terms) {
+JAXOPS_INLINE double SumOver(const float* logits, int64_t count, const Terms& terms) {
   double sum = 0;
-  for (int64_t first = 0; first < count; first += kSumBlock) sum += BlockSum(first, count, terms);
+  for (int64_t first = 0; first < count; first += kSumBlock) {
+    sum += BlockSum(logits, first, count, terms);
+  }
   return sum;
 }
 
@@ -75,16 +80,16 @@ struct Softmax {
 
   Softmax(const float* logits, int64_t count)
       : weights(Weights::Of(logits, count)),
-        total(std::max(SumOver(count, WeightsOf(logits, weights)), 1.0)) {}
+        total(std::max(SumOver(logits, count, WeightsOf(logits, weights)), 1.0)) {}
 
-  JAXOPS_INLINE Floats operator()(Floats logits) const { return weights(logits) / total; }
+  JAXOPS_INLINE Floats operator()(Floats logits) const { return weights(logits) * (1 / total); }
   float Of(const float* logit) const { return (*this)(LoadLogits(logit, FirstLanes{1}))[0]; }
 };
 
 // The first place at which the running sum of `weights(i, lanes)` passes `uniform` of the whole,
 // or -1 if all are zero. Rounding never picks a place of no weight.
 template <typename Terms>
-int64_t Draw(int64_t count, float uniform, const Terms& weights) {
+int64_t Draw(const float* logits, int64_t count, float uniform, const Terms& weights) {
   const auto pass = [](const float* terms, int64_t size, double& remaining) {
     int64_t last = -1;
     for (int64_t i = 0; i < size; ++i) {
@@ -98,7 +103,8 @@ int64_t Draw(int64_t count, float uniform, const Terms& weights) {
   const int64_t blocks = CeilDiv(count, kSumBlock);
   const Scratch<float> sums(blocks);
   double total = 0;
-  for (int64_t b = 0; b < blocks; ++b) total += sums[b] = BlockSum(b * kSumBlock, count, weights);
+  for (int64_t b = 0; b < blocks; ++b)
+    total += sums[b] = BlockSum(logits, b * kSumBlock, count, weights);
   double remaining = uniform * total;
   const int64_t first = pass(sums, blocks, remaining) * kSumBlock;
   if (first < 0) return -1;

@@ -1,13 +1,11 @@
 #include "cpu/ops/select/selector.h"
 
-#include <bit>
-
 namespace jaxops {
 namespace {
 
-// Up to these sizes, comparing every pair is faster than partitions and than digits.
+// Up to these sizes, comparing every pair is faster than a partition.
 constexpr int64_t kMaxSelectedByRank = 2 * kLanes;
-constexpr int64_t kMaxSortedByRank = 8 * kLanes;
+constexpr int64_t kMaxSortedByRank = 4 * kLanes;
 
 int32_t Largest(const int32_t* keys, int64_t count) {
   Ints best = Splat(INT32_MIN);
@@ -26,6 +24,23 @@ int32_t KthLargestByRank(const int32_t* keys, int count, int k) {
     kth = greater < k ? Min(kth, x) : kth;
   });
   return Reduce(kth, [](Ints a, Ints b) { return Min(a, b); })[0];
+}
+
+// An entry's place is the number of entries that beat it.
+void SortByRank(const int32_t* keys, const int32_t* indices, int count, int32_t* sorted) {
+  for (int first = 0; first < count; first += kLanes) {
+    const int last = std::min(first + kLanes, count);
+    const Ints x = LoadBits<Ints>(keys + first), own = IndicesFrom(first);
+    Ints earlier = {}, later = {};
+    for (int j = 0; j < first; ++j) earlier = keys[j] >= x ? earlier + 1 : earlier;
+    for (int j = first; j < last; ++j) {
+      earlier = (keys[j] == x) & (j < own) ? earlier + 1 : earlier;
+    }
+    for (int j = first; j < count; ++j) later = keys[j] > x ? later + 1 : later;
+    int32_t places[kLanes];
+    StoreBits(earlier + later, places);
+    for (int j = first; j < last; ++j) sorted[places[j - first]] = indices[j];
+  }
 }
 
 }  // namespace
@@ -77,63 +92,52 @@ void Selector::Keep(int64_t k) {
 }
 
 const int32_t* Selector::Sorted(int64_t k) {
-  if (count_ > std::min(k + 2 * kLanes, kMaxSortedByRank)) Keep(k);
-  return count_ <= kMaxSortedByRank ? SortByRank() : SortByRadix();
+  Pivots pivots;
+  Sort(0, count_, k, pivots);
+  return maxima_;
 }
 
-// An entry's place is the number of entries that beat it.
-const int32_t* Selector::SortByRank() {
-  const int32_t *const keys = keys_, *const indices = indices_;
-  int32_t* const sorted = work_;
-  const int count = count_;
-  for (int first = 0; first < count; first += kLanes) {
-    const int last = std::min(first + kLanes, count);
-    const Ints x = LoadBits<Ints>(keys + first), own = IndicesFrom(first);
-    Ints earlier = {}, later = {};
-    for (int j = 0; j < first; ++j) earlier = keys[j] >= x ? earlier + 1 : earlier;
-    for (int j = first; j < last; ++j) {
-      earlier = (keys[j] == x) & (j < own) ? earlier + 1 : earlier;
+// A stable quicksort that leaves out whatever lies past place `k`. It writes to `maxima_`.
+void Selector::Sort(int64_t first, int64_t count, int64_t k, Pivots& pivots) {
+  while (count > kMaxSortedByRank && first < k) {
+    const int32_t pivot = pivots.MedianOfThree(keys_ + first, count);
+    int64_t better = Partition(first, count, pivot);
+    if (better > 0) {
+      Sort(first, better, k, pivots);
+    } else {
+      // The pivot is the best key, so its ties come first, and are in order already.
+      better = pivot == INT32_MIN ? count : Partition(first, count, pivot - 1);
+      std::copy_n(indices_ + first, better, maxima_ + first);
     }
-    for (int j = first; j < count; ++j) later = keys[j] > x ? later + 1 : later;
-    int32_t places[kLanes];
-    StoreBits(earlier + later, places);
-    for (int j = first; j < last; ++j) sorted[places[j - first]] = indices[j];
+    first += better;
+    count -= better;
   }
-  return sorted;
+  if (first < k) SortByRank(keys_ + first, indices_ + first, count, maxima_ + first);
 }
 
-// Least significant digit first, which is stable, over just the bits in which the keys differ.
-const int32_t* Selector::SortByRadix() {
-  constexpr int kMinDigitBits = 6, kMaxDigitBits = 11;
-  int32_t *keys = keys_, *indices = indices_, *next_keys = work_, *next_indices = spare_;
-  const int64_t count = count_;
-  const uint32_t best = Largest(keys, count);
-  const auto distance = [best](int32_t key) { return best - static_cast<uint32_t>(key); };
-  uint32_t differing = 0;
-  for (int64_t i = 0; i < count; ++i) differing |= distance(keys[i]);
-  if (!differing) return indices;
-
-  const int low = std::countr_zero(differing), high = std::bit_width(differing);
-  const int widest = Clamp(std::bit_width<uint64_t>(count), kMinDigitBits, kMaxDigitBits);
-  const int digit_bits = CeilDiv(high - low, CeilDiv(high - low, widest));
-  const uint32_t mask = (1u << digit_bits) - 1;
-  uint32_t starts[1 << kMaxDigitBits];
-  for (int shift = low; shift < high; shift += digit_bits) {
-    std::fill_n(starts, mask + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++starts[distance(keys[i]) >> shift & mask];
-    for (uint32_t digit = 0, start = 0; digit <= mask; ++digit) {
-      start += std::exchange(starts[digit], start);
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t key = keys[i];
-      const uint32_t place = starts[distance(key) >> shift & mask]++;
-      next_keys[place] = key;
-      next_indices[place] = indices[i];
-    }
-    std::swap(keys, next_keys);
-    std::swap(indices, next_indices);
+// Moves the keys above `bar` to the front of their range, stably, and says how many they are.
+int64_t Selector::Partition(int64_t first, int64_t count, int32_t bar) {
+  int32_t *const keys = keys_ + first, *const indices = indices_ + first;
+  int32_t *const other_keys = work_, *const other_indices = spare_;
+  // Whole vectors are stored, which run into the next range.
+  const Ints next_keys = LoadBits<Ints>(keys + count),
+             next_indices = LoadBits<Ints>(indices + count);
+  int64_t better = 0, others = 0;
+  ForEachVector(count, [&](int64_t i, auto lanes) {
+    const Ints x = LoadBits<Ints>(keys + i), index = LoadBits<Ints>(indices + i);
+    const uint32_t bits = GreaterBits(x, Splat(bar)) & BitsOf(lanes), rest = bits ^ BitsOf(lanes);
+    Append(x, bits, keys + better);
+    better += Append(index, bits, indices + better);
+    Append(x, rest, other_keys + others);
+    others += Append(index, rest, other_indices + others);
+  });
+  for (int64_t i = 0; i < others; i += kLanes) {
+    StoreBits(LoadBits<Ints>(other_keys + i), keys + better + i);
+    StoreBits(LoadBits<Ints>(other_indices + i), indices + better + i);
   }
-  return indices;
+  StoreBits(next_keys, keys + count);
+  StoreBits(next_indices, indices + count);
+  return better;
 }
 
 }  // namespace jaxops

@@ -17,7 +17,7 @@ class Selector {
  public:
   // For rows of up to `n` entries. Only the memory that candidates reach is ever touched.
   explicit Selector(int64_t n)
-      : maxima_(n / 2 + kSlack),
+      : maxima_(n + kSlack),
         keys_(n + kSlack),
         indices_(n + kSlack),
         work_(n + kSlack),
@@ -40,8 +40,8 @@ class Selector {
   static constexpr int64_t kMaxBlockSteps = 32;
 
   int32_t KthLargest(const int32_t* keys, int64_t count, int64_t k);
-  const int32_t* SortByRank();
-  const int32_t* SortByRadix();
+  void Sort(int64_t first, int64_t count, int64_t k, Pivots& pivots);
+  int64_t Partition(int64_t first, int64_t count, int32_t bar);
 
   const Scratch<int32_t> maxima_, keys_, indices_, work_, spare_;
   int64_t count_ = 0;
@@ -69,14 +69,28 @@ void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* 
 
   int32_t *const keys = keys_, *const indices = indices_;
   int64_t count = 0;
-  const auto collect = [&](int64_t first, int64_t size, const auto& passes) {
-    ForEachVector(size, [&](int64_t i, auto lanes) {
-      const Ints x = row.Keys(first + i, lanes);
-      const uint32_t bits = passes(x) & BitsOf(lanes);
-      if (kLanes == 4 && !bits) return;  // Compress is a loop there.
-      Append(x, bits, keys + count);
-      count += Append(IndicesFrom(first + i), bits, indices + count);
-    });
+  const auto append = [&](int64_t i, auto lanes, const auto& passes) {
+    const Ints x = row.Keys(i, lanes);
+    const uint32_t bits = passes(x) & BitsOf(lanes);
+    Append(x, bits, keys + count);
+    count += Append(IndicesFrom(i), bits, indices + count);
+  };
+  // In long blocks few vectors hold a candidate. Noting which, without a branch, then costs less
+  // than appending all.
+  const bool rare = block_steps > kLanes / 2;
+  const auto collect = [&](int64_t first, int64_t end, const auto& passes) {
+    while (rare && end - first >= kLanes) {
+      const int vectors = std::min<int64_t>((end - first) / kLanes, 64);
+      uint64_t hits = 0;
+      for (int v = vectors - 1; v >= 0; --v) {
+        hits += hits + (passes(row.Keys(first + v * kLanes, AllLanes{})) != 0);
+      }
+      for (; hits; hits &= hits - 1) {
+        append(first + __builtin_ctzll(hits) * kLanes, AllLanes{}, passes);
+      }
+      first += vectors * kLanes;
+    }
+    ForEachVector(end - first, [&](int64_t i, auto lanes) { append(first + i, lanes, passes); });
   };
   int64_t b = 0;
   const auto visit_blocks = [&](int64_t until_count, const auto& passes) {
@@ -84,14 +98,14 @@ void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* 
       const Ints best = MaxOver(kStep / kLanes, Splat(INT32_MIN), [&](int64_t i) {
         return LoadBits<Ints>(maxima + b * kStep + i * kLanes);
       });
-      if (passes(best) & BitsOf(AllLanes{})) collect(b * block, block, passes);
+      if (passes(best)) collect(b * block, (b + 1) * block, passes);
     }
   };
   // Once k entries have reached the bar, a later one must pass it.
-  const auto reaches = [bar](Ints x) { return ~GreaterBits(bar, x); };
+  const auto reaches = [bar](Ints x) { return GreaterBits(bar, x) ^ BitsOf(AllLanes{}); };
   visit_blocks(k, reaches);
   visit_blocks(n, [bar](Ints x) { return GreaterBits(x, bar); });
-  collect(blocks * block, n - blocks * block, reaches);
+  collect(blocks * block, n, reaches);
   count_ = count;
 }
 

@@ -32,6 +32,11 @@ struct Order {
   }
 };
 
+// Hardware prefetchers stop at the end of each page.
+JAXOPS_INLINE void PrefetchAhead(const void* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096), 0, 2);
+}
+
 template <typename T>
 struct RowOf {
   static constexpr int64_t kStep = kVectorBytes / sizeof(T);
@@ -52,12 +57,13 @@ struct RowOf {
   // In the entries' own width, so 16-bit rows take half the time of 32-bit ones.
   JAXOPS_INLINE void Maxima(int64_t first, int64_t steps, int32_t* out) const {
     const Vector<T> least = Vector<T>{} + std::numeric_limits<T>::min();
+    const auto keys_of = [&](int64_t step) {
+      const T* at = entries + first + step * kStep;
+      PrefetchAhead(at);
+      return order.Key(LoadBits<Vector<T>>(at));
+    };
     T best[kStep];
-    StoreBits(MaxOver(steps, least,
-                      [&](int64_t step) {
-                        return order.Key(LoadBits<Vector<T>>(entries + first + step * kStep));
-                      }),
-              best);
+    StoreBits(MaxOver(steps, least, keys_of), best);
     for (int i = 0; i < kStep; i += kLanes) StoreBits(Widened(LoadBits<Narrow>(best + i)), out + i);
   }
 
