@@ -13,15 +13,36 @@ def _implementations():
     return ["xla", *(jaxops.info()["isas"] or ["native"])]
 
 
+def _forcing(name):
+    if name in ("xla", "native"):
+        return jaxops.options(implementation=name)
+    return jaxops.options(implementation="native", isa=name)
+
+
 @pytest.fixture(params=_implementations())
 def implementation(request):
     """Forces each implementation in turn, and gives "xla" or "native"."""
-    if request.param in ("xla", "native"):
-        settings = {"implementation": request.param}
-    else:
-        settings = {"implementation": "native", "isa": request.param}
-    with jaxops.options(**settings):
-        yield settings["implementation"]
+    with _forcing(request.param):
+        yield "xla" if request.param == "xla" else "native"
+
+
+@pytest.fixture(params=_implementations()[1:])
+def kernel(request):
+    """Forces each implementation but plain JAX."""
+    with _forcing(request.param):
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """Runs no kernel again on an instruction set that only inherits it from another."""
+
+    def repeats(item):
+        marker = item.get_closest_marker("same_kernels_on")
+        chosen = item.callspec.params if marker and hasattr(item, "callspec") else {}
+        name = chosen.get("implementation") or chosen.get("kernel")
+        return name and name in marker.args and name != _implementations()[-1]  # One always runs.
+
+    items[:] = [item for item in items if not repeats(item)]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -5,6 +5,9 @@ import numpy as np
 import jaxops
 from tests.support import f64, normal
 
+# With an int8 cache, a kernel may round queries and weights to 16 bits, each by up to 2^-16.
+INT8_TOLERANCE = 3e-4
+
 
 def oracle(
     query,

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.attention_oracle import cache_of, inputs, oracle, random_indices
+from tests.ops.attention_oracle import INT8_TOLERANCE, cache_of, inputs, oracle, random_indices
 from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, normal
 
-CACHE_DTYPES = [*FLOATS, jnp.int8]
-# One query takes the decoding kernel, and many take the other.
-EITHER_KERNEL = pytest.mark.parametrize("queries", [1, 21])
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
+MANY = 67  # Up to 64 queries take the decoding kernel, and more take the other.
+EITHER_KERNEL = pytest.mark.parametrize("queries", [1, MANY])
+ALSO_WITH_VNNI = pytest.mark.same_kernels_on("avx512_bf16")
 
 
 def assert_matches_oracle(query, key, value, **settings):
@@ -22,7 +24,8 @@ def assert_matches_oracle(query, key, value, **settings):
 
 def assert_cache_matches_oracle(query, cache, **settings):
     expected, _ = oracle(query, *cache.read(), key_value_seq_lengths=cache.lengths, **settings)
-    assert_close(jaxops.attention(query, cache, **settings), expected)
+    tolerance = INT8_TOLERANCE if cache.dtype == jnp.int8 else 1e-5
+    assert_close(jaxops.attention(query, cache, **settings), expected, tolerance)
 
 
 def mean_of(values, queries=1, heads=1, kv_heads=1, **settings):
@@ -39,6 +42,7 @@ def mean_of(values, queries=1, heads=1, kv_heads=1, **settings):
         (1, 1000, 9, 3, 64, 64),
         (1, 9001, 7, 1, 80, 96),
         (2, 300, 2, 2, 19, 35),
+        (7, 700, 6, 2, 64, 48),
         (33, 17, 6, 1, 12, 11),
         (270, 530, 2, 1, 64, 40),
     ],
@@ -55,7 +59,7 @@ def test_each_operand_has_its_own_dtype(implementation, queries, dtypes):
     assert_matches_oracle(*arrays, bias=normal(3, 70, dtype=dtypes[1]), scale=-0.4)
 
 
-@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (3, True), (50, False), (11, True)])
+@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (9, False), (50, False), (11, True)])
 def test_every_option_at_once(implementation, queries, sparse):
     keys = 600
     assert_matches_oracle(
@@ -70,7 +74,7 @@ def test_every_option_at_once(implementation, queries, sparse):
     )
 
 
-@pytest.mark.parametrize(("queries", "sparse"), [(2, False), (2, True), (21, False)])
+@pytest.mark.parametrize(("queries", "sparse"), [(2, False), (2, True), (MANY, False)])
 @pytest.mark.parametrize("shapes", [((), (2, 4, -1, 1)), ((2, 1, -1, 1), (4, 1, 40))], ids=str)
 def test_bias_and_mask_broadcast(implementation, queries, sparse, shapes):
     bias, mask = (normal(3, *(queries if n < 0 else n for n in shape)) for shape in shapes)
@@ -78,18 +82,26 @@ def test_bias_and_mask_broadcast(implementation, queries, sparse, shapes):
     assert_matches_oracle(*inputs(2, queries, 40), bias=bias, mask=mask > 0, kv_indices=indices)
 
 
-@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (1, True), (21, False)])
-@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (2, True), (5, False), (23, False)])
+@pytest.mark.parametrize("dtype", [*FLOATS, pytest.param(jnp.int8, marks=ALSO_WITH_VNNI)])
 def test_cache_stands_for_keys_values_and_lengths(implementation, dtype, queries, sparse):
-    query, key, value = inputs(2, queries, 330, heads=6, width=64, value_width=24)
-    cache = cache_of(key, value, dtype, [330, 77], capacity=400)
+    _, key, value = inputs(2, 0, 331, width=64, value_width=96)
+    cache = cache_of(key, value, dtype, [331, 77], capacity=400)
     indices = random_indices(3, 2, queries, 400, 300) if sparse else None
+    query = normal(0, 2, queries, 6, 64)
     assert_cache_matches_oracle(query, cache, is_causal=True, kv_indices=indices)
+
+
+@ALSO_WITH_VNNI
+def test_the_largest_int8_products_do_not_overflow(implementation):
+    value = np.ones((1, 300, 1, 1024), np.float32)
+    key = value * np.linspace(1, 1.05, 300, dtype=np.float32)[:, None, None]
+    assert_cache_matches_oracle(value[:, :1], cache_of(key, value.cumsum(1), jnp.int8))
 
 
 @EITHER_KERNEL
 def test_int8_cache_is_close_to_float32(implementation, queries):
-    query, key, value = inputs(1, queries, 64, heads=8, width=128)
+    query, key, value = inputs(1, queries, 128, heads=8, width=128)
     out = jaxops.attention(query, cache_of(key, value, jnp.int8), is_causal=True)
     assert np.abs(f64(out) - oracle(query, key, value, is_causal=True)[0]).max() < 2e-2
 
@@ -145,7 +157,7 @@ def test_a_query_without_keys_gives_zeros(implementation, queries):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "listed"), [(0, 5, 0), (21, 0, 0), (2, 0, 3), (2, 5, 0)]
+    ("queries", "keys", "listed"), [(0, 5, 0), (MANY, 0, 0), (2, 0, 3), (2, 5, 0)]
 )
 def test_empty_axes(implementation, queries, keys, listed):
     indices = np.zeros((2, queries, listed), np.int32) if queries == 2 else None
@@ -153,10 +165,10 @@ def test_empty_axes(implementation, queries, keys, listed):
     np.testing.assert_array_equal(out, np.zeros((2, queries, 4, 16), np.float32), strict=True)
 
 
-@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (1, True), (21, False)])
+@pytest.mark.parametrize(("queries", "sparse"), [(1, False), (1, True), (MANY, False)])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.int8])
 def test_nothing_past_the_length_matters(implementation, dtype, queries, sparse):
-    query, key, value = inputs(2, queries, 40)
+    query, key, value = inputs(2, queries, 40, width=32)
     indices = random_indices(3, 2, queries, 40, 30) if sparse else None
 
     def run():
@@ -185,10 +197,10 @@ def test_huge_scores_do_not_overflow(implementation, queries):
 
 def test_wild_integers_are_clamped_or_skipped(implementation):
     wild = [-(2**40), -1, 2**31 - 1, 2**32 + 1]
-    indices = np.broadcast_to(np.array([*wild, 9, 8, 0]), (4, 21, 7))
+    indices = np.broadcast_to(np.array([*wild, 9, 8, 0]), (4, MANY, 7))
     for settings in {"kv_indices": indices}, {"local_window_size": 2**70}:
         settings |= {"query_seq_lengths": wild[1:] + wild[3:], "key_value_seq_lengths": wild}
-        assert_matches_oracle(*inputs(4, 21, 9), **settings)
+        assert_matches_oracle(*inputs(4, MANY, 9), **settings)
 
 
 def test_sparse_prefill_larger_than_one_wave(implementation):
@@ -197,7 +209,7 @@ def test_sparse_prefill_larger_than_one_wave(implementation):
     assert_matches_oracle(query, key, value, kv_indices=indices)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (150, 400)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (8, 900), (150, 400)])
 def test_bits_depend_on_neither_threads_nor_capacity(queries, keys):
     query, key, value = inputs(1, queries, keys, heads=9, kv_heads=3, width=64)
 

@@ -11,6 +11,8 @@ from jaxops import KVCache
 from tests.ops.attention_oracle import cache_of, inputs
 from tests.support import FLOATS, assert_same_bits, compiled, f64, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_appends_follow_each_rows_own_tokens(implementation, dtype):

@@ -4,6 +4,8 @@ import pytest
 import jaxops
 from tests.support import FLOATS, assert_close, assert_same_bits, f64, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 def oracle(x, positions, frequencies, interleaved=False):
     pairs, out = len(frequencies), f64(x)

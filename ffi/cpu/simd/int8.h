@@ -1,4 +1,4 @@
-// Loads and stores of int8, as floats like those of the other types.
+// Loads and stores of int8, as floats like those of the other types, and products in 16 bits.
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -31,6 +31,38 @@ template <typename Lanes>
 JAXOPS_INLINE void StoreInt8(Floats x, int8_t* to, Lanes lanes) {
   const auto codes = __builtin_convertvector(Round(x), Vector<int8_t, kLanes>);
   std::memcpy(to, &codes, lanes.count);
+}
+
+JAXOPS_INLINE void StoreInt16(Floats x, int16_t* to) {
+  StoreBits(__builtin_convertvector(Round(x), Vector<int16_t, 2 * kLanes>), to);
+}
+
+// Two to a lane.
+JAXOPS_INLINE Shorts LoadAsShorts(const int8_t* from) {
+#if JAXOPS_VECTOR_BYTES == 64
+  return (Shorts)_mm512_cvtepi8_epi16(LoadBits<__m256i>(from));
+#elif JAXOPS_VECTOR_BYTES == 32
+  return (Shorts)_mm256_cvtepi8_epi16(LoadBits<__m128i>(from));
+#else
+  const Bytes bytes = (Bytes)Vector<int64_t>{LoadBits<int64_t>(from)};
+  return (Shorts)Shuffle<[](int lane) { return lane / 2; }>(bytes, bytes) >> 8;
+#endif
+}
+
+// Adds to each lane of `sum` the two products of its 16-bit halves of `a` and `b`.
+JAXOPS_INLINE Ints MulAddPairs(Shorts a, Shorts b, Ints sum) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif JAXOPS_VECTOR_BYTES == 64
+  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif JAXOPS_VECTOR_BYTES == 32
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+  return sum + (Ints)__builtin_ia32_pmaddwd128(a, b);
+#else
+  const auto low = [](Shorts x) { return (Ints)((Uints)x << 16) >> 16; };
+  return sum + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
 }
 
 }  // namespace jaxops

@@ -1,7 +1,5 @@
 #include "cpu/ops/attention/attention.h"
 
-#include <cmath>
-
 namespace jaxops::attention {
 namespace {
 
@@ -25,8 +23,8 @@ void HideRestOfVector(float* terms, int64_t count) {
 void Attention(Call& call, Threads& threads) {
   const AttentionArgs args = ReadAttentionArgs(call);
   if (args.rows == 0 || args.queries == 0 || args.heads == 0) return;
-  const bool fills_lanes = args.queries > 1 && args.queries * args.group > kLanes * 3 / 4;
-  (fills_lanes && !args.indices ? Prefill : Decode)(args, threads);
+  const bool many = args.queries > 1 && args.queries * args.group > kMaxDecodedColumns;
+  (many && !args.indices ? Prefill : Decode)(args, threads);
 }
 
 JAXOPS_HANDLER("attention", Attention);
@@ -41,17 +39,16 @@ Tokens ValuesOf(const AttentionArgs& args, int64_t row, int64_t kv_head) {
   return TokensOf(args, args.value, args.value_scale, row, kv_head);
 }
 
-void WidenPadded(const void* from, DType dtype, int64_t count, float factor, float* to) {
-  WithElement(dtype, [=]<typename T>(T*) {
-    ForEachVector(count, [=](int64_t i, auto lanes) {
-      Store(Load(static_cast<const T*>(from) + i, lanes) * factor, to + i);
-    });
-  });
-}
-
-void LoadQuery(const AttentionArgs& args, QueryHead at, float* to) {
-  const void* query = args.query.Row(at.row, (at.query * args.heads + at.head) * args.key_dim);
-  WidenPadded(query, args.query.dtype, args.key_dim, args.scale, to);
+void ListColumns(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first,
+                 int64_t count, QueryHead* to) {
+  int64_t query = first / args.group, member = first % args.group;
+  for (int64_t i = 0; i < count; ++i) {
+    to[i] = {row, query, kv_head * args.group + member};
+    if (++member == args.group) {
+      member = 0;
+      ++query;
+    }
+  }
 }
 
 void LoadTerms(const AttentionArgs& args, QueryHead at, int64_t first, int64_t count, float* to) {
@@ -94,17 +91,6 @@ void GatherTerms(const AttentionArgs& args, QueryHead at, const int32_t* keys, i
     }
   }
   HideRestOfVector(to, count);
-}
-
-void StoreResult(const AttentionArgs& args, QueryHead at, float peak, float total,
-                 float* weighted) {
-  const int64_t index = at.query * args.heads + at.head;
-  const float inverse = 1 / total;
-  for (int64_t i = 0; i < args.value_dim; i += kLanes) {
-    Store(total == 0 ? Floats{} : Load(weighted + i) * inverse, weighted + i);
-  }
-  Narrow(weighted, args.value_dim, args.out.dtype, args.out.Row(at.row, index * args.value_dim));
-  if (args.residual) *args.residual.Row<float>(at.row, index) = peak + std::log(total);
 }
 
 }  // namespace jaxops::attention

@@ -1,18 +1,35 @@
 // The two attention kernels, and how both read their operands.
 #pragma once
 
+#include <cmath>
+
 #include "common/ops/attention.h"
 #include "cpu/kernel.h"
 #include "cpu/simd/int8.h"
 
 namespace jaxops::attention {
 
-// For many queries, which fill the lanes of a vector. Bound by arithmetic.
+// A column is one head of one query. Those of a KV head are numbered query by query.
+constexpr int64_t kMaxDecodedColumns = 64;
+
+// For many columns, which fill the lanes of a vector. Bound by arithmetic.
 void Prefill(const AttentionArgs& args, Threads& threads);
-// For one query at a time, whose channels fill the lanes. Bound by memory.
+// For few columns, or for one query at a time. Bound by memory, if they are very few.
 void Decode(const AttentionArgs& args, Threads& threads);
 
+constexpr int64_t kCacheLine = 64;
+
 constexpr int64_t Padded(int64_t count) { return RoundUp(count, kLanes); }
+
+inline KeyRange Intersection(KeyRange a, KeyRange b) {
+  return {std::max(a.low, b.low), std::min(a.high, b.high)};
+}
+
+// Where both are empty, the result is too.
+inline KeyRange Hull(KeyRange a, KeyRange b) {
+  if (a.low >= a.high || b.low >= b.high) return a.low >= a.high ? b : a;
+  return {std::min(a.low, b.low), std::max(a.high, b.high)};
+}
 
 // WithFloat, and int8 too.
 template <typename F>
@@ -28,22 +45,33 @@ struct Tokens {
   DType dtype;
   const float* scales;  // One per token, or null.
 
-  const char* operator[](int64_t token) const { return data + token * stride; }
+  template <typename T = char>
+  const T* At(int64_t token) const {
+    return reinterpret_cast<const T*>(data + token * stride);
+  }
 };
 
 Tokens KeysOf(const AttentionArgs& args, int64_t row, int64_t kv_head);
 Tokens ValuesOf(const AttentionArgs& args, int64_t row, int64_t kv_head);
 
 // Writes `factor` times `count` elements as float32, and zeros up to the end of their last vector.
-void WidenPadded(const void* from, DType dtype, int64_t count, float factor, float* to);
+template <typename T>
+JAXOPS_INLINE void WidenPadded(const T* from, int64_t count, float factor, float* to) {
+  ForEachVector(count,
+                [=](int64_t i, auto lanes) { Store(Load(from + i, lanes) * factor, to + i); });
+}
 
 // One head of one query.
 struct QueryHead {
   int64_t row, query, head;
+
+  // Which vector of its row of the query, the output or the residual it is.
+  int64_t Index(const AttentionArgs& args) const { return query * args.heads + head; }
 };
 
-// The query times the scale, padded.
-void LoadQuery(const AttentionArgs& args, QueryHead at, float* to);
+// Lists `count` columns of a KV head.
+void ListColumns(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first,
+                 int64_t count, QueryHead* to);
 
 // What the bias and the mask add to the scores of some keys: -inf where the mask hides one.
 // The keys are a run from `first`, or those listed. The rest of the last vector becomes -inf.
@@ -51,8 +79,14 @@ void LoadTerms(const AttentionArgs& args, QueryHead at, int64_t first, int64_t c
 void GatherTerms(const AttentionArgs& args, QueryHead at, const int32_t* keys, int64_t count,
                  float* to);
 
-// Stores the output and the residual of a finished softmax. Overwrites `weighted`, which is padded.
-void StoreResult(const AttentionArgs& args, QueryHead at, float peak, float total, float* weighted);
+inline void StoreResidual(const AttentionArgs& args, QueryHead at, float peak, float total) {
+  if (args.residual) *args.residual.Row<float>(at.row, at.Index(args)) = peak + std::log(total);
+}
+
+// A query without keys gives zeros, even where a hidden value was NaN.
+JAXOPS_INLINE Floats Normalised(Floats weighted, Floats total) {
+  return total == 0 ? Floats{} : weighted * (1 / total);
+}
 
 JAXOPS_INLINE Floats Capped(Floats scores, float cap) { return cap * Tanh(scores * (1 / cap)); }
 

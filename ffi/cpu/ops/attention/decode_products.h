@@ -1,132 +1,261 @@
-// The two products of decoding: a few query heads with a list of keys, and their weights with the
-// values. Both read tokens where they lie, and widen each vector once for all the heads.
+// The two products of decoding: a few columns with a list of keys, and their weights with the
+// values. Both read tokens where they lie, and widen each vector once for all the columns.
 #pragma once
+
+#include <bit>
 
 #include "cpu/ops/attention/attention.h"
 
 namespace jaxops::attention {
 
-constexpr int64_t kTileTokens = 64;
-// Each head takes four sums and one operand, which must stay in registers.
-constexpr int kMaxHeads = kRegisters == 32 ? 4 : 3;
+constexpr int64_t kTileTokens = 128;
+// Each column takes four sums and one factor, which must stay in registers.
+constexpr int kMaxShare = kRegisters == 32 ? 4 : 3;
 
-// Some of a head's tokens. The list goes on to a whole tile with tokens that are safe to read.
-struct Listed {
-  const char* data;
-  int64_t stride;
-  const int32_t* list;
+// Where the tokens of a tile lie.
+struct Addresses {
+  const char* of[kTileTokens];
+
+  void Locate(const Tokens& tokens, const int32_t* list, int64_t count) {
+    using Longs = Vector<int64_t>;
+    const int64_t first = reinterpret_cast<intptr_t>(tokens.data), stride = tokens.stride;
+    for (int64_t i = 0; i < count; i += kLanes / 2) {
+      const auto indices = LoadBits<Vector<int32_t, kVectorBytes / 2>>(list + i);
+      StoreBits(__builtin_convertvector(indices, Longs) * stride + first, of + i);
+    }
+  }
 
   template <typename T>
   const T* At(int64_t i) const {
-    return reinterpret_cast<const T*>(data + list[i] * stride);
+    return reinterpret_cast<const T*>(of[i]);
   }
 };
 
-// While one product computes, it fetches what the next will read. Hardware prefetchers alone would
-// leave memory idle meanwhile, and cannot follow a list.
-JAXOPS_INLINE void Prefetch(const Listed& next, int64_t i, int64_t offset) {
-  const uintptr_t token = reinterpret_cast<uintptr_t>(next.data) + next.list[i] * next.stride;
-  __builtin_prefetch(reinterpret_cast<const void*>(token + offset), 0, 2);
+// While one product computes, it fetches what the next will read: here, if `offset` starts a cache
+// line, that line of some tokens. Hardware prefetchers alone reach half the bandwidth.
+template <int kTokens>
+JAXOPS_INLINE void PrefetchLines(const Addresses& next, int64_t first, int64_t offset) {
+  if (offset % kCacheLine) return;
+  JAXOPS_UNROLL
+  for (int i = 0; i < kTokens; ++i) {
+    const uintptr_t line = reinterpret_cast<uintptr_t>(next.of[first + i]) + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+  }
 }
 
-constexpr int64_t kCacheLine = 64;
+// The arithmetic on tokens of type T. Floats take float32 factors: queries, or weights.
+template <typename T>
+struct Arithmetic {
+  static constexpr int kPerLane = 1;
+  using Factor = float;
+  using Sums = Floats;
+
+  JAXOPS_INLINE static Floats Widen(const T* from) { return Load(from); }
+  JAXOPS_INLINE static Sums Add(Floats a, Floats b, Sums sums) { return MulAdd(a, b, sums); }
+  JAXOPS_INLINE static Floats Broadcast(const Factor* from) { return Splat(*from); }
+};
+
+// int8 takes 16-bit factors, two to a lane, which halves the multiplications.
+template <>
+struct Arithmetic<int8_t> {
+  static constexpr int kPerLane = 2;
+  using Factor = int16_t;
+  using Sums = Ints;
+
+  JAXOPS_INLINE static Shorts Widen(const int8_t* from) { return LoadAsShorts(from); }
+  JAXOPS_INLINE static Sums Add(Shorts a, Shorts b, Sums sums) { return MulAddPairs(a, b, sums); }
+  JAXOPS_INLINE static Shorts Broadcast(const Factor* from) {
+    return (Shorts)Splat(LoadBits<int32_t>(from));
+  }
+};
+
+// Rounds whole vectors of floats to factors whose dot product with int8 cannot overflow, and
+// returns their scale, which carries any NaN or infinity.
+inline float RoundToFactors(const float* from, int64_t count, int16_t* to) {
+  const float limit = count <= 512 ? INT16_MAX : (1 << 24) / count - 1;
+  Ints largest = {};  // As integers, magnitudes keep their order and NaN is above them all.
+  for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, (Ints)Abs(Load(from + i)));
+  const float magnitude = std::bit_cast<float>(MaxOf(largest));
+  const float multiplier = limit / std::max(magnitude, 1e-33f);
+  for (int64_t i = 0; i < count; i += kLanes) StoreInt16(Load(from + i) * multiplier, to + i);
+  return 1 / multiplier;
+}
 
 // Lane j of each quad of the result is the sum of that quad in vector j.
-JAXOPS_INLINE Floats SumWithinQuads(const Floats (&x)[4]) {
+template <typename V>
+JAXOPS_INLINE V SumWithinQuads(const V (&x)[4]) {
   constexpr auto kLow = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes; };
   constexpr auto kHigh = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes + 2; };
   constexpr auto kLowPairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes; };
   constexpr auto kHighPairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes + 2; };
-  const Floats first = Shuffle<kLow>(x[0], x[1]) + Shuffle<kHigh>(x[0], x[1]);
-  const Floats second = Shuffle<kLow>(x[2], x[3]) + Shuffle<kHigh>(x[2], x[3]);
+  const V first = Shuffle<kLow>(x[0], x[1]) + Shuffle<kHigh>(x[0], x[1]);
+  const V second = Shuffle<kLow>(x[2], x[3]) + Shuffle<kHigh>(x[2], x[3]);
   return Shuffle<kLowPairs>(first, second) + Shuffle<kHighPairs>(first, second);
 }
 
 // With kCount == kQuads, quad j of the result is the sum of the quads of vector j.
-template <int kCount = kQuads>
-JAXOPS_INLINE Floats SumAcrossQuads(const Floats* x) {
+template <int kCount = kQuads, typename V>
+JAXOPS_INLINE V SumAcrossQuads(const V* x) {
   if constexpr (kCount == 1) {
     return x[0];
   } else {
-    const Floats first = SumAcrossQuads<kCount / 2>(x);
-    const Floats second = SumAcrossQuads<kCount / 2>(x + kCount / 2);
+    const V first = SumAcrossQuads<kCount / 2>(x);
+    const V second = SumAcrossQuads<kCount / 2>(x + kCount / 2);
     return Shuffle<[](int i) { return i / 4 * 8 + i % 4; }>(first, second) +
            Shuffle<[](int i) { return i / 4 * 8 + i % 4 + 4; }>(first, second);
   }
 }
 
-// scores[h * kTileTokens + i] = queries[h * width ...] . key i, for whole vectors of i < count.
-// `width` is a multiple of kLanes.
-template <typename T, int kHeads>
-void ScoreKeys(const float* queries, Listed keys, int64_t count, int64_t width, Listed next,
-               float* scores) {
+// scores[c * kTileTokens + i] = queries[c * width ...] . key i, for whole vectors of i < count.
+// `width` fills whole vectors.
+template <typename T, int kColumns, typename A = Arithmetic<T>>
+void ScoreKeys(const typename A::Factor* queries, const Addresses& keys, int64_t count,
+               int64_t width, const Addresses& next, float* scores) {
   for (int64_t first = 0; first < count; first += kLanes) {
-    Floats quads[kHeads][kQuads];
+    typename A::Sums quads[kColumns][kQuads];
     for (int quad = 0; quad < kQuads; ++quad) {
       const int64_t i = first + 4 * quad;
-      for (int64_t offset = 0; offset < width * int{sizeof(T)}; offset += kCacheLine) {
-        JAXOPS_UNROLL
-        for (int k = 0; k < 4; ++k) Prefetch(next, i + k, offset);
-      }
-      Floats sums[kHeads][4] = {};
-      for (int64_t channel = 0; channel < width; channel += kLanes) {
+      typename A::Sums sums[kColumns][4] = {};
+      for (int64_t channel = 0; channel < width; channel += kLanes * A::kPerLane) {
+        PrefetchLines<4>(next, i, channel * sizeof(T));
         JAXOPS_UNROLL
         for (int k = 0; k < 4; ++k) {
-          const Floats key = Load(keys.At<T>(i + k) + channel);
+          auto key = A::Widen(keys.At<T>(i + k) + channel);
           JAXOPS_UNROLL
-          for (int h = 0; h < kHeads; ++h) {
-            sums[h][k] = MulAdd(key, Load(queries + h * width + channel), sums[h][k]);
+          for (int c = 0; c < kColumns; ++c) {
+            const auto query = LoadBits<decltype(key)>(queries + c * width + channel);
+            sums[c][k] = A::Add(key, query, sums[c][k]);
           }
         }
       }
       JAXOPS_UNROLL
-      for (int h = 0; h < kHeads; ++h) quads[h][quad] = SumWithinQuads(sums[h]);
+      for (int c = 0; c < kColumns; ++c) quads[c][quad] = SumWithinQuads(sums[c]);
     }
     JAXOPS_UNROLL
-    for (int h = 0; h < kHeads; ++h) {
-      Store(SumAcrossQuads(quads[h]), scores + h * kTileTokens + first);
+    for (int c = 0; c < kColumns; ++c) {
+      Store(__builtin_convertvector(SumAcrossQuads(quads[c]), Floats),
+            scores + c * kTileTokens + first);
     }
   }
 }
 
-template <typename T, int kHeads, int kVectors>
-JAXOPS_INLINE void WeighChannels(const float* weights, Listed values, int64_t count, int64_t width,
-                                 int64_t channel, Listed next, const float* decay, float* out) {
-  Floats sums[kHeads][kVectors] = {};
-  for (int64_t i = 0; i < count; ++i) {
-    JAXOPS_UNROLL
-    for (int64_t offset = 0; offset < kVectors * kLanes * int{sizeof(T)}; offset += kCacheLine) {
-      Prefetch(next, i, channel * sizeof(T) + offset);
-    }
+// Adds to sums[c][v] the products of factors[c * stride + i] and `operand(i, v)`, for i < count.
+template <typename A, int kColumns, int kVectors, typename Operand>
+JAXOPS_INLINE void SumProducts(const typename A::Factor* factors, int64_t stride, int64_t count,
+                               typename A::Sums (&sums)[kColumns][kVectors], Operand operand) {
+  for (int64_t i = 0; i < count; i += A::kPerLane) {
     JAXOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats value = Load(values.At<T>(i) + channel + v * kLanes);
+      const auto x = operand(i, v);
       JAXOPS_UNROLL
-      for (int h = 0; h < kHeads; ++h) {
-        sums[h][v] = MulAdd(value, Splat(weights[h * kTileTokens + i]), sums[h][v]);
+      for (int c = 0; c < kColumns; ++c) {
+        sums[c][v] = A::Add(x, A::Broadcast(factors + c * stride + i), sums[c][v]);
       }
     }
   }
-  JAXOPS_UNROLL
-  for (int h = 0; h < kHeads; ++h) {
-    JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      float* at = out + h * width + channel + v * kLanes;
-      Store(MulAdd(Load(at), Splat(decay[h]), sums[h][v]), at);
+}
+
+// For many columns, transposing keys once costs less than summing the lanes of each score.
+// Writes [width][kKeysPerBlock].
+constexpr int64_t kKeysPerBlock = 4 * kLanes;
+
+template <typename T>
+void TransposeKeys(const Addresses& keys, int64_t first, int64_t count, int64_t width,
+                   const Addresses& next, float* to) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    for (int64_t channel = 0; channel < width; channel += kLanes) {
+      PrefetchLines<kLanes>(next, first + i, channel * sizeof(T));
+      Floats block[kLanes];
+      JAXOPS_UNROLL
+      for (int k = 0; k < kLanes; ++k) block[k] = Load(keys.At<T>(first + i + k) + channel);
+      Transpose(block);
+      JAXOPS_UNROLL
+      for (int k = 0; k < kLanes; ++k) Store(block[k], to + (channel + k) * kKeysPerBlock + i);
     }
   }
 }
 
-// out[h * width ...] = itself * decay[h] + the sum of weights[h * kTileTokens + i] * value i.
-template <typename T, int kHeads>
-void WeighValues(const float* weights, Listed values, int64_t count, int64_t width, Listed next,
-                 const float* decay, float* out) {
-  int64_t channel = 0;
-  for (; channel + 4 * kLanes <= width; channel += 4 * kLanes) {
-    WeighChannels<T, kHeads, 4>(weights, values, count, width, channel, next, decay, out);
+template <int kColumns>
+void ScoreTransposedKeys(const float* queries, const float* keys, int64_t width, float* scores) {
+  Floats sums[kColumns][4] = {};
+  SumProducts<Arithmetic<float>>(queries, width, width, sums, [&](int64_t channel, int v) {
+    return Load(keys + channel * kKeysPerBlock + v * kLanes);
+  });
+  JAXOPS_UNROLL
+  for (int c = 0; c < kColumns; ++c) {
+    JAXOPS_UNROLL
+    for (int v = 0; v < 4; ++v) Store(sums[c][v], scores + c * kTileTokens + v * kLanes);
   }
-  for (; channel < width; channel += kLanes) {
-    WeighChannels<T, kHeads, 1>(weights, values, count, width, channel, next, decay, out);
+}
+
+// Where the weighted values of some columns are summed.
+struct Weighted {
+  float* sums;  // [columns][width]
+  int64_t width;
+  const float* decays;  // What each column's earlier sums shrink by.
+  const float* scales;  // Of each column's 16-bit weights.
+};
+
+// Vector v of two int8 tokens, their channels paired. Quads alternate between vectors 2n and
+// 2n + 1, since shuffles within a quad are the cheapest.
+JAXOPS_INLINE Shorts PairedChannels(const int8_t* a, const int8_t* b, int v) {
+  constexpr auto kLow = [](int i) { return i / 8 * 8 + i % 8 / 2 + i % 2 * 2 * kLanes; };
+  constexpr auto kHigh = [](int i) { return i / 8 * 8 + i % 8 / 2 + i % 2 * 2 * kLanes + 4; };
+  const Shorts x = LoadAsShorts(a + v / 2 * 2 * kLanes), y = LoadAsShorts(b + v / 2 * 2 * kLanes);
+  return v % 2 ? Shuffle<kHigh>(x, y) : Shuffle<kLow>(x, y);
+}
+
+// Vector v of the sums of such pairs, with its channels in order again.
+JAXOPS_INLINE Ints InOrder(const Ints* sums, int v) {
+  constexpr auto kFirst = [](int i) { return i / 4 % 2 * kLanes + i / 8 * 4 + i % 4; };
+  constexpr auto kSecond = [](int i) {
+    return (i + kLanes) / 4 % 2 * kLanes + (i + kLanes) / 8 * 4 + i % 4;
+  };
+  const Ints low = sums[v / 2 * 2], high = sums[v / 2 * 2 + 1];
+  return v % 2 ? Shuffle<kSecond>(low, high) : Shuffle<kFirst>(low, high);
+}
+
+template <typename T, int kColumns, int kVectors, typename A = Arithmetic<T>>
+JAXOPS_INLINE void WeighChannels(const typename A::Factor* weights, const Addresses& values,
+                                 int64_t count, int64_t channel, const Addresses& next,
+                                 const Weighted out) {
+  typename A::Sums sums[kColumns][kVectors] = {};
+  SumProducts<A>(weights, kTileTokens, count, sums, [&](int64_t i, int v) {
+    if (v * kLanes * sizeof(T) % kCacheLine == 0) {  // Known when compiling.
+      PrefetchLines<A::kPerLane>(next, i, (channel + v * kLanes) * sizeof(T));
+    }
+    if constexpr (A::kPerLane == 2) {
+      return PairedChannels(values.At<T>(i) + channel, values.At<T>(i + 1) + channel, v);
+    } else {
+      return Load(values.At<T>(i) + channel + v * kLanes);
+    }
+  });
+  JAXOPS_UNROLL
+  for (int c = 0; c < kColumns; ++c) {
+    JAXOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* at = out.sums + c * out.width + channel + v * kLanes;
+      if constexpr (A::kPerLane == 2) {
+        const Floats sum = ToFloats(InOrder(sums[c], v)) * out.scales[c];
+        Store(MulAdd(Load(at), Splat(out.decays[c]), sum), at);
+      } else {
+        Store(MulAdd(Load(at), Splat(out.decays[c]), sums[c][v]), at);
+      }
+    }
+  }
+}
+
+// Adds weights[c * kTileTokens + i] * value i to each column's decayed sums, for i < count.
+template <typename T, int kColumns, typename A = Arithmetic<T>>
+void WeighValues(const typename A::Factor* weights, const Addresses& values, int64_t count,
+                 const Addresses& next, Weighted out) {
+  constexpr int kWide = A::kPerLane == 2 && kRegisters < 32 ? 2 : 4;  // Pairing takes registers.
+  int64_t channel = 0;
+  for (; channel + kWide * kLanes <= out.width; channel += kWide * kLanes) {
+    WeighChannels<T, kColumns, kWide>(weights, values, count, channel, next, out);
+  }
+  for (; channel < out.width; channel += A::kPerLane * kLanes) {
+    WeighChannels<T, kColumns, A::kPerLane>(weights, values, count, channel, next, out);
   }
 }
 

@@ -6,7 +6,6 @@
 namespace jaxops::attention {
 namespace {
 
-// A column is one head of one query; those of a KV head are numbered query by query.
 constexpr int kPanelVectors = 3;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int kBlockRows = kRegisters / 4;  // The sums take three quarters of the registers.
@@ -18,40 +17,69 @@ constexpr int64_t kTasksPerThread = 4;
 // One value for each column of a panel.
 using Line = Floats[kPanelVectors];
 
-KeyRange Intersection(KeyRange a, KeyRange b) {
-  return {std::max(a.low, b.low), std::min(a.high, b.high)};
-}
-
-// Where both are empty, the result is too.
-KeyRange Hull(KeyRange a, KeyRange b) {
-  if (a.low >= a.high || b.low >= b.high) return a.low >= a.high ? b : a;
-  return {std::min(a.low, b.low), std::max(a.high, b.high)};
-}
-
 // The columns whose softmaxes advance together.
 struct Panel {
   Line peak, total;
-  Ints low[kPanelVectors], high[kPanelVectors];  // What each column sees.
+  int32_t low[kPanelColumns], high[kPanelColumns];  // What each column sees.
   KeyRange seen_by_any, seen_by_all;
-  int64_t first, columns;
+  int64_t columns;
+  QueryHead at[kPanelColumns];
   Line* query;     // [key_dim]
   Line* weighted;  // [value_dim]
+
+  bool SeesAny() const { return seen_by_any.low < seen_by_any.high; }
+  bool StartsIn(KeyRange tile) const {
+    return SeesAny() && tile.low <= seen_by_any.low && seen_by_any.low < tile.high;
+  }
+  bool EndsIn(KeyRange tile) const {
+    return SeesAny() && tile.low < seen_by_any.high && seen_by_any.high <= tile.high;
+  }
 };
 
-// Transposes whole blocks of kLanes x kLanes; the strides count floats.
-void TransposeMatrix(const void* from, int64_t from_stride, int64_t rows, int64_t columns, void* to,
-                     int64_t to_stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      const float* source = static_cast<const float*>(from) + row * from_stride + column;
-      float* target = static_cast<float*>(to) + column * to_stride + row;
-      Floats block[kLanes];
-      JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) block[i] = Load(source + i * from_stride);
-      Transpose(block);
-      JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) Store(block[i], target + i * to_stride);
+void TransposeBlock(const Floats (&block)[kLanes], float* to, int64_t to_stride) {
+  Floats rows[kLanes];
+  JAXOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) rows[i] = block[i];
+  Transpose(rows);
+  JAXOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) Store(rows[i], to + i * to_stride);
+}
+
+// Fetches vectors a few at a time during arithmetic, so that reading them will wait for nothing.
+class Prefetcher {
+ public:
+  void Add(const void* vector, int64_t bytes) {
+    if (end_ - next_ < kCapacity)
+      queue_[end_++ % kCapacity] = {static_cast<const char*>(vector), bytes};
+  }
+
+  void Step() {
+    for (int64_t fetched = 0; fetched < kStepBytes && next_ < end_; ++next_) {
+      const auto [vector, bytes] = queue_[next_ % kCapacity];
+      for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(vector + i, 0, 2);
+      fetched += bytes;
     }
+  }
+
+ private:
+  static constexpr uint64_t kCapacity = 512;
+  static constexpr int64_t kStepBytes = 24 * kVectorBytes;
+
+  std::pair<const char*, int64_t> queue_[kCapacity];
+  uint64_t next_ = 0, end_ = 0;
+};
+
+// Fills `count` lines, and more up to a whole vector, with `load(column, offset, lanes)`.
+template <typename LoadVector>
+JAXOPS_INLINE void LoadLines(int64_t columns, int64_t count, Line* lines, LoadVector load) {
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    ForEachVector(count, [&](int64_t offset, auto lanes) {
+      Floats block[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] = load(std::min(first + i, columns - 1), offset, lanes);
+      }
+      TransposeBlock(block, reinterpret_cast<float*>(lines + offset) + first, kPanelColumns);
+    });
   }
 }
 
@@ -106,19 +134,26 @@ void AdvanceSoftmax(Panel& panel, Line* scores, int64_t count, Line& decay) {
 class Tile {
  public:
   // The odd vector keeps a column of the tile from falling into a few cache sets. The last block
-  // of keys may reach past the tile, for scores that nothing reads.
+  // may reach past the tokens or their channels, for results that nothing reads.
   explicit Tile(const Tokens& tokens)
       : tokens_(tokens),
         stride_(Padded(tokens.width) | kLanes),
-        data_((kTileKeys + kBlockRows) * stride_) {
-    std::fill_n(data_.data(), (kTileKeys + kBlockRows) * stride_, 0.0f);
-  }
+        data_((kTileKeys + kBlockRows) * stride_) {}
 
   void Fill(KeyRange range) {
     first_ = range.low;
+    WithElement(tokens_.dtype, [&, tokens = tokens_, stride = stride_]<typename T>(T*) {
+      float* to = data_;
+      for (int64_t token = range.low; token < range.high; ++token, to += stride) {
+        WidenPadded(tokens.At<T>(token), tokens.width, tokens.scales ? tokens.scales[token] : 1,
+                    to);
+      }
+    });
+  }
+
+  void Expect(KeyRange range, Prefetcher& prefetcher) const {
     for (int64_t token = range.low; token < range.high; ++token) {
-      const float scale = tokens_.scales ? tokens_.scales[token] : 1;
-      WidenPadded(tokens_[token], tokens_.dtype, tokens_.width, scale, (*this)[token]);
+      prefetcher.Add(tokens_.At(token), tokens_.width * SizeOf(tokens_.dtype));
     }
   }
 
@@ -143,22 +178,22 @@ class Task {
         values_(ValuesOf(args, row, kv_head)),
         scores_(kTileKeys + kBlockRows),
         terms_(kTileKeys),
-        by_column_(kPanelColumns * Padded(std::max({args.key_dim, args.value_dim, kTileKeys}))) {}
+        terms_by_column_(kPanelColumns * kTileKeys) {}
 
   void Run(int64_t first_column, int64_t columns) {
     const int64_t count = CeilDiv(columns, kPanelColumns);
-    const int64_t query_lines = Padded(args_.key_dim),
-                  lines = query_lines + Padded(args_.value_dim);
+    const int64_t query_lines = Padded(args_.key_dim);
+    const int64_t lines = query_lines + value_lines();
     const Scratch<Panel> panels(count);
     const Scratch<Line> storage(count * lines);
     KeyRange seen = {};
     for (int64_t i = 0; i < count; ++i) {
       Panel& panel = panels[i];
-      panel.first = first_column + i * kPanelColumns;
       panel.columns = std::min(kPanelColumns, columns - i * kPanelColumns);
+      ListColumns(args_, row_, kv_head_, first_column + i * kPanelColumns, panel.columns, panel.at);
       panel.query = storage + i * lines;
       panel.weighted = panel.query + query_lines;
-      Start(panel);
+      FindRanges(panel);
       seen = Hull(seen, panel.seen_by_any);
     }
     // Tiles start at fixed keys, so a result does not depend on how panels are dealt to tasks.
@@ -166,53 +201,81 @@ class Task {
       const KeyRange tile = Intersection(seen, {start, start + kTileKeys});
       keys_.Fill(tile);
       values_.Fill(tile);
-      for (int64_t i = 0; i < count; ++i) Include(panels[i], tile);
+      for (int64_t i = 0; i < count; ++i) {
+        // A panel starts and finishes beside its arithmetic, which hides the wait for memory.
+        Panel& panel = panels[i];
+        if (i + 1 < count && panels[i + 1].StartsIn(tile)) Expect(args_.query, panels[i + 1]);
+        if (panel.EndsIn(tile)) Expect(args_.out, panel);
+        if (i == std::max<int64_t>(count - 3, 0)) {
+          const KeyRange next = Intersection(seen, {tile.high, tile.high + kTileKeys});
+          keys_.Expect(next, prefetcher_);
+          values_.Expect(next, prefetcher_);
+        }
+        if (panel.StartsIn(tile)) Start(panel);
+        Include(panel, tile);
+        if (panel.EndsIn(tile)) Finish(panel);
+      }
     }
-    for (int64_t i = 0; i < count; ++i) Finish(panels[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      if (panels[i].SeesAny()) continue;
+      Start(panels[i]);
+      Finish(panels[i]);
+    }
   }
 
  private:
-  QueryHead At(const Panel& panel, int64_t column) const {
-    const int64_t index = panel.first + column;
-    return {row_, index / args_.group, kv_head_ * args_.group + index % args_.group};
+  int64_t value_lines() const { return RoundUp(args_.value_dim, std::max(kLanes, kBlockRows)); }
+
+  // The panel's part of the query or of the output.
+  void Expect(const Tensor& tensor, const Panel& panel) {
+    const int64_t bytes = tensor.dims[2] * SizeOf(tensor.dtype);
+    const char* row = tensor.Row<char>(row_);
+    for (int64_t i = 0; i < panel.columns; ++i) {
+      prefetcher_.Add(row + panel.at[i].Index(args_) * bytes, bytes);
+    }
   }
 
-  // Has `load(at, to)` write `count` floats for each column, and transposes them into `lines`.
-  template <typename LoadColumn>
-  void LoadLines(const Panel& panel, int64_t count, float filler, Line* lines, LoadColumn load) {
-    const int64_t stride = Padded(count), columns = Padded(panel.columns);
-    for (int64_t i = 0; i < panel.columns; ++i) load(At(panel, i), by_column_ + i * stride);
-    std::fill(by_column_ + panel.columns * stride, by_column_ + columns * stride, filler);
-    TransposeMatrix(by_column_, stride, columns, stride, lines, kPanelColumns);
-  }
-
-  void Start(Panel& panel) {
+  void FindRanges(Panel& panel) const {
     const SequenceLengths lengths = args_.Lengths(row_);
     panel.seen_by_any = {};
     panel.seen_by_all = {0, lengths.keys};
     for (int64_t i = 0; i < kPanelColumns; ++i) {
-      const KeyRange seen = args_.Visible(lengths, At(panel, std::min(i, panel.columns - 1)).query);
-      panel.low[i / kLanes][i % kLanes] = seen.low;
-      panel.high[i / kLanes][i % kLanes] = seen.high;
+      const KeyRange seen = args_.Visible(lengths, panel.at[std::min(i, panel.columns - 1)].query);
+      panel.low[i] = seen.low;
+      panel.high[i] = seen.high;
       panel.seen_by_any = Hull(panel.seen_by_any, seen);
       panel.seen_by_all = Intersection(panel.seen_by_all, seen);
     }
+  }
+
+  void Start(Panel& panel) const {
     std::fill_n(panel.peak, kPanelVectors, Splat(-kInfinity));
     std::fill_n(panel.total, kPanelVectors, Floats{});
-    std::memset(panel.weighted, 0, Padded(args_.value_dim) * sizeof(Line));
-    LoadLines(panel, args_.key_dim, 0, panel.query,
-              [&](QueryHead at, float* to) { LoadQuery(args_, at, to); });
+    std::memset(panel.weighted, 0, value_lines() * sizeof(Line));
+    WithFloat(args_.query.dtype, [&, scale = args_.scale]<typename T>(T*) {
+      const T* queries[kPanelColumns];
+      for (int64_t i = 0; i < panel.columns; ++i) {
+        queries[i] = args_.query.Row<T>(row_, panel.at[i].Index(args_) * args_.key_dim);
+      }
+      LoadLines(panel.columns, args_.key_dim, panel.query, [&](int i, int64_t offset, auto lanes) {
+        return Load(queries[i] + offset, lanes) * scale;
+      });
+    });
   }
 
   // Whether the bias and mask leave any score of these keys.
   bool LoadTileTerms(const Panel& panel, KeyRange keys) {
     const int64_t count = keys.high - keys.low;
-    Ints shown = {};
-    LoadLines(panel, count, -kInfinity, terms_, [&](QueryHead at, float* to) {
-      LoadTerms(args_, at, keys.low, count, to);
-      for (int64_t i = 0; i < count; i += kLanes) shown |= Load(to + i) != -kInfinity;
+    for (int64_t i = 0; i < panel.columns; ++i) {
+      LoadTerms(args_, panel.at[i], keys.low, count, terms_by_column_ + i * kTileKeys);
+    }
+    Floats highest = Splat(-kInfinity);
+    LoadLines(panel.columns, count, terms_, [&](int i, int64_t offset, auto) {
+      const Floats terms = Load(terms_by_column_ + i * kTileKeys + offset);
+      highest = terms == -kInfinity ? highest : Floats{};
+      return terms;
     });
-    return GreaterBits(Ints{}, shown);
+    return MaxOf(highest) == 0;
   }
 
   // Applies the cap, the terms and each column's range to the raw scores.
@@ -232,7 +295,8 @@ class Task {
     if (keys.low < panel.seen_by_all.low || keys.high > panel.seen_by_all.high) {
       each_score([&](Floats score, int i, int v) {
         const Ints key = Splat(static_cast<int32_t>(keys.low + i));
-        return key < panel.low[v] ? Splat(-kInfinity) : key < panel.high[v] ? score : -kInfinity;
+        const Floats from_low = key < LoadBits<Ints>(panel.low + v * kLanes) ? -kInfinity : score;
+        return key < LoadBits<Ints>(panel.high + v * kLanes) ? from_low : -kInfinity;
       });
     }
   }
@@ -243,6 +307,7 @@ class Task {
     if (count <= 0 || ((args_.bias || args_.mask) && !LoadTileTerms(panel, keys))) return;
     WithConstant<kPanelVectors>(CeilDiv(panel.columns, kLanes), [&](auto vectors) {
       for (int64_t i = 0; i < count; i += kBlockRows) {
+        prefetcher_.Step();
         MultiplyBlock<vectors>(keys_[keys.low + i], keys_.stride(), 1, panel.query, args_.key_dim,
                                nullptr, scores_ + i);
       }
@@ -250,6 +315,7 @@ class Task {
       Line decay;
       AdvanceSoftmax<vectors>(panel, scores_, count, decay);
       for (int64_t i = 0; i < args_.value_dim; i += kBlockRows) {
+        prefetcher_.Step();
         MultiplyBlock<vectors>(values_[keys.low] + i, 1, values_.stride(), scores_, count, decay,
                                panel.weighted + i);
       }
@@ -257,19 +323,33 @@ class Task {
   }
 
   void Finish(const Panel& panel) {
-    const int64_t stride = Padded(args_.value_dim);
-    TransposeMatrix(panel.weighted, kPanelColumns, stride, panel.columns, by_column_, stride);
-    for (int64_t i = 0; i < panel.columns; ++i) {
-      StoreResult(args_, At(panel, i), panel.peak[i / kLanes][i % kLanes],
-                  panel.total[i / kLanes][i % kLanes], by_column_ + i * stride);
+    for (int v = 0; v * kLanes < panel.columns; ++v) {
+      const QueryHead* at = panel.at + v * kLanes;
+      const int count = std::min<int64_t>(panel.columns - v * kLanes, kLanes);
+      const Floats total = panel.total[v];
+      WithFloat(args_.out.dtype, [&]<typename T>(T*) {
+        T* outs[kLanes];
+        for (int i = 0; i < count; ++i) {
+          outs[i] = args_.out.Row<T>(row_, at[i].Index(args_) * args_.value_dim);
+          StoreResidual(args_, at[i], panel.peak[v][i], total[i]);
+        }
+        ForEachVector(args_.value_dim, [&](int64_t offset, auto lanes) {
+          Floats block[kLanes];
+          for (int i = 0; i < kLanes; ++i)
+            block[i] = Normalised(panel.weighted[offset + i][v], total);
+          TransposeBlock(block, reinterpret_cast<float*>(block), kLanes);
+          for (int i = 0; i < count; ++i) Store(block[i], outs[i] + offset, lanes);
+        });
+      });
     }
   }
 
   const AttentionArgs& args_;
   const int64_t row_, kv_head_;
   Tile keys_, values_;
+  Prefetcher prefetcher_;
   const Scratch<Line> scores_, terms_;
-  const Scratch<float> by_column_;  // One run of floats per column, on its way to or from lines.
+  const Scratch<float> terms_by_column_;
 };
 
 }  // namespace

@@ -1,0 +1,308 @@
+// The softmax of a few columns over a span of their keys, a tile at a time.
+#pragma once
+
+#include "cpu/ops/attention/decode_products.h"
+
+namespace jaxops::attention {
+
+// The columns that go through a KV head's keys together, so that each key is read once.
+struct Group {
+  int64_t row, kv_head, first_query;
+  int64_t real_columns;  // The others are padding.
+  SequenceLengths lengths;
+  KeyRange visible;  // To any of them.
+  int64_t first_span, spans;
+};
+
+// A span's keys, listed, and followed by the last one again to the end of its tile.
+struct KeyList {
+  const int32_t* keys;
+  int64_t count;
+};
+
+struct Softmax {
+  float peak, total;
+};
+
+// Keys or values, in the form that the products read.
+class Source {
+ public:
+  explicit Source(const Tokens& tokens)
+      : tokens_(tokens),
+        in_place_(tokens.width % (tokens.scales ? 2 * kLanes : kLanes) == 0),
+        copies_(in_place_ ? 0 : kTileTokens * width()) {}
+
+  // Turns to another head of the same operand.
+  void Select(const Tokens& tokens) { tokens_ = tokens; }
+
+  int64_t width() const { return Padded(tokens_.width); }
+  DType dtype() const { return in_place_ ? tokens_.dtype : DType::kF32; }
+  const Addresses& addresses() const { return addresses_; }
+
+  void Locate(const int32_t* list, int64_t count) { addresses_.Locate(tokens_, list, count); }
+
+  void Prefetch(int64_t count) const {
+    const int64_t bytes = tokens_.width * SizeOf(tokens_.dtype);
+    for (int64_t i = 0; i < count; i += 4) {
+      for (int64_t at = 0; at < bytes; at += kCacheLine) PrefetchLines<4>(addresses_, i, at);
+    }
+  }
+
+  // Tokens that end inside a vector are copied and padded, which spares the products a tail.
+  const Addresses& Read(int64_t count) {
+    if (in_place_) return addresses_;
+    WithElement(tokens_.dtype, [&]<typename T>(T*) {
+      for (int64_t i = 0; i < Padded(count); ++i) {
+        float* copy = copies_ + i * width();
+        WidenPadded(addresses_.At<T>(i), tokens_.width, 1, copy);
+        addresses_.of[i] = reinterpret_cast<char*>(copy);
+      }
+    });
+    return addresses_;
+  }
+
+  // Multiplies each column's scores or weights by their tokens' scales, if there are any.
+  void Rescale(const int32_t* list, int64_t count, int64_t columns, float* scores) const {
+    if (!tokens_.scales) return;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats scales = Scales(list + i);
+      for (int64_t c = 0; c < columns; ++c) {
+        float* at = scores + c * kTileTokens + i;
+        Store(Load(at) * scales, at);
+      }
+    }
+  }
+
+  void PrefetchScales(const int32_t* list, int64_t count, int64_t step) const {
+    for (int64_t i = 0; tokens_.scales && i < count; i += step) {
+      __builtin_prefetch(tokens_.scales + list[i]);
+    }
+  }
+
+ private:
+  Floats Scales(const int32_t* list) const {
+    const Ints breaks = LoadBits<Ints>(list) - Iota() != list[0];
+    if (!GreaterBits(Ints{}, breaks)) return Load(tokens_.scales + list[0]);
+    Floats scales;
+    JAXOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) scales[i] = tokens_.scales[list[i]];
+    return scales;
+  }
+
+  Tokens tokens_;
+  const bool in_place_;
+  const Scratch<float> copies_;
+  Addresses addresses_;
+};
+
+// Calls `f(count, first)` for even shares of the columns, with the count as a constant.
+template <typename F>
+void ForEachShare(int64_t columns, F f) {
+  for (int64_t first = 0, left = CeilDiv(columns, kMaxShare); left > 0; --left) {
+    const int64_t share = columns - first > (kMaxShare - 1) * left ? kMaxShare
+                          : left == 1                              ? columns - first
+                                                                   : kMaxShare - 1;
+    WithConstant<kMaxShare>(share, [&](auto count) { f(count, first); });
+    first += share;
+  }
+}
+
+// Whether keys are transposed before they are scored.
+inline bool Transposes(int64_t columns) { return columns >= 8; }
+
+// The size of the fewest even parts of at most `most` keys, rounded up to what is scored at once.
+inline int64_t PartSize(int64_t keys, int64_t most, bool transposes) {
+  const int64_t size = keys <= most ? keys : CeilDiv(keys, CeilDiv(keys, most));
+  return transposes ? RoundUp(size, kKeysPerBlock) : Padded(size);
+}
+
+// One thread's working memory, for groups of up to `columns`.
+class SpanKernel {
+ public:
+  SpanKernel(const AttentionArgs& args, int64_t columns)
+      : args_(args),
+        transposes_(Transposes(columns)),
+        keys_(KeysOf(args, 0, 0)),
+        values_(ValuesOf(args, 0, 0)),
+        at_(columns),
+        visible_(columns),
+        queries_(columns * keys_.width()),
+        scores_(columns * kTileTokens),
+        transposed_(transposes_ ? keys_.width() * kKeysPerBlock : 0),
+        peaks_(Padded(columns)),
+        decays_(Padded(columns)),
+        query_scales_(columns),
+        weight_scales_(columns),
+        totals_(columns),
+        rounded_queries_(columns * keys_.width()),
+        rounded_weights_(columns * kTileTokens) {}
+
+  // Leaves each real column's softmax over the listed keys in `result`, and its sum of values in
+  // `weighted`. `upcoming` are the keys that this thread will read next.
+  void Run(const Group& group, KeyList listed, const Addresses& upcoming, Softmax* result,
+           float* weighted) {
+    const int64_t tile = PartSize(listed.count, kTileTokens, transposes_);
+    const bool is_first = !group_;
+    if (&group != group_) Start(group);
+    keys_.Locate(listed.keys, tile);
+    if (is_first) keys_.Prefetch(tile);  // Later tiles are fetched by the products before them.
+    std::fill_n(peaks_.data(), Padded(columns_), -kInfinity);
+    std::fill_n(totals_.data(), columns_, Floats{});
+    std::fill_n(weighted, columns_ * values_.width(), 0.0f);
+    for (int64_t first = 0; first < listed.count; first += tile) {
+      const int32_t* list = listed.keys + first;
+      const int64_t count = std::min(tile, listed.count - first);
+      keys_.PrefetchScales(list, count, args_.indices ? 1 : kLanes);
+      values_.PrefetchScales(list, count, args_.indices ? 1 : kLanes);
+      values_.Locate(list, tile);
+      Score(list, count);
+      for (int64_t c = 0; c < columns_; ++c) Adjust(c, list, count);
+      AdvanceSoftmax(count);
+      const bool last = first + count == listed.count;
+      if (!last) keys_.Locate(list + count, tile);
+      Weigh(list, count, last ? upcoming : keys_.addresses(), weighted);
+    }
+    for (int64_t c = 0; c < columns_; ++c) result[c] = {peaks_[c], Sum(totals_[c])};
+  }
+
+ private:
+  float* ScoresOf(int64_t column) const { return scores_ + column * kTileTokens; }
+  bool rounds_queries() const { return keys_.dtype() == DType::kS8 && !transposes_; }
+
+  void Start(const Group& group) {
+    group_ = &group;
+    columns_ = group.real_columns;
+    keys_.Select(KeysOf(args_, group.row, group.kv_head));
+    values_.Select(ValuesOf(args_, group.row, group.kv_head));
+    ListColumns(args_, group.row, group.kv_head, group.first_query * args_.group, columns_, at_);
+    const int64_t width = keys_.width();
+    for (int64_t c = 0; c < columns_; ++c) {
+      visible_[c] = args_.Visible(group.lengths, at_[c].query);
+      WithFloat(args_.query.dtype, [&]<typename T>(T*) {
+        const T* query = args_.query.Row<T>(group.row, at_[c].Index(args_) * args_.key_dim);
+        WidenPadded(query, args_.key_dim, args_.scale, queries_ + c * width);
+      });
+      if (rounds_queries()) {
+        query_scales_[c] =
+            RoundToFactors(queries_ + c * width, width, rounded_queries_ + c * width);
+      }
+    }
+  }
+
+  void Score(const int32_t* list, int64_t count) {
+    const Addresses &keys = keys_.Read(count), &next = values_.addresses();
+    const int64_t width = keys_.width();
+    WithElement(keys_.dtype(), [&]<typename T>(T*) {
+      if (transposes_) {
+        for (int64_t i = 0; i < count; i += kKeysPerBlock) {
+          TransposeKeys<T>(keys, i, std::min(kKeysPerBlock, count - i), width, next, transposed_);
+          ScoreTransposed(i);
+        }
+      } else {
+        ForEachShare(columns_, [&](auto share, int64_t c) {
+          const auto* queries = FactorsFor<T>(queries_, rounded_queries_) + c * width;
+          ScoreKeys<T, share>(queries, keys, count, width, next, ScoresOf(c));
+        });
+      }
+    });
+    keys_.Rescale(list, count, columns_, scores_);
+  }
+
+  void ScoreTransposed(int64_t first_key) {
+    const int64_t width = keys_.width();
+    ForEachShare(columns_, [&](auto share, int64_t c) {
+      ScoreTransposedKeys<share>(queries_ + c * width, transposed_, width, ScoresOf(c) + first_key);
+    });
+  }
+
+  // Turns one column's raw scores into final ones, and hides the rest of their last vector.
+  void Adjust(int64_t column, const int32_t* list, int64_t count) {
+    const auto each_vector = [count, scores = ScoresOf(column)](auto adjust) {
+      for (int64_t i = 0; i < count; i += kLanes) Store(adjust(Load(scores + i), i), scores + i);
+    };
+    if (rounds_queries()) {
+      each_vector([scale = query_scales_[column]](Floats x, int64_t) { return x * scale; });
+    }
+    if (const float cap = args_.softcap) {
+      each_vector([=](Floats x, int64_t) { return Capped(x, cap); });
+    }
+    if (args_.bias || args_.mask) {
+      float terms[kTileTokens];
+      args_.indices ? GatherTerms(args_, at_[column], list, count, terms)
+                    : LoadTerms(args_, at_[column], list[0], count, terms);
+      each_vector([&](Floats x, int64_t i) { return WithTerms(x, Load(terms + i)); });
+    }
+    // Listed indices are all visible. Other keys are a run, which may pass this column's range.
+    const auto [low, high] = visible_[column];
+    const int begin = args_.indices ? 0 : Clamp(low - list[0], 0, count);
+    const int end = args_.indices ? count : Clamp(high - list[0], 0, count);
+    if (begin > 0 || end < Padded(count)) {
+      each_vector([=](Floats x, int i) {
+        return Iota() < begin - i ? -kInfinity : Iota() < end - i ? x : -kInfinity;
+      });
+    }
+  }
+
+  // Turns scores into weights, and finds the factors by which earlier weights shrink.
+  void AdvanceSoftmax(int64_t count) {
+    const int64_t columns = columns_;
+    float *const peaks = peaks_, *const decays = decays_;
+    for (int64_t c = 0; c < columns; c += kLanes) Store(Load(peaks + c), decays + c);
+    for (int64_t c = 0; c < columns; ++c) {
+      const float* scores = ScoresOf(c);
+      Floats peak = Splat(peaks[c]);
+      for (int64_t i = 0; i < count; i += kLanes) peak = Max(Load(scores + i), peak);
+      peaks[c] = MaxOf(peak);
+    }
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Store(ExpOfNonPositive(Load(decays + c) - Origin(Load(peaks + c))), decays + c);
+    }
+    for (int64_t c = 0; c < columns; ++c) {
+      float* scores = ScoresOf(c);
+      const Floats origin = Origin(Splat(peaks[c]));
+      Floats total = {};
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Floats weights = ExpOfNonPositive(Load(scores + i) - origin);
+        Store(weights, scores + i);
+        total += weights;
+      }
+      totals_[c] = MulAdd(totals_[c], Splat(decays[c]), total);
+    }
+  }
+
+  void Weigh(const int32_t* list, int64_t count, const Addresses& next, float* weighted) {
+    values_.Rescale(list, count, columns_, scores_);
+    for (int64_t c = 0; values_.dtype() == DType::kS8 && c < columns_; ++c) {
+      int16_t* rounded = rounded_weights_ + c * kTileTokens;
+      weight_scales_[c] = RoundToFactors(ScoresOf(c), Padded(count), rounded);
+    }
+    const Addresses& values = values_.Read(count);
+    const int64_t width = values_.width();
+    WithElement(values_.dtype(), [&]<typename T>(T*) {
+      ForEachShare(columns_, [&](auto share, int64_t c) {
+        const auto* weights = FactorsFor<T>(scores_, rounded_weights_) + c * kTileTokens;
+        const Weighted out = {weighted + c * width, width, decays_ + c, weight_scales_ + c};
+        WeighValues<T, share>(weights, values, count, next, out);
+      });
+    });
+  }
+
+  template <typename T>
+  static const typename Arithmetic<T>::Factor* FactorsFor(float* exact, int16_t* rounded) {
+    return std::get<typename Arithmetic<T>::Factor*>(std::pair(exact, rounded));
+  }
+
+  const AttentionArgs& args_;
+  const bool transposes_;
+  const Group* group_ = nullptr;
+  int64_t columns_ = 0;
+  Source keys_, values_;
+  const Scratch<QueryHead> at_;
+  const Scratch<KeyRange> visible_;
+  const Scratch<float> queries_, scores_, transposed_;
+  const Scratch<float> peaks_, decays_, query_scales_, weight_scales_;
+  const Scratch<Floats> totals_;
+  const Scratch<int16_t> rounded_queries_, rounded_weights_;
+};
+
+}  // namespace jaxops::attention
