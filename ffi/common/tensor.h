@@ -99,8 +99,10 @@ struct RowMap {
   JAXOPS_HOST_DEVICE int64_t operator()(int64_t row) const {
     if (per_row) return row;
     int64_t entry = 0, stride = 1;
-    for (int i = 0; i < kMaxTerms; ++i) {  // A fixed bound keeps the arrays in a GPU's registers.
-      if (i == terms) break;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Its divisions would be most of a kernel's code.
+#endif
+    for (int i = 0; i < terms; ++i) {
       entry += row / period[i] % size[i] * stride;
       stride *= size[i];
     }
