@@ -82,6 +82,11 @@ __device__ inline Floats FloatsOf(const Tensor& tensor, int64_t row, int64_t ind
   return Floats{tensor.data, tensor.dtype} + (tensor.map(row) * tensor.row_size + index);
 }
 
+__device__ inline float MaxOrNaN(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 __device__ inline float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
 // Calls `visit` with a value of the element type of `dtype`, which is one of kFloats.

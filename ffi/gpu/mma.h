@@ -48,10 +48,10 @@ __device__ void SplitPair(float first, float second, uint32_t& high, uint32_t& l
 // sums [16, 8] += a [16, 16] * b [16, 8]. A lane's b is column Quad(), at the rows TileColumn.
 template <typename T>
 __device__ void Mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
-#define JAXOPS_MMA(type)                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
+#define JAXOPS_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     JAXOPS_MMA("f16");
@@ -65,10 +65,10 @@ __device__ void Mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
 template <bool kTransposed>
 __device__ void LoadMatrices(const void* row, uint32_t* pairs) {
   const uint32_t address = __cvta_generic_to_shared(row);
-#define JAXOPS_LDMATRIX(option)                                                              \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])              \
-               : "r"(address)                                                                \
+#define JAXOPS_LDMATRIX(option)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])             \
+               : "r"(address)                                                               \
                : "memory")
   if constexpr (kTransposed) {
     JAXOPS_LDMATRIX(".trans");

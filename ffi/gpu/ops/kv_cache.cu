@@ -1,6 +1,5 @@
 // KVCache.append: a warp for each new key or value.
 #include "common/ops/kv_cache.h"
-
 #include "gpu/floats.h"
 #include "gpu/kernel.h"
 
@@ -32,12 +31,14 @@ __device__ void Commit(const AppendArgs& args, int64_t row, Placement place) {
   if (place.overflows) *args.overflowed.Row<uint8_t>(row) = 1;
 }
 
-__global__ void __launch_bounds__(kMaxThreads) StoreTokens(AppendArgs args, uint32_t blocks_per_row) {
+__global__ void __launch_bounds__(kMaxThreads)
+    StoreTokens(AppendArgs args, uint32_t blocks_per_row) {
   const int64_t row = blockIdx.x / blocks_per_row;
   const Placement place = args.Place(row);
   const int64_t job = int64_t{blockIdx.x % blocks_per_row} * Warps() + Warp(), vector = job / 2;
   if (vector < place.count * args.kv_heads) {
-    const int64_t slot = vector % args.kv_heads * args.capacity + place.start + vector / args.kv_heads;
+    const int64_t slot =
+        vector % args.kv_heads * args.capacity + place.start + vector / args.kv_heads;
     if (job % 2 == 0) {
       StoreVector(FloatsOf(args.key, row, vector * args.key_dim), args.cached_key, args.key_scale,
                   row, slot);

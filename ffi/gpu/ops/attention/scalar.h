@@ -7,7 +7,7 @@
 namespace jaxops::gpu::attention {
 
 constexpr int kScalarWarps = 4;
-constexpr int kScalarKeys = 8;           // At a time, so that their loads overlap.
+constexpr int kScalarKeys = 8;          // At a time, so that their loads overlap.
 constexpr int kScalarSlab = 4 * kWarp;  // The channels of the values that a warp sums.
 
 __device__ inline float Widen(int8_t x) { return x; }
@@ -63,9 +63,8 @@ __global__ void __launch_bounds__(kScalarWarps* kWarp)
     if (args.key_scale && key >= 0) score *= *args.key_scale.Row<float>(query.row, head + key);
     score = key < 0 ? -INFINITY : query.Score(args, key, score);
 
-    const float peak = fmaxf(softmax.peak, WarpReduce<kScalarKeys>(score, [](float a, float b) {
-                               return fmaxf(a, b);
-                             }));
+    const float peak = fmaxf(
+        softmax.peak, WarpReduce<kScalarKeys>(score, [](float a, float b) { return fmaxf(a, b); }));
     const float decay = __expf(softmax.peak - Origin(peak));
     float weight = __expf(score - Origin(peak));
     softmax = {peak, softmax.total * decay + WarpSum<kScalarKeys>(weight)};

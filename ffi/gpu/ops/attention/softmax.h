@@ -38,9 +38,9 @@ class Candidates {
  public:
   __device__ Candidates(const AttentionArgs& args, const Query& query, int low, int high, int split,
                         int splits, int granule)
-      : indices_(args.indices ? args.indices.Row<int32_t>(query.row,
-                                                          query.token * args.indices.dims[1])
-                              : nullptr),
+      : indices_(args.indices
+                     ? args.indices.Row<int32_t>(query.row, query.token * args.indices.dims[1])
+                     : nullptr),
         low_(low),
         high_(high) {
     const uint32_t first = args.indices ? 0 : low;
@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   const Softmax* softmaxes = partials.softmaxes + query * partials.splits;
   const float* weighted = partials.weighted + query * partials.splits * args.value_dim + dim;
   Softmax all = {-INFINITY, 0};
-  for (int i = Lane(); i < partials.splits; i += kWarp) all.peak = fmaxf(all.peak, softmaxes[i].peak);
+  for (int i = Lane(); i < partials.splits; i += kWarp)
+    all.peak = fmaxf(all.peak, softmaxes[i].peak);
   all.peak = WarpMax(all.peak);
   const auto weight = [&](int i) { return __expf(softmaxes[i].peak - Origin(all.peak)); };
   float sum = 0;

@@ -38,7 +38,8 @@ __device__ inline float QuadMax(float x) {
 
 // The power of two that is at most `magnitude`, within limits that keep its reciprocal normal.
 __device__ inline float PowerBelow(float magnitude) {
-  return __uint_as_float(__float_as_uint(fminf(fmaxf(magnitude, 0x1p-100f), 0x1p120f)) & 0x7f800000);
+  return __uint_as_float(__float_as_uint(fminf(fmaxf(magnitude, 0x1p-100f), 0x1p120f)) &
+                         0x7f800000);
 }
 
 // One warp's softmax. A quad of lanes follows each query, and each lane 4 of a tile's 16 keys.

@@ -163,7 +163,8 @@ struct Chunk {
                          int64_t tokens, int channels) {
 #pragma unroll
     for (int e = 0; e < 16; ++e) {
-      y[e / 8 * kTile + TileColumn(e % 8)][Warp() * kTile + TileRow(e % 8)] = out[e / 8].items[e % 8];
+      y[e / 8 * kTile + TileColumn(e % 8)][Warp() * kTile + TileRow(e % 8)] =
+          out[e / 8].items[e % 8];
     }
     __syncwarp();
     const int channel = Warp() * kTile + Lane() % 2 * 8;

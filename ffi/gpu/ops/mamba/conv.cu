@@ -1,7 +1,6 @@
 // Both causal convolutions. In one launch, the first blocks do all that involves a state, a thread
 // for each channel of a sequence, and the others do the tokens that need no history.
 #include "common/ops/conv.h"
-
 #include "gpu/floats.h"
 #include "gpu/kernel.h"
 
@@ -97,7 +96,9 @@ __device__ void ConvolveTokens(const ConvArgs& args, int64_t row, int64_t first,
   // A bit for each token: whether it is real, and whether StartSequence writes it.
   uint32_t real = 0, started = 0;
   const int64_t end = Min(first + S::kTokens, tokens);
-  const auto before = [&](int64_t token) { return (1u << Clamp(token - first, 0, S::kTokens)) - 1; };
+  const auto before = [&](int64_t token) {
+    return (1u << Clamp(token - first, 0, S::kTokens)) - 1;
+  };
   for (int64_t token = first; token < end;) {
     const Sequence s = OwnerOf(args.sequences, row, token);
     real |= before(s.end()) & ~before(s.begin);
@@ -130,7 +131,8 @@ __global__ void __launch_bounds__(kThreads) Conv(ConvArgs args, Blocks blocks) {
                                       channel);
   }
   const uint32_t block = blockIdx.x - blocks.for_sequences, tile = block / blocks.per_tile;
-  const int64_t channel = (int64_t{block % blocks.per_tile} * kThreads + threadIdx.x) * S::kChannels;
+  const int64_t channel =
+      (int64_t{block % blocks.per_tile} * kThreads + threadIdx.x) * S::kChannels;
   if (channel >= args.channels) return;
   ConvolveTokens<T, S>(args, tile / blocks.tiles_per_row,
                        int64_t{tile % blocks.tiles_per_row} * S::kTokens, channel);
@@ -142,10 +144,9 @@ void LaunchConv(const ConvArgs& args, Stream& stream) {
   const int64_t for_sequences = args.sequences.count() * per_sequence;
   const int64_t per_tile = CeilDiv(args.channels, kThreads * S::kChannels);
   const int64_t tiles = CeilDiv(args.sequences.tokens_per_row(), S::kTokens);
-  Launch(stream, Conv<T, S>, {for_sequences + args.sequences.rows * tiles * per_tile, kThreads},
-         args,
-         Blocks{uint32_t(per_sequence), uint32_t(for_sequences), uint32_t(per_tile),
-                uint32_t(tiles)});
+  Launch(
+      stream, Conv<T, S>, {for_sequences + args.sequences.rows * tiles * per_tile, kThreads}, args,
+      Blocks{uint32_t(per_sequence), uint32_t(for_sequences), uint32_t(per_tile), uint32_t(tiles)});
 }
 
 void CausalConv(Call& call, Stream& stream) {

@@ -33,31 +33,32 @@ struct Layout {
 
 class Row {
  public:
-  // Loads the row, with NaN as -inf.
-  __device__ Row(const Tensor& logits, Layout layout) : index_(blockIdx.x / Team::size()) {
+  __device__ Row(int vocabulary, Layout layout) : index_(blockIdx.x / Team::size()) {
     extern __shared__ float resident[];
-    const int vocabulary = logits.dims[0], slice = layout.run * blockDim.x;
+    const int slice = layout.run * blockDim.x;
     start_ = Min(Team::rank() * slice, vocabulary);
     size_ = Min(slice, vocabulary - start_);
     tokens_ = layout.spill ? layout.spill + int64_t{index_} * vocabulary + start_ : resident;
     first_ = Min<int>(threadIdx.x * layout.run, size_);
     end_ = Min(first_ + layout.run, size_);
+  }
 
+  // Fills the row with `value(token)`, with NaN as -inf.
+  template <typename Value>
+  __device__ void Load(Value value) {
+    constexpr int kBatch = 10;  // Loads in flight; a store to `tokens_` would hold up the next.
     float maximum = -INFINITY;
-    FloatsOf(logits, index_, start_).Typed([&](auto* from) {
-      constexpr int kBatch = 10;  // Loads in flight; a store to `tokens_` would hold up the next.
-      for (int i = threadIdx.x; i < size_; i += kBatch * blockDim.x) {
-        float z[kBatch];
+    for (int i = threadIdx.x; i < size_; i += kBatch * blockDim.x) {
+      float z[kBatch];
 #pragma unroll
-        for (int j = 0; j < kBatch; ++j)
-          z[j] = Widen(from[Min<int>(i + j * blockDim.x, size_ - 1)]);
+      for (int j = 0; j < kBatch; ++j)
+        z[j] = value(start_ + Min<int>(i + j * blockDim.x, size_ - 1));
 #pragma unroll
-        for (int j = 0; j < kBatch; ++j) {
-          if (i + j * blockDim.x < size_) tokens_[i + j * blockDim.x] = fmaxf(z[j], -INFINITY);
-          maximum = fmaxf(maximum, z[j]);
-        }
+      for (int j = 0; j < kBatch; ++j) {
+        if (i + j * blockDim.x < size_) tokens_[i + j * blockDim.x] = fmaxf(z[j], -INFINITY);
+        maximum = fmaxf(maximum, z[j]);
       }
-    });
+    }
     SetMaximum(maximum);
   }
 
@@ -117,6 +118,7 @@ class Row {
 // Launches `kernel(args, layout)` with a team for each row. `spill` has room for all the logits.
 template <typename Args>
 void LaunchRows(Stream& stream, void (*kernel)(Args, Layout), const Args& args, float* spill) {
+  if (stream.rehearsal) return;
   Require(args.vocabulary <= kMaxVocabulary, "the vocabulary is too large");
   const int largest = LargestTeam(kernel);
   int team = 1;

@@ -45,7 +45,10 @@ __device__ void Filter(Row& row, const Filters& filters, int64_t vocabulary) {
 }
 
 __global__ void __launch_bounds__(kMaxThreads) FilterRows(SamplingArgs args, Layout layout) {
-  Row row(args.logits, layout);
+  Row row(args.vocabulary, layout);
+  FloatsOf(args.logits, row.index()).Typed([&](auto* logits) {
+    row.Load([&](int token) { return Widen(logits[token]); });
+  });
   const Filters filters = args.FiltersOf(row.index());
   Filter(row, filters, args.vocabulary);
   if (args.uniform) {
