@@ -24,5 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
         lines[f"{platform} kernels"] = (
             ", ".join(kernels) or f"none: {info['missing'].get(platform)}"
         )
+        if others := [name for name in kernels if name not in info["defaults"][platform]]:
+            lines[f"{platform} untried"] = (
+                f"{', '.join(others)} (only with implementation 'native')"
+            )
     for name, value in lines.items():
         print(f"{name:<15} {value}")

@@ -28,19 +28,18 @@ class Kernel:
 
     Attributes:
         misfit: Why the kernel cannot run this call, or None if it can.
-        preferred: Whether it beats the reference here, and so is the default.
+        preferred: Whether it beats the reference here, and so is the default. None until it has
+            been measured on such hardware.
+        substitute: Where it is not preferred, a function that beats the reference, or None.
         scratch: The bytes of working memory it needs, which it gets as a last result.
         float64: Whether it takes float64 operands.
     """
 
     misfit: Callable[..., str | None] = lambda **_: None
-    preferred: Callable[..., bool] = lambda **_: True
+    preferred: Callable[..., bool] | None = lambda **_: True
+    substitute: Callable[..., Callable[..., Array] | None] = lambda **_: None
     scratch: Callable[..., int] | None = None
     float64: bool = False
-
-
-# A GPU kernel becomes a default only by a declaration, made once it has won on hardware.
-_UNPROVEN = Kernel(preferred=lambda **_: False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Call:
         return Layout.of(self.operands, arrays, [core.shape for core in results])
 
     def kernel(self, platform: str) -> Kernel:
-        return self.op.kernels.get(platform, Kernel() if platform == "cpu" else _UNPROVEN)
+        return self.op.kernel(platform)
 
 
 def by_platform(
@@ -80,13 +79,9 @@ def by_platform(
         elif misfit := _misfit(call, platform, results, arrays):
             if forced:
                 refusals[platform] = misfit
-        elif forced or call.kernel(platform).preferred(**call.arguments(arrays)):
-            branches[platform] = sharding.per_device(
-                _ffi_call(call, platform, results),
-                reference,
-                call.layout(arrays, results),
-                jax.device_count(platform),
-            )
+        elif function := _fastest(call, platform, results, arrays):
+            layout, devices = call.layout(arrays, results), jax.device_count(platform)
+            branches[platform] = sharding.per_device(function, reference, layout, devices)
     default = reference
     if call.insists:
         default = _refusing(call, "it has no kernel for this platform", reference)
@@ -102,6 +97,17 @@ def _misfit(call: Call, platform: str, results: Cores, arrays: Sequence[Array]) 
     if not kernel.float64 and jnp.dtype("float64") in dtypes:
         return "float64 runs on 'xla' only"
     return kernel.misfit(**call.arguments(arrays))
+
+
+def _fastest(call: Call, platform: str, results: Cores, arrays: Sequence[Array]) -> Function | None:
+    """What runs a call that the kernel fits, unless that is the reference."""
+    kernel, arguments = call.kernel(platform), call.arguments(arrays)
+    preferred = kernel.preferred is not None and kernel.preferred(**arguments)
+    if preferred or call.options.implementation == "native":
+        return _ffi_call(call, platform, results)
+    if substitute := kernel.substitute(**arguments):
+        return lambda *arrays: (substitute(**call.arguments(arrays)),)
+    return None
 
 
 def _attribute(value: Any) -> int | float | str:

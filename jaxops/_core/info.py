@@ -6,6 +6,7 @@ import jax
 import jaxlib
 
 from jaxops._core import native, options
+from jaxops._core.op import Op
 
 VERSION = "0.1.0"
 
@@ -16,7 +17,9 @@ def info() -> dict[str, Any]:
     Returns:
         A dict with "versions"; the CPU instruction set in use, "isa", and all that this CPU can
         run, "isas"; the "threads" of a CPU kernel; the forced "implementation", if any; each
-        platform's "kernels"; and under "missing", the reason for each platform that has none.
+        platform's "kernels"; the "defaults" among those, which run unasked at the shapes where they
+        were measured to win, while the others need `implementation="native"`; and under "missing",
+        the reason for each platform that has none.
     """
     chosen = options.current()
     isas = native.isas()
@@ -28,6 +31,10 @@ def info() -> dict[str, Any]:
         "isas": isas,
         "threads": chosen.threads or native.available_cpus(),
         "kernels": {platform: sorted(backend.kernels) for platform, backend in backends.items()},
+        "defaults": {
+            platform: [n for n in sorted(b.kernels) if Op.declared[n].kernel(platform).preferred]
+            for platform, b in backends.items()
+        },
         "missing": {
             platform: backend.problem for platform, backend in backends.items() if backend.problem
         },

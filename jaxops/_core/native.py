@@ -51,6 +51,11 @@ def available_cpus() -> int:
     return _module("cpu").available_cpus() if isas() else 0
 
 
+def scratch_bytes(platform: str, kernel: str, **sizes: int) -> int:
+    """Asks a GPU module how much working memory a call of these sizes needs."""
+    return _module(platform).scratch_bytes(kernel, {name: int(n) for name, n in sizes.items()})
+
+
 def _self_test(device: jax.Device) -> None:
     """Runs one handler: a module built on newer XLA headers registers, then fails when called."""
     word = jax.ShapeDtypeStruct((), np.int32)

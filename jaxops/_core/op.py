@@ -48,6 +48,10 @@ class Op:
         self.public_name = public_name or name
         Op.declared[name] = self
 
+    def kernel(self, platform: str) -> Kernel:
+        """A GPU kernel becomes a default only by a declaration."""
+        return self.kernels.get(platform, Kernel() if platform == "cpu" else Kernel(preferred=None))
+
     def __call__(self, *, implementation: str | None, **arguments: Any) -> Any:
         """Runs the op. Operands may be None; the other arguments are static attributes."""
         if implementation not in (None, *options.IMPLEMENTATIONS):
