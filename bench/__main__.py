@@ -5,13 +5,13 @@ import importlib
 import pkgutil
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jaxops
 from bench import limits, report, suites, timing
-
-NAMES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
 
 def _machine() -> dict[str, Any]:
@@ -26,22 +26,28 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
+def main(
+    suites: ModuleType,
+    describe: Callable[[], dict[str, Any]],
+    measure: Callable[[], limits.Limits],
+) -> None:
+    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    command = f"python -m {suites.__name__.removesuffix('.suites')}"
+    parser = argparse.ArgumentParser(prog=command, description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("-k", default="", metavar="REGEX", help="only the cases that match")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in NAMES]:
-        parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(NAMES)}")
+    if unknown := [name for name in arguments.names if name not in names]:
+        parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(names)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    machine, peaks = _machine(), limits.measure()
+    machine, peaks = describe(), measure()
     print(report.describe(machine, peaks), report.HEADER, sep="\n", flush=True)
     results = []
-    for name in arguments.names or NAMES:
+    for name in arguments.names or names:
         for case in importlib.import_module(f"{suites.__name__}.{name}").cases():
             if re.search(arguments.k, case.name):
                 results.append(timing.measure(case, arguments.rounds))
@@ -50,4 +56,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(suites, _machine, limits.measure)

@@ -21,7 +21,7 @@ def _logits(*rows: int, shape: str = "peaked", seed: int = 0) -> np.ndarray:
     return normal * _SPREADS[shape]
 
 
-def _sorting_jax(key: Array, logits: Array, top_p: Array) -> Array:
+def sorting_jax(key: Array, logits: Array, top_p: Array) -> Array:
     p = jax.nn.softmax(logits)
     ordered = -jnp.sort(-p)
     least = jnp.where(jnp.cumsum(ordered, -1) - ordered < top_p, ordered, 1).min(-1, keepdims=True)
@@ -43,7 +43,7 @@ def _sorting_torch(key: Array, logits: np.ndarray, top_p: float) -> Run:
     return Run(call)
 
 
-def _token_distance(answer: np.ndarray, ours: np.ndarray) -> float:
+def token_distance(answer: np.ndarray, ours: np.ndarray) -> float:
     """All invert one distribution at the same numbers, so rounding moves a token only slightly."""
     return float(np.median(np.abs(answer - ours))) / _VOCABULARY
 
@@ -60,8 +60,8 @@ def _top_p(rows: int, shape: str) -> Case:
         "torch": lambda: _sorting_torch(*arguments()),
     }
     if rows == 1:
-        contenders["jax, sorting"] = lambda: jax_run(_sorting_jax, *arguments())
-    return Case(f"sample top-p {rows}x{_VOCABULARY} {shape}", contenders, error=_token_distance)
+        contenders["jax, sorting"] = lambda: jax_run(sorting_jax, *arguments())
+    return Case(f"sample top-p {rows}x{_VOCABULARY} {shape}", contenders, error=token_distance)
 
 
 def _against_xla(name: str, function: Callable[..., Array], arguments: Callable[[], Any]) -> Case:

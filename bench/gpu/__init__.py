@@ -1,0 +1,1 @@
+"""Benchmarks for NVIDIA GPUs: `python -m bench.gpu`."""
