@@ -44,6 +44,10 @@ function(add_platform_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxops)
 endfunction()
 
+find_package(Threads REQUIRED)
+add_platform_module(_cpu cpu/module.cc cpu/isa.cc cpu/thread_pool.cc)
+target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(_cpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY cpu)
 add_subdirectory(cpu)
 
 execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE nvidia_gpus ERROR_QUIET)

@@ -1,8 +1,5 @@
-find_package(Threads REQUIRED)
-add_platform_module(_cpu module.cc isa.cc thread_pool.cc)
-target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-
-# One library per instruction set; isa.cc opens those that the CPU runs.
+# One library per instruction set; isa.cc opens those that the CPU runs. tests/native builds
+# them too, with no Python.
 function(add_isa name)
   cmake_parse_arguments(ISA "" "VECTOR_BYTES" "FLAGS;SOURCES" ${ARGN})
   set(library jaxops_${name})
@@ -15,6 +12,11 @@ function(add_isa name)
   install(TARGETS ${library} LIBRARY DESTINATION jaxops)
 endfunction()
 
+# For an instruction set that changes few files, and reuses the other objects that those need.
+function(objects_of isa pattern variable)
+  set(${variable} "$<FILTER:$<TARGET_OBJECTS:jaxops_${isa}>,INCLUDE,${pattern}>" PARENT_SCOPE)
+endfunction()
+
 file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc quant/*.cc)
 add_isa(portable VECTOR_BYTES 16 SOURCES ${all_ops})
 
@@ -25,10 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
-  # Only the matrix products gain from these two, so they reuse the other objects that those need.
-  function(objects_of isa pattern variable)
-    set(${variable} "$<FILTER:$<TARGET_OBJECTS:jaxops_${isa}>,INCLUDE,${pattern}>" PARENT_SCOPE)
-  endfunction()
+  # Only the matrix products gain from these two.
   objects_of(avx512 "/(linear/linear|quant/decode)[.]cc" shared)
   objects_of(avx512 "/linear/dense[.]cc" dense)
   add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni
@@ -38,4 +37,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   objects_of(avx512_vnni "/quantized[.]cc" quantized)
   add_isa(avx512_bf16 VECTOR_BYTES 64 FLAGS ${avx512} -mavx512bf16
           SOURCES ops/linear/dense.cc ${shared} ${quantized})
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # Scheduling before registers are allocated hoists loads until the sums spill.
+  set(neon -DJAXOPS_NEON $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_isa(neon VECTOR_BYTES 16 FLAGS ${neon} SOURCES ${all_ops})
+  objects_of(neon "/(linear/linear|linear/dense|quant/decode)[.]cc" products)
+  add_isa(neon_dotprod VECTOR_BYTES 16 FLAGS ${neon} -march=armv8.2-a+dotprod
+          SOURCES ops/linear/quantized.cc ${products})
+  objects_of(neon "/attention/(attention|prefill)[.]cc" attention)
+  add_isa(neon_fp16 VECTOR_BYTES 16 FLAGS ${neon} -march=armv8.2-a+fp16fml
+          SOURCES ops/attention/decode.cc ${attention})
+  add_isa(neon_i8mm VECTOR_BYTES 16 FLAGS ${neon} -march=armv8.2-a+dotprod+i8mm
+          SOURCES ops/linear/quantized.cc ${products})
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "ppc64le")
+  set(vsx -DJAXOPS_VSX)
+  add_isa(vsx VECTOR_BYTES 16 FLAGS ${vsx} -mcpu=power8 SOURCES ${all_ops})
+  # Every kernel gains: float16 conversions, and loads that need no swap and take an offset.
+  add_isa(vsx_power9 VECTOR_BYTES 16 FLAGS ${vsx} -mcpu=power9 SOURCES ${all_ops})
 endif()

@@ -1,7 +1,11 @@
 #include "cpu/isa.h"
 
 #include <dlfcn.h>
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace jaxops {
@@ -26,26 +30,47 @@ std::vector<Candidate> Candidates() {
   // Intel's bf16 dot product is slower than its two float32 multiply-adds.
   candidates.push_back({"avx512_bf16", HAS("avx512bf16"), __builtin_cpu_is("amd") != 0});
 #undef HAS
+#elif defined(__aarch64__) && defined(__linux__)
+  candidates.push_back({"neon", true});
+  candidates.push_back({"neon_dotprod", (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0});
+  // Sums must be float32, so plain half-precision arithmetic (ASIMDHP) is not enough.
+  candidates.push_back({"neon_fp16", (getauxval(AT_HWCAP) & HWCAP_ASIMDFHM) != 0});
+  candidates.push_back({"neon_i8mm", (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0});
+#elif defined(__powerpc64__) && defined(__LITTLE_ENDIAN__) && defined(__linux__)
+  candidates.push_back({"vsx", true});
+  candidates.push_back({"vsx_power9", (getauxval(AT_HWCAP2) & PPC_FEATURE2_ARCH_3_00) != 0});
 #endif
   return candidates;
 }
 
-const Handlers<Threads>& Open(const std::string& path) {
+std::vector<Candidate> Runnable() {
+  std::vector<Candidate> candidates = Candidates();
+  const auto runs = [](const Candidate& candidate) { return candidate.runs; };
+  candidates.erase(std::find_if_not(candidates.begin(), candidates.end(), runs), candidates.end());
+  return candidates;
+}
+
+}  // namespace
+
+std::vector<std::string_view> RunnableIsas() {
+  std::vector<std::string_view> names;
+  for (const Candidate& candidate : Runnable()) names.push_back(candidate.name);
+  return names;
+}
+
+const Handlers<Threads>& OpenIsa(const std::string& folder, std::string_view name) {
+  const std::string path = folder + "/libjaxops_" + std::string(name) + ".so";
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library ? dlsym(library, "jaxops_handlers") : nullptr;
   if (!entry) throw std::runtime_error(dlerror());
   return *reinterpret_cast<const Handlers<Threads>* (*)()>(entry)();
 }
 
-}  // namespace
-
 std::vector<Isa> LoadIsas(const std::string& folder) {
   std::vector<Isa> isas;
   Handlers<Threads> handlers;
-  for (const Candidate& candidate : Candidates()) {
-    if (!candidate.runs) break;
-    const std::string path = folder + "/libjaxops_" + std::string(candidate.name) + ".so";
-    for (const auto& [name, handler] : Open(path)) handlers[name] = handler;
+  for (const Candidate& candidate : Runnable()) {
+    for (const auto& [name, handler] : OpenIsa(folder, candidate.name)) handlers[name] = handler;
     isas.insert(isas.begin() + (candidate.preferred ? 0 : 1), {candidate.name, handlers});
   }
   return isas;

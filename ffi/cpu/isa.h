@@ -16,6 +16,12 @@ struct Isa {
   Handlers<Threads> handlers;
 };
 
+// The instruction sets that this CPU runs, each after those that it extends.
+std::vector<std::string_view> RunnableIsas();
+
+// The kernels of one library in `folder`. One that extends another holds only some.
+const Handlers<Threads>& OpenIsa(const std::string& folder, std::string_view name);
+
 // Opens the libraries in `folder` that this CPU runs, the fastest first.
 std::vector<Isa> LoadIsas(const std::string& folder);
 

@@ -4,11 +4,16 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <vector>
 
 #include "common/tensor.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace jaxops {
 
@@ -30,6 +35,11 @@ class ScratchStack {
       block.bytes = capacity;
     }
     ++depth_;
+#if defined(__SANITIZE_ADDRESS__)  // It must see the end of this use, not that of the block.
+    ASAN_POISON_MEMORY_REGION(block.memory.get(), block.bytes);
+    ASAN_UNPOISON_MEMORY_REGION(block.memory.get(), bytes);
+    std::memset(block.memory.get(), 0xFF, bytes);  // NaN, should a kernel read before it writes.
+#endif
     return block.memory.get();
   }
 

@@ -56,11 +56,7 @@ class LaneReader {
     return value & ~0u >> (32 - 8 * size);
   }
 
-  JAXOPS_INLINE Floats Half(int at) const {
-    jaxops::Half halves[kLanes];
-    StoreBits(__builtin_convertvector(Uint(at, 2), Vector<uint16_t, 2 * kLanes>), halves);
-    return Load(halves);
-  }
+  JAXOPS_INLINE Floats Half(int at) const { return FromHalfBits(Uint(at, 2)); }
 
   JAXOPS_INLINE static Floats ToFloat(Uints x) { return ToFloats((Ints)x); }
   JAXOPS_INLINE static Floats FromBits(Uints x) { return (Floats)x; }

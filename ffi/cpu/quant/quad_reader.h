@@ -71,13 +71,7 @@ class QuadReader {
     }
   }
 
-  JAXOPS_INLINE Floats Half(int at) const {
-    uint64_t halves = 0;
-    JAXOPS_UNROLL
-    for (int q = 0; q < kQuads; ++q)
-      halves |= uint64_t{LoadBits<uint16_t>(blocks_[q] + at)} << 16 * q;
-    return HalvesOverQuads(halves);
-  }
+  JAXOPS_INLINE Floats Half(int at) const { return FromHalfBits(Uint(at, 2)); }
 
   JAXOPS_INLINE static Floats ToFloat(Uints x) { return ToFloats((Ints)x); }
   JAXOPS_INLINE static Floats FromBits(Uints x) { return (Floats)x; }

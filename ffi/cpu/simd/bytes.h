@@ -3,28 +3,60 @@
 
 #include "cpu/simd/simd.h"
 
+namespace jaxops {
+
+// How many sums of two products of a code and a signed byte fit in 16 bits, up to eight.
+constexpr int DepthInShorts(int max_code) {
+  return max_code <= 16 ? 8 : max_code <= 32 ? 4 : max_code <= 64 ? 2 : max_code < 128 ? 1 : 0;
+}
+
+}  // namespace jaxops
+
 #if JAXOPS_VECTOR_BYTES == 64
 #include "cpu/simd/avx512/bytes.h"
 #elif JAXOPS_VECTOR_BYTES == 32
 #include "cpu/simd/avx2/bytes.h"
+#elif defined(JAXOPS_NEON)
+#include "cpu/simd/neon/bytes.h"
+#elif defined(JAXOPS_VSX)
+#include "cpu/simd/vsx/bytes.h"
 #else
 #include "cpu/simd/portable/bytes.h"
 #endif
 
 namespace jaxops {
 
-JAXOPS_INLINE Uints BroadcastLane(const void* from) { return LoadBits<uint32_t>(from) + Uints{}; }
+#if JAXOPS_VECTOR_BYTES == 16
+// Quad q gets the 16 bytes at `from[q] + offset`.
+JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offset) {
+  return LoadBits<Uints>(from[0] + offset);
+}
+#endif
 
-// In each lane, `start` plus the products of four unsigned codes with four signed bytes, over up to
-// eight steps. Formats that this instruction set treats alike share one type: ByteDotFor.
-#if defined(JAXOPS_HAS_BYTE_DOT)
+// Any four bytes, in every lane.
+JAXOPS_INLINE Uints BroadcastLane(const void* from) {
+#if defined(JAXOPS_NEON)
+  return (Uints)vdupq_n_f32(LoadBits<float>(from));  // A multiply-add can take this without a dup.
+#else
+  return LoadBits<uint32_t>(from) + Uints{};
+#endif
+}
+
+// ByteDot gives, in each lane, `start` plus the products of unsigned codes with a run of signed
+// bytes: four in each of up to eight steps. Formats that this instruction set treats alike share
+// one type, ByteDotFor.
+#if defined(JAXOPS_NEON)
+// neon/bytes.h has its own.
+#elif defined(JAXOPS_HAS_BYTE_DOT)
 
 struct ByteDot {
   static constexpr int kCentre = 0;
   Ints sum;
 
   JAXOPS_INLINE void Start(Ints start) { sum = start; }
-  JAXOPS_INLINE void Add(int, Uints codes, Uints x) { sum = AddByteProducts(sum, codes, x); }
+  JAXOPS_INLINE void Add(int step, Uints codes, const int8_t* run) {
+    sum = AddByteProducts(sum, codes, BroadcastLane(run + 4 * step));
+  }
   JAXOPS_INLINE Ints Total(int, Ints) const { return sum; }
 };
 
@@ -42,7 +74,8 @@ struct ByteDot {
   Shorts pending;
 
   JAXOPS_INLINE void Start(Ints) { sum = Ints{}; }
-  JAXOPS_INLINE void Add(int step, Uints codes, Uints x) {
+  JAXOPS_INLINE void Add(int step, Uints codes, const int8_t* run) {
+    const Uints x = BroadcastLane(run + 4 * step);
     const Shorts pairs = kDepth ? PairProducts(codes, x) : SignedPairProducts(codes, x);
     pending = step % kSteps ? pending + pairs : pairs;
     if ((step + 1) % kSteps == 0) sum += AddPairs(pending);
@@ -53,10 +86,7 @@ struct ByteDot {
 };
 
 template <int kMaxCode>
-using ByteDotFor = ByteDot < kMaxCode <= 16 ? 8
-                   : kMaxCode <= 32         ? 4
-                   : kMaxCode <= 64         ? 2
-                                            : kMaxCode<128>;
+using ByteDotFor = ByteDot<DepthInShorts(kMaxCode)>;
 
 #endif
 

@@ -10,6 +10,10 @@
 #include "cpu/simd/avx512/floats.h"
 #elif JAXOPS_VECTOR_BYTES == 32
 #include "cpu/simd/avx2/floats.h"
+#elif defined(JAXOPS_NEON)
+#include "cpu/simd/neon/floats.h"
+#elif defined(JAXOPS_VSX)
+#include "cpu/simd/vsx/floats.h"
 #else
 #include "cpu/simd/portable/floats.h"
 #endif

@@ -43,9 +43,17 @@ JAXOPS_INLINE void StoreBits(V v, void* to) {
   std::memcpy(to, &v, sizeof(V));
 }
 
-// Subtracting +0 changes no float, -0 included, so the compiler leaves just the broadcast.
-JAXOPS_INLINE Floats Splat(float x) { return x - Floats{}; }
 JAXOPS_INLINE Ints Splat(int32_t x) { return x + Ints{}; }
+JAXOPS_INLINE Floats Splat(float x) {
+#if defined(JAXOPS_VSX)
+  // POWER widens a float to double as it loads it, and would have to narrow it again.
+  return (Floats)Splat(LoadBits<int32_t>(&x));
+#else
+  // Subtracting +0 changes no float, -0 included, so the compiler leaves just the broadcast.
+  return x - Floats{};
+#endif
+}
+
 JAXOPS_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // Rounds to nearest, ties to even, and keeps NaN; the result is in the low half of each lane.

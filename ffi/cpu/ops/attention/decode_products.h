@@ -69,6 +69,20 @@ struct Arithmetic<int8_t> {
   }
 };
 
+#if defined(JAXOPS_HAS_HALF_DOT)
+// For scores only: float16 keys times the bits of float16 queries, with nothing to widen.
+struct HalfArithmetic {
+  static constexpr int kPerLane = 2;
+  using Factor = int16_t;
+  using Sums = Floats;
+
+  JAXOPS_INLINE static Floats Widen(const Half* from) { return LoadBits<Floats>(from); }
+  JAXOPS_INLINE static Sums Add(Floats a, Floats b, Sums sums) {
+    return AddHalfProducts(sums, a, b);
+  }
+};
+#endif
+
 // Rounds whole vectors of floats to factors whose dot product with int8 cannot overflow, and
 // returns their scale, which carries any NaN or infinity.
 inline float RoundToFactors(const float* from, int64_t count, int16_t* to) {

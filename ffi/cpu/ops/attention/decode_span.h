@@ -169,6 +169,15 @@ class SpanKernel {
   float* ScoresOf(int64_t column) const { return scores_ + column * kTileTokens; }
   bool rounds_queries() const { return keys_.dtype() == DType::kS8 && !transposes_; }
 
+  bool keeps_halves() const {
+#if defined(JAXOPS_HAS_HALF_DOT)
+    return args_.query.dtype == DType::kF16 && keys_.dtype() == DType::kF16 && !transposes_ &&
+           keys_.width() % (2 * kLanes) == 0;
+#else
+    return false;
+#endif
+  }
+
   void Start(const Group& group) {
     group_ = &group;
     columns_ = group.real_columns;
@@ -185,6 +194,10 @@ class SpanKernel {
       if (rounds_queries()) {
         query_scales_[c] =
             RoundToFactors(queries_ + c * width, width, rounded_queries_ + c * width);
+      } else if (keeps_halves()) {
+        const void* query = args_.query.Row(group.row, at_[c].Index(args_) * width);
+        std::memcpy(rounded_queries_ + c * width, query, width * sizeof(Half));
+        query_scales_[c] = args_.scale;
       }
     }
   }
@@ -192,6 +205,14 @@ class SpanKernel {
   void Score(const int32_t* list, int64_t count) {
     const Addresses &keys = keys_.Read(count), &next = values_.addresses();
     const int64_t width = keys_.width();
+#if defined(JAXOPS_HAS_HALF_DOT)
+    if (keeps_halves()) {
+      return ForEachShare(columns_, [&](auto share, int64_t c) {
+        ScoreKeys<Half, share, HalfArithmetic>(rounded_queries_ + c * width, keys, count, width,
+                                               next, ScoresOf(c));
+      });
+    }
+#endif
     WithElement(keys_.dtype(), [&]<typename T>(T*) {
       if (transposes_) {
         for (int64_t i = 0; i < count; i += kKeysPerBlock) {
@@ -220,7 +241,7 @@ class SpanKernel {
     const auto each_vector = [count, scores = ScoresOf(column)](auto adjust) {
       for (int64_t i = 0; i < count; i += kLanes) Store(adjust(Load(scores + i), i), scores + i);
     };
-    if (rounds_queries()) {
+    if (rounds_queries() || keeps_halves()) {
       each_vector([scale = query_scales_[column]](Floats x, int64_t) { return x * scale; });
     }
     if (const float cap = args_.softcap) {

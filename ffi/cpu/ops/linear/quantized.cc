@@ -4,13 +4,14 @@
 
 #include "cpu/ops/linear/product.h"
 #include "cpu/quant/lane_reader.h"
+#include "cpu/simd/int8.h"
 
 namespace jaxops {
 namespace {
 
 constexpr int kChunk = 32;
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
-constexpr int kTileTokens = kRegisters == 32 ? 6 : 4;
+constexpr int kTileTokens = kVectorBytes == 64 ? 6 : 4;
 constexpr int kStreamedTokens = 16;
 constexpr int64_t kStreamAhead = 4096;
 
@@ -57,8 +58,7 @@ void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, Chunk
     JAXOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Ints rounded = Round(values[v] * inverse);
-      StoreBits(__builtin_convertvector(rounded, Vector<int8_t, kLanes>),
-                out[c].values + v * kLanes);
+      StoreLowBytes(rounded, out[c].values + v * kLanes);
       sums[v * kRuns / kVectors] += rounded;
     }
     JAXOPS_UNROLL
@@ -185,6 +185,14 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   }
 }
 
+// Scales the integer products of one run, and adds them to `sum`.
+template <typename S>
+JAXOPS_INLINE void AddRun(Ints products, const Unpacked<S>& weights, const Chunk& x, int run,
+                          Floats& sum) {
+  sum = MulAdd(ToFloats(products), weights.scales[run] * x.scale, sum);
+  if constexpr (S::kHasOffset) sum = MulAdd(weights.scales[S::kRuns + run], Splat(x.sum[run]), sum);
+}
+
 // Adds one chunk's products to the sums of tokens whose chunks are `stride` apart.
 template <typename S, int kTokens, int kVectors>
 JAXOPS_INLINE void AddChunk(const Unpacked<S>* weights, const Chunk* x, int64_t stride,
@@ -206,25 +214,62 @@ JAXOPS_INLINE void AddChunk(const Unpacked<S>* weights, const Chunk* x, int64_t 
       const int k = run * kSteps + step;
       JAXOPS_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const Uints values = BroadcastLane(x[t * stride].values + 4 * k);
+        const int8_t* const values = x[t * stride].values + run * kChunk / S::kRuns;
         JAXOPS_UNROLL
         for (int v = 0; v < kVectors; ++v) dots[t][v].Add(step, weights[v].codes[k], values);
       }
     }
     JAXOPS_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const Chunk& chunk = x[t * stride];
       JAXOPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats* const scales = weights[v].scales + run;
-        const Floats total = ToFloats(dots[t][v].Total(kSteps, bias(t)));
-        sums[t][v] = MulAdd(total, scales[0] * chunk.scale, sums[t][v]);
-        if constexpr (S::kHasOffset)
-          sums[t][v] = MulAdd(scales[S::kRuns], Splat(chunk.sum[run]), sums[t][v]);
+        AddRun(dots[t][v].Total(kSteps, bias(t)), weights[v], x[t * stride], run, sums[t][v]);
       }
     }
   }
 }
+
+#if defined(JAXOPS_HAS_BYTE_MATRICES)
+// A chunk as a panel holds it. Rearranging its codes pays only if many tokens pass it.
+template <typename S>
+struct Packed : Unpacked<S> {
+  JAXOPS_INLINE Packed(const Unpacked<S>& chunk) : Unpacked<S>(chunk) {
+    JAXOPS_UNROLL
+    for (int k = 0; k < kChunk / 4; k += 2) ToByteMatrices(this->codes[k], this->codes[k + 1]);
+  }
+};
+
+// Takes tokens in pairs. An odd one is paired with itself.
+template <typename S, int kTokens, int kVectors>
+JAXOPS_INLINE void AddChunk(const Packed<S>* weights, const Chunk* x, int64_t stride,
+                            Floats (&sums)[kTokens][kVectors]) {
+  constexpr int kSteps = kChunk / 4 / S::kRuns;
+  JAXOPS_UNROLL
+  for (int run = 0; run < S::kRuns; ++run) {
+    const auto bias = [&](const Chunk& chunk) {
+      return S::kHasOffset || S::Dot::kCentre ? Ints{} : Splat(chunk.bias[run]);
+    };
+    JAXOPS_UNROLL
+    for (int t = 0; t < kTokens; t += 2) {
+      const Chunk &first = x[t * stride], &second = x[std::min(t + 1, kTokens - 1) * stride];
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        ByteMatrixDot dot;
+        dot.Start(bias(first), bias(second));
+        JAXOPS_UNROLL
+        for (int k = run * kSteps; k < (run + 1) * kSteps; k += 2) {
+          dot.Add(k, weights[v].codes + k, first.values, second.values);
+        }
+        AddRun(dot.Total(0), weights[v], first, run, sums[t][v]);
+        if (t + 1 < kTokens) AddRun(dot.Total(1), weights[v], second, run, sums[t + 1][v]);
+      }
+    }
+  }
+}
+#else
+template <typename S>
+using Packed = Unpacked<S>;
+#endif
 
 // A chunk of weights stays in registers while each token passes it.
 template <typename Format>
@@ -245,7 +290,7 @@ void Stream(const Part& part) {
 
 // Fills every kPanelVectors-th entry of `panel`.
 template <typename Format>
-void Pack(const Part& part, int64_t first_row, Unpacked<ShapeOf<Format>>* panel) {
+void Pack(const Part& part, int64_t first_row, Packed<ShapeOf<Format>>* panel) {
   ForEachChunk<Format>(part, first_row, [&](const auto& unpacked) __attribute__((always_inline)) {
     *panel = unpacked;
     panel += kPanelVectors;
@@ -254,7 +299,7 @@ void Pack(const Part& part, int64_t first_row, Unpacked<ShapeOf<Format>>* panel)
 
 // Sets out[token * kPanelRows + row].
 template <typename S, int kTokens>
-[[gnu::noinline]] void Tile(const Unpacked<S>* panel, const Chunk* x, int64_t chunks, float* out,
+[[gnu::noinline]] void Tile(const Packed<S>* panel, const Chunk* x, int64_t chunks, float* out,
                             Prefetcher& next, const Prefetcher& end) {
   Floats sums[kTokens][kPanelVectors] = {};
   for (const Chunk* const last = x + chunks; x < last; ++x, panel += kPanelVectors) {
@@ -270,11 +315,11 @@ template <typename S, int kTokens>
 
 template <typename S>
 [[gnu::noinline]] void MultiplyPanels(const Part& part,
-                                      void (*pack)(const Part&, int64_t, Unpacked<S>*)) {
+                                      void (*pack)(const Part&, int64_t, Packed<S>*)) {
   const int64_t chunks = part.token_bytes / sizeof(Chunk);
   const int64_t panel_bytes = kPanelRows * part.weight->row_bytes;
   const Chunk* const x = reinterpret_cast<const Chunk*>(part.tokens);
-  const Scratch<Unpacked<S>> panel(chunks * kPanelVectors);
+  const Scratch<Packed<S>> panel(chunks * kPanelVectors);
   for (int64_t row = 0; row < part.row_count; row += kPanelRows) {
     const uint8_t* const rows = part.rows + row * part.weight->row_bytes;
     Prefetcher next(rows, panel_bytes), end(rows, 2 * panel_bytes);

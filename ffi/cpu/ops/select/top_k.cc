@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cpu/ops/select/selector.h"
+#include "cpu/simd/int8.h"
 
 namespace jaxops {
 namespace {
@@ -40,12 +41,22 @@ JAXOPS_INLINE void PrefetchAhead(const void* at) {
 template <typename T>
 struct RowOf {
   static constexpr int64_t kStep = kVectorBytes / sizeof(T);
-  using Narrow = Vector<T, kLanes * sizeof(T)>;
+  // Starts with kLanes entries. POWER has no vectors of under 16 bytes.
+  using Narrow = Vector<T, std::max<int>(kLanes * sizeof(T), 16)>;
   const T* entries;
   Order<T> order;
 
+  JAXOPS_INLINE static Narrow LoadNarrow(const T* from) {
+    if constexpr (kLanes * sizeof(T) >= 16) {
+      return LoadBits<Narrow>(from);
+    } else {
+      using Word = std::conditional_t<kLanes * sizeof(T) == 8, uint64_t, uint32_t>;
+      return (Narrow)(LoadBits<Word>(from) + Vector<Word, 16>{});
+    }
+  }
+
   JAXOPS_INLINE Ints Keys(int64_t i, AllLanes) const {
-    return Widened(order.Key(LoadBits<Narrow>(entries + i)));
+    return Widened(order.Key(LoadNarrow(entries + i)));
   }
 
   Ints Keys(int64_t i, FirstLanes lanes) const {
@@ -64,16 +75,16 @@ struct RowOf {
     };
     T best[kStep];
     StoreBits(MaxOver(steps, least, keys_of), best);
-    for (int i = 0; i < kStep; i += kLanes) StoreBits(Widened(LoadBits<Narrow>(best + i)), out + i);
+    for (int i = 0; i < kStep; i += kLanes) StoreBits(Widened(LoadNarrow(best + i)), out + i);
   }
 
   JAXOPS_INLINE Ints Widened(Narrow keys) const {
     if constexpr (sizeof(T) == 4) {
       return keys;
+    } else if constexpr (sizeof(T) == 1) {
+      return (Ints)((Uints)LoadInt8(reinterpret_cast<const int8_t*>(&keys)) << 16);
     } else {
-      auto shorts = __builtin_convertvector(keys, Vector<int16_t, kLanes * 2>);
-      const decltype(shorts) limit = decltype(shorts){} + int16_t{order.limit};
-      shorts = Max(Min(shorts, limit), ~limit);
+      const Narrow limit = Narrow{} + order.limit, shorts = Max(Min(keys, limit), ~limit);
       // A bfloat16 load is the SIMD layer's way to put 16 bits at the top of each lane.
       return (Ints)Load(reinterpret_cast<const BFloat16*>(&shorts));
     }

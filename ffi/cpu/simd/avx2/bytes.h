@@ -14,11 +14,6 @@ JAXOPS_INLINE Uints LoadHalves(const uint8_t* low, const uint8_t* high) {
   return LoadQuads({low, high}, 0);
 }
 
-JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {
-  const __m256 both = _mm256_castps128_ps256(_mm_cvtph_ps(_mm_cvtsi32_si128(halves)));
-  return _mm256_permutevar8x32_ps(both, (__m256i)(Iota() / 4));
-}
-
 JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }

@@ -9,12 +9,15 @@ namespace jaxops {
 
 constexpr int kRegisters = 16;
 
+JAXOPS_INLINE __m128i Narrowed(__m256i x) {
+  return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+}
+
 JAXOPS_INLINE Floats Load(const BFloat16* from, AllLanes = {}) {
   return (Floats)((Uints)_mm256_cvtepu16_epi32(LoadBits<__m128i>(from)) << 16);
 }
 JAXOPS_INLINE void Store(Floats x, BFloat16* to, AllLanes = {}) {
-  const __m256i bits = (__m256i)ToBFloat16Bits(x);
-  StoreBits(_mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)), to);
+  StoreBits(Narrowed((__m256i)ToBFloat16Bits(x)), to);
 }
 
 JAXOPS_INLINE Floats Load(const Half* from, AllLanes = {}) {
@@ -23,6 +26,7 @@ JAXOPS_INLINE Floats Load(const Half* from, AllLanes = {}) {
 JAXOPS_INLINE void Store(Floats x, Half* to, AllLanes = {}) {
   StoreBits(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT), to);
 }
+JAXOPS_INLINE Floats FromHalfBits(Uints bits) { return _mm256_cvtph_ps(Narrowed((__m256i)bits)); }
 
 JAXOPS_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 JAXOPS_INLINE Ints Round(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }

@@ -18,11 +18,6 @@ JAXOPS_INLINE Uints LoadHalves(const uint8_t* low, const uint8_t* high) {
   return (Uints)_mm512_inserti64x4(x, LoadBits<__m256i>(high), 1);
 }
 
-JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {
-  const __m512 all = _mm512_castps128_ps512(_mm_cvtph_ps(_mm_cvtsi64_si128(halves)));
-  return _mm512_permutexvar_ps((__m512i)(Iota() / 4), all);
-}
-
 JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   return (Uints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }

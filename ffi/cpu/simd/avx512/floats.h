@@ -44,6 +44,9 @@ template <typename Lanes = AllLanes>
 JAXOPS_INLINE void Store(Floats x, Half* to, Lanes lanes = {}) {
   StoreShorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT), to, lanes);
 }
+JAXOPS_INLINE Floats FromHalfBits(Uints bits) {
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits));
+}
 
 JAXOPS_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 JAXOPS_INLINE Ints Round(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }

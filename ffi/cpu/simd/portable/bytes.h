@@ -5,20 +5,6 @@
 
 namespace jaxops {
 
-// Quad q gets the 16 bytes at `from[q] + offset`.
-JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offset) {
-  return LoadBits<Uints>(from[0] + offset);
-}
-
-// Every quad gets the same 16 bytes.
-JAXOPS_INLINE Uints BroadcastQuad(const void* from) { return LoadBits<Uints>(from); }
-
-// All the lanes of quad q get the float16 in bits [16q, 16q + 16).
-JAXOPS_INLINE Floats HalvesOverQuads(uint64_t halves) {
-  const Half half = {static_cast<uint16_t>(halves)}, all[] = {half, half, half, half};
-  return Load(all);
-}
-
 // Each byte of `indices` picks one of the same quad of `table`; those from 128 up give zero.
 JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   uint8_t from[16], picked[16];

@@ -1,6 +1,7 @@
-// Four lanes in plain C++, which the compiler maps to SSE2, NEON or VSX.
+// Four lanes in plain C++, for any CPU. On x86 the compiler maps them to SSE2.
 #pragma once
 
+#include "cpu/simd/software_half.h"
 #include "cpu/simd/vector.h"
 
 namespace jaxops {
@@ -21,24 +22,10 @@ JAXOPS_INLINE void Store(Floats x, BFloat16* to, AllLanes = {}) {
   StoreNarrowed(ToBFloat16Bits(x), to);
 }
 
-// No step makes a float32 denormal, which XLA's threads would flush.
 JAXOPS_INLINE Floats Load(const Half* from, AllLanes = {}) {
-  const Ints bits = (Ints)LoadWidened(from), magnitude = bits & 0x7FFF;
-  const Ints normal = (magnitude << 13) + (magnitude >= 0x7C00 ? Splat(224 << 23) : 112 << 23);
-  const Ints subnormal = (Ints)(ToFloats(magnitude) * 0x1p-24f);
-  return (Floats)((Uints)(magnitude < 0x400 ? subnormal : normal) | (Uints)(bits & 0x8000) << 16);
+  return FromHalfBits(LoadWidened(from));
 }
-
-JAXOPS_INLINE void Store(Floats x, Half* to, AllLanes = {}) {
-  const Uints magnitude = (Uints)x & 0x7FFFFFFF;
-  const Uints normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
-  const Uints subnormal = (Uints)((Floats)magnitude + 0.5f) - (126 << 23);
-  Uints half = magnitude < (113 << 23) ? subnormal : normal;
-  half = magnitude >= (143 << 23) ? 0x7C00 : half;
-  half = magnitude > (255 << 23) ? 0x7E00 : half;
-  StoreNarrowed(half | (((Uints)x >> 16) & 0x8000), to);
-}
+JAXOPS_INLINE void Store(Floats x, Half* to, AllLanes = {}) { StoreNarrowed(ToHalfBits(x), to); }
 
 JAXOPS_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
 
