@@ -1,0 +1,119 @@
+// attention, and the appends to its cache.
+#include "cases/suite.h"
+
+namespace jaxops::test {
+namespace {
+
+constexpr int64_t kHeadSizes[] = {1, 3, 4, 8, 16, 20, 32, 33, 64, 80};
+
+struct CacheShape {
+  int64_t rows, kv_heads, capacity, key_dim, value_dim;
+};
+
+CacheShape CacheShapeOf(Builder& b, int64_t capacity) {
+  const int64_t rows = b.Between(1, 2), kv_heads = b.Between(1, 2), key_dim = b.Pick(kHeadSizes);
+  return {rows, kv_heads, capacity, key_dim, b.OneIn(3) ? b.Pick(kHeadSizes) : key_dim};
+}
+
+void AddCache(Builder& b, const CacheShape& s, DType dtype) {
+  const auto add = [&](const std::string& name, int64_t dim) {
+    const Shape shape = {s.rows, s.kv_heads, s.capacity, dim};
+    if (dtype != kS8) return void(b.Normals("cached_" + name, dtype, shape));
+    for (char& code : b.RandomBits("cached_" + name, kS8, shape).bytes) code = b.Between(-127, 127);
+    b.Floats(name + "_scale", kF32, {s.rows, s.kv_heads, s.capacity},
+             [&] { return b.Uniform(0.005f, 0.02f); });
+  };
+  add("key", s.key_dim);
+  add("value", s.value_dim);
+}
+
+// Each axis is whole or broadcast.
+Shape Broadcast(Builder& b, Shape shape) {
+  for (int64_t& size : shape) size = b.OneIn(3) ? 1 : size;
+  return shape;
+}
+
+// Distinct keys for each query, and some that do not exist.
+void AddIndices(Builder& b, int64_t rows, int64_t queries, int64_t capacity) {
+  const int64_t count = b.Between(0, capacity);
+  std::vector<int32_t> left;
+  const auto next = [&] {
+    if (left.empty()) (left = b.Shuffled(capacity)).resize(count);
+    const int32_t key = left.back();
+    left.pop_back();
+    return b.OneIn(8) ? b.Pick({-1, INT32_MIN, INT32_MAX}) : key;
+  };
+  b.Ints("kv_indices", {rows, queries, count}, next).free_axis = 2;
+}
+
+void AddRestrictions(Builder& b, const Shape& scores) {
+  const int64_t rows = scores[0], queries = scores[2], capacity = scores[3];
+  if (b.OneIn(4)) {
+    const DType dtype = b.FloatType();
+    b.Floats("bias", dtype, Broadcast(b, scores), [&] { return b.OneIn(20) ? -kInf : b.Normal(); });
+  }
+  if (b.OneIn(4)) b.Bools("mask", Broadcast(b, scores));
+  if (b.OneIn(5)) b.Ints("query_seq_lengths", {rows}, [&] { return b.Wild(queries); });
+  if (b.OneIn(3)) b.Ints("key_value_seq_lengths", {rows}, [&] { return b.Wild(capacity); });
+  if (b.OneIn(6)) AddIndices(b, rows, queries, capacity);
+  if (b.OneIn(5)) b.SetInt("left", b.Between(0, capacity));
+  if (b.OneIn(2)) b.SetInt("right", b.Pick({0, 0, 3}));
+  if (b.OneIn(5)) b.SetFloat("softcap", 2);
+}
+
+void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
+  const CacheShape s = CacheShapeOf(b, capacity);
+  const int64_t heads = s.kv_heads * (queries > 8 ? b.Between(1, 2) : b.Pick({1, 2, 3, 4, 5, 9}));
+  const DType dtype = stored != kS8 && b.OneIn(2) ? stored : b.FloatType();
+  b.Normals("query", dtype, {s.rows, queries, heads, s.key_dim});
+  if (stored == kS8 || b.OneIn(2)) {
+    AddCache(b, s, stored);
+  } else {
+    b.Normals("key", stored, {s.rows, capacity, s.kv_heads, s.key_dim});
+    b.Normals("value", b.FloatType(), {s.rows, capacity, s.kv_heads, s.value_dim});
+  }
+  AddRestrictions(b, {s.rows, heads, queries, capacity});
+  b.SetFloat("scale", 0.3);
+  b.Output("out", dtype, {s.rows, queries, heads, s.value_dim});
+  if (b.SetInt("residual", b.OneIn(2))) b.Output("residual", kF32, {s.rows, queries, heads});
+}
+
+void Append(Builder& b, DType stored, int64_t tokens) {
+  const CacheShape s = CacheShapeOf(b, 9);
+  AddCache(b, s, stored);
+  b.Ints("filled", {s.rows}, [&] { return b.Wild(s.capacity / 2); });
+  b.Bools("overflowed", {s.rows});
+  b.Normals("key", b.FloatType(), {s.rows, tokens, s.kv_heads, s.key_dim});
+  b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
+  if (b.OneIn(2)) b.Ints("lengths", {s.rows}, [&] { return b.Wild(tokens); });
+  for (const char* state : {"cached_key", "cached_value", "filled", "overflowed"}) {
+    b.AliasedOutput(state);
+  }
+  if (stored != kS8) return;
+  b.AliasedOutput("key_scale");
+  b.AliasedOutput("value_scale");
+}
+
+}  // namespace
+
+void AddAttentionCases(Suite& suite) {
+  for (const DType stored : {kF32, kBF16, kF16, kS8}) {
+    // With int8, queries and weights may be rounded to 16 bits, in tiles that follow the lanes.
+    const double tolerance = stored == kS8 ? 3e-4 : kRounding;
+    const auto add = [&](int64_t queries, int64_t capacity) {
+      suite.Add("attention", tolerance,
+                [&](Builder& b) { Attention(b, stored, queries, capacity); });
+    };
+    for (const int64_t capacity : kAwkwardSizes) add(1, capacity);
+    for (const int64_t capacity : {300, 700}) add(1, capacity);
+    for (const int64_t queries : {0, 2, 3, 5, 13, 17}) {
+      for (const int64_t capacity : {1, 18, 101}) add(queries, capacity);
+    }
+    add(50, 200);
+    for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 5, 12}) {
+      suite.Add("kv_cache_append", kExact, [&](Builder& b) { Append(b, stored, tokens); });
+    }
+  }
+}
+
+}  // namespace jaxops::test

@@ -1,0 +1,104 @@
+// The convolution and the state-space ops, each over prompts and in single steps.
+#include <utility>
+
+#include "cases/suite.h"
+
+namespace jaxops::test {
+namespace {
+
+struct Layout {
+  int64_t lines, width, slots;
+};
+
+// Adds the sequence keywords. No slot is used twice, since the order of writes would then matter.
+Layout AddSequences(Builder& b, int64_t width, bool speculative, int64_t slot_columns) {
+  const int64_t count = b.Between(1, 3);
+  const bool packed = b.OneIn(3), pooled = speculative || b.OneIn(2);
+  if (packed) {
+    int32_t bound = 0;
+    const auto next = [&] { return std::exchange(bound, bound + b.Between(0, width / 2 + 1)); };
+    b.Ints("cu_seqlens", {count + 1}, next).free_axis = 0;
+  } else if (b.OneIn(3)) {
+    b.Ints("lengths", {count}, [&] { return b.Wild(width); });
+  }
+  const int64_t slots = pooled ? 2 * count * slot_columns : count;
+  std::vector<int32_t> unused = b.Shuffled(slots);
+  const auto take = [&] {
+    const int32_t slot = unused.back();
+    unused.pop_back();
+    return b.OneIn(8) ? b.Pick({-1, INT32_MIN, INT32_MAX}) : slot;
+  };
+  if (pooled) b.Ints("slots", {count, slot_columns}, take).free_axis = 1;
+  if (pooled && b.OneIn(3)) b.Ints("dst_slots", {count, slot_columns}, take);
+  if (b.OneIn(3)) b.Bools("has_initial_state", {count});
+  if (speculative) b.Ints("num_accepted", {count}, [&] { return b.Wild(width); });
+  return {packed ? 1 : count, width, slots};
+}
+
+void Conv(Builder& b, DType dtype, int64_t width, int64_t channels, bool speculative) {
+  const Layout s = AddSequences(b, width, speculative, 1);
+  const int64_t taps = b.Pick({1, 2, 3, 4, 4, 4, 7});
+  b.Normals("x", dtype, {s.lines, width, channels});
+  b.Normals("state", b.FloatType(), {s.slots, taps - 1 + (speculative ? width : 0), channels});
+  b.Normals("weight", b.FloatType(), {channels, taps}).free_axis = 1;
+  if (b.OneIn(2)) b.Normals("bias", b.FloatType(), {channels});
+  b.SetInt("silu", b.OneIn(2));
+  b.Output("y", dtype, {s.lines, width, channels});
+  b.AliasedOutput("state");
+}
+
+void Ssm(Builder& b, DType dtype, int64_t width, bool is_update) {
+  const bool speculative = is_update && b.OneIn(4), per_channel = is_update && b.OneIn(3);
+  const Layout s = AddSequences(b, width, speculative, speculative ? width : 1);
+  const int64_t groups = b.Between(1, 2), heads = groups * b.Between(1, width > 40 ? 2 : 5);
+  const int64_t head_size = b.Pick({1, 3, 8, 17, 32, 64});
+  const int64_t state_size = width > 40 ? b.Pick({3, 16, 20}) : b.Pick({1, 5, 16, 33, 128});
+  const int64_t channels = per_channel ? head_size : 1;
+  const Shape tokens = {s.lines, width, heads, head_size};
+  b.Normals("x", dtype, tokens);
+  if (b.OneIn(2)) b.Normals("z", b.FloatType(), tokens);
+  const bool softplus = b.SetInt("dt_softplus", b.OneIn(2));
+  b.Floats("dt", b.FloatType(), {s.lines, width, heads, channels},
+           [&] { return softplus ? 2 * b.Normal() - 2 : b.Uniform(0, 0.3f); });
+  b.Normals("B", b.FloatType(), {s.lines, width, groups, state_size});
+  b.Normals("C", b.FloatType(), {s.lines, width, groups, state_size});
+  b.Normals("state", b.FloatType(), {s.slots, heads, head_size, state_size});
+  b.Floats("A", b.FloatType(), {heads, channels, per_channel ? state_size : 1},
+           [&] { return b.Uniform(-2, -0.1f); });
+  if (b.OneIn(2)) {
+    const int64_t skips = b.OneIn(2) ? head_size : 1;
+    b.Normals("D", b.FloatType(), {heads, skips});
+  }
+  if (b.OneIn(2)) {
+    b.Floats("dt_bias", b.FloatType(), {heads, channels}, [&] { return b.Uniform(0, 0.2f); });
+  }
+  if (b.OneIn(4)) b.SetFloat("dt_min", 0.05);
+  if (b.OneIn(4)) b.SetFloat("dt_max", 0.25);
+  b.Output("y", dtype, tokens);
+  b.AliasedOutput("state");
+}
+
+}  // namespace
+
+void AddMambaCases(Suite& suite) {
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t channels : kAwkwardSizes) {
+      suite.Add("causal_conv1d", kRounding, [&](Builder& b) {
+        Conv(b, dtype, b.Pick({0, 1, 2, 3, 5, 18, 70}), channels, false);
+      });
+      suite.Add("causal_conv1d_update", kRounding, [&](Builder& b) {
+        const int64_t width = b.Pick({1, 1, 2, 4});
+        Conv(b, dtype, width, channels, b.OneIn(3));
+      });
+    }
+    for (const int64_t width : {0, 1, 3, 11, 12, 13, 17, 31, 33, 64, 65, 131}) {
+      suite.Add("mamba_chunk_scan", kRounding, [&](Builder& b) { Ssm(b, dtype, width, false); });
+    }
+    for (const int64_t width : {1, 1, 1, 1, 1, 1, 1, 1, 2, 3, 4, 14}) {
+      suite.Add("selective_state_update", kRounding,
+                [&](Builder& b) { Ssm(b, dtype, width, true); });
+    }
+  }
+}
+
+}  // namespace jaxops::test
