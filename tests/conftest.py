@@ -50,3 +50,11 @@ def _drop_compiled_programs():
     """Thousands of live executables would run the process out of memory mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def quick_compiles():
+    """For tests of the logic around the ops, whose time would mostly go to XLA's optimiser."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -39,7 +39,7 @@ def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) 
         cache_dtype: Of keys and values: "f16" (the default), "bf16", "f32", "q8_0" (int8), or
             the dtype itself.
         draft: A smaller model with the same vocabulary, or "ngram", to propose tokens that `model`
-            checks several at a time. It changes the speed, and not the text.
+            checks several at a time. It changes the speed and, near-ties apart, not the text.
         draft_tokens: How many to propose at a time. By default that follows how many are accepted
             and what they cost, down to none.
         threads: For decoding; 0 or less means every available CPU. By default, as `options` says.
@@ -57,7 +57,7 @@ def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) 
     single = is_single(prompts)
     given: Any = [prompts] if single else list(prompts)
     batch = Batch(model, given, Settings.of(settings))
-    for _ in batch.run():
+    for _ in batch.run(live=False):
         pass
     return batch.completions()[0] if single else batch.completions()
 
@@ -72,7 +72,7 @@ class Stream(Iterator[str]):
     def __init__(self, batch: Batch) -> None:
         self.completion: Completion | None = None
         self._batch: Batch | None = batch
-        self._steps = batch.run()
+        self._steps = batch.run(live=True)
         self._given = 0
 
     def __next__(self) -> str:

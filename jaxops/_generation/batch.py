@@ -12,13 +12,16 @@ from jaxops._generation.text import Detokenizer
 from jaxops._models import Model
 
 _CONTEXT_TOKENS = 4  # Of the prompt, for decoding the reply's first token.
+# Each return to the host costs about a millisecond, so steps run in bursts. Short ones make text
+# look live and waste little after a stop string; Ctrl-C can wait for a long one.
+_SHORT_BURST_SECONDS, _LONG_BURST_SECONDS = 0.06, 0.4
 
 
 class Batch:
     """Making one checks the whole request; `run` does the work.
 
     Args:
-        engine: One that outlives the batch, and so gets room for the whole context.
+        engine: One that has run earlier batches, whose caches may hold how these prompts begin.
 
     Attributes:
         cancelled: Ends the replies where they are. A signal handler may set it.
@@ -41,7 +44,7 @@ class Batch:
         stop_tokens = {*model.config.end_tokens, *(special[s] for s in stops if s in special)}
 
         self.replies: list[Reply] = []
-        self._most_tokens = context_size if engine else 0
+        self._most_tokens = 0
         for index, prompt in enumerate(self._rows[: len(given)]):
             length = max(map(len, self._rows[index :: len(given)]))
             limit = min(int(settings.max_new_tokens), context_size - length)
@@ -51,14 +54,16 @@ class Batch:
             self._most_tokens = max(self._most_tokens, length + limit)
         self._engine = engine or Engine(model, settings, len(given))
         self._stats = Stats(len(given))
+        self._has_stops = bool(stops)
         self.cancelled = False
 
-    def run(self) -> Iterator[None]:
-        """Yields after each short piece of work."""
+    def run(self, live: bool) -> Iterator[None]:
+        """Yields after each short piece of work: sooner if someone reads the text `live`."""
+        seconds = _SHORT_BURST_SECONDS if live or self._has_stops else _LONG_BURST_SECONDS
         if any(reply.room for reply in self.replies):
             self._stats = self._engine.start(self._rows, self._most_tokens)
         while any(room := [reply.room for reply in self.replies]):
-            for reply, tokens in zip(self.replies, self._engine.step(room), strict=True):
+            for reply, tokens in zip(self.replies, self._engine.step(room, seconds), strict=True):
                 reply.extend(tokens)
                 if self.cancelled and reply.room:
                     reply.finish("stop")

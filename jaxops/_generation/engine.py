@@ -11,11 +11,8 @@ from jaxops._generation.stopwatch import Stopwatch
 from jaxops._generation.transcript import Transcript, shared_length
 from jaxops._models import Model
 
-# Steps run in bursts, so that the host's work per call is spread over many tokens. A burst is
-# short enough for text to look live, and for Ctrl-C or a stop string to act at once.
-_BURST_SECONDS = 0.05
-_MAX_BURST = 32
-_RESERVED_TOKENS = 4096  # A reply that may be longer gets its room as it grows.
+_MAX_BURST = 64
+_RESERVED_TOKENS = 16384  # A reply that may be longer gets its room as it grows.
 
 
 def capacity_for(tokens: int) -> int:
@@ -60,17 +57,18 @@ class Engine:
         # The last token is read in any case, for its logits.
         shared = np.array([shared_length(old.row(i), row[:-1]) for i, row in enumerate(rows)])
         self._transcript = Transcript.of(rows, self._first_mu)
-        self._most_tokens = most_tokens
+        # A conversation that outgrows its cache doubles it, since each size is compiled anew.
+        self._most_tokens = max(most_tokens, 2 * old.capacity * (most_tokens > old.capacity))
         self._reserve(old.capacity)
         for runner in self._runners:
             runner.resume(self._transcript, shared.astype(np.int32))
         self._readers = list(self._runners)
-        self._stats = Stats(batch)
+        self._burst, self._stats = 1, Stats(batch)
         self._stats.reused += self._target.held[:batch]
         return self._stats
 
-    def step(self, room: Sequence[int]) -> list[list[int]]:
-        """Works for a short while, and returns the tokens that it drew for each prompt.
+    def step(self, room: Sequence[int], seconds: float) -> list[list[int]]:
+        """Works for about `seconds` or less, and returns the tokens that it drew for each prompt.
 
         A prompt gets at most its `room`, and nothing after an end token.
         """
@@ -80,7 +78,7 @@ class Engine:
             self._read(budgets > 0)
             self._stats.prompt_seconds += self._stopwatch.now() - start
         else:
-            self._decode(budgets)
+            self._decode(budgets, seconds)
             self._stats.decode_seconds += self._stopwatch.now() - start
         return self._transcript.since(before)
 
@@ -90,7 +88,7 @@ class Engine:
         if logits is not None and self._readers.pop() is self._target:
             self._transcript = self._target.draw(logits, self._transcript, active)
 
-    def _decode(self, budgets: np.ndarray) -> None:
+    def _decode(self, budgets: np.ndarray, seconds: float) -> None:
         self._reserve(self._transcript.capacity)
         for runner in self._runners:
             runner.make_room(self._transcript)
@@ -104,7 +102,7 @@ class Engine:
         else:
             self._transcript = self._target.decode(before, np.minimum(budgets, self._burst))
         speed = (self._transcript.lengths - before.lengths).max() / (self._stopwatch.now() - start)
-        self._burst = min(max(round(_BURST_SECONDS * speed), 1), _MAX_BURST)
+        self._burst = min(max(round(seconds * speed), 1), _MAX_BURST)
 
     def _reserve(self, capacity: int) -> None:
         """Keeps to `capacity` if the next step fits in it."""

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.transcript import NO_TOKEN, Transcript
 from jaxops._models import Cache, Model
-from jaxops._models.cache import recording
+from jaxops._models.cache import recording, rewound
 
 _program = functools.partial(jax.jit, donate_argnames="cache")
 
@@ -63,7 +63,7 @@ def verify(
     """Reads each prompt's last token and its `drafts` [B, K], padded with NO_TOKEN, in one pass.
 
     Then it draws as `decode` would, for as long as the draws equal the drafts. So the text is that
-    of plain decoding with the same seed, whatever was drafted. The cache is left to be rewound.
+    of plain decoding with the same seed, whatever was drafted. Rejected drafts leave the cache.
     """
     lengths = jnp.where(active, 1 + (drafts != NO_TOKEN).sum(axis=1, dtype=jnp.int32), 0)
     logits, cache = model(
@@ -80,4 +80,5 @@ def verify(
         return active, place + 1, transcript
 
     *_, transcript = lax.while_loop(lambda carry: carry[0].any(), step, (active, 0, transcript))
-    return transcript, recording(cache, False)
+    kept = jnp.minimum(cache.lengths, transcript.lengths - 1)
+    return transcript, rewound(recording(cache, False), kept)

@@ -13,7 +13,7 @@ from jaxops._generation import programs
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
 from jaxops._generation.stopwatch import Stopwatch
-from jaxops._generation.transcript import NO_TOKEN, Transcript
+from jaxops._generation.transcript import Transcript
 from jaxops._models import Cache, Model
 from jaxops._models import cache as caches
 
@@ -105,19 +105,20 @@ class Runner:
         self, transcript: Transcript, budgets: np.ndarray, undoable: bool = False
     ) -> Transcript:
         """Draws up to `budgets` tokens for prompts that have one unread token."""
-        inputs = self._setup.sampler, transcript, budgets.astype(np.int32)
-        longer = self._run(programs.decode, self._threads.decode, *inputs, undoable=undoable)
-        longer = jax.device_get(longer)
-        self.held = self.held + longer.lengths - transcript.lengths
-        return longer
+        budgets = budgets.astype(np.int32)
+        threads = self._threads.decode
+        return self._extend(programs.decode, threads, transcript, budgets, undoable=undoable)
 
     def verify(self, transcript: Transcript, drafts: np.ndarray, active: np.ndarray) -> Transcript:
         """Draws a token for each `active` prompt, and one more for each draft that it equals."""
-        inputs = self._setup.sampler, transcript, drafts, active
-        longer = jax.device_get(self._run(programs.verify, self._threads.batch, *inputs))
-        read = active * (1 + np.sum(drafts != NO_TOKEN, axis=1, dtype=np.int32))
-        self.held = self.held + transcript.in_every_row(read)
-        self.rewind(longer.lengths - 1)
+        return self._extend(programs.verify, self._threads.batch, transcript, drafts, active)
+
+    def _extend(
+        self, program: Any, threads: int | None, transcript: Transcript, *inputs: Any, **static: Any
+    ) -> Transcript:
+        longer = self._run(program, threads, self._setup.sampler, transcript, *inputs, **static)
+        longer = jax.tree.map(np.asarray, longer)
+        self.held = self.held + longer.lengths - transcript.lengths
         return longer
 
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:

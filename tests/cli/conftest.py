@@ -4,7 +4,7 @@ from jaxops import _cli
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
+def run(capsys, monkeypatch, quick_compiles):
     """Runs the command in this process, which must not get its compile cache."""
     monkeypatch.setattr(_cli.loading, "_keep_compiled_programs", lambda: None)
 

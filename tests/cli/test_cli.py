@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import huggingface_hub.constants
 import pytest
 
 import jaxops
@@ -116,7 +117,7 @@ def test_a_bad_prompt_file_gets_one_line(run, folder, tmp_path):
 
 def test_chat_answers_each_line_and_keeps_its_cache(run, folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\N{BYTE ORDER MARK}[b]{x}\r\n\r\n<|eot|>\n"))
-    status, out, err = run("chat", "-m", folder, "-c", "512")
+    status, out, err = run("chat", "-m", folder)
     assert (status, out) == (0, f"{REPLY}\n" * 2)
     # The template names the reply's role as it began it. The end token's spelling is seven bytes.
     assert re.findall(r"prompt: (\d+)", err) == ["25", "26"]
@@ -133,8 +134,8 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(run, folder, monkeypatch):
     handler = signal.getsignal(signal.SIGINT)
     monkeypatch.setattr(_cli.output, "show_reply", lambda pieces: show_reply(interrupted(pieces)))
     monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
-    status, out, _ = run("chat", "-m", folder, "-c", "512", "-n", "-1", "-l", "122+99")
-    assert status == 0 and re.fullmatch(r"(z{1,40}\n){2}", out)
+    status, out, _ = run("chat", "-m", folder, "-l", "122+99")
+    assert status == 0 and re.fullmatch(r"(z{1,2}\n){2}", out)
     assert signal.getsignal(signal.SIGINT) == handler
 
 
@@ -170,6 +171,26 @@ def test_a_mistake_gets_one_line(run, folder, flags, message):
 def test_a_model_without_a_tokenizer_gets_one_line(run, tmp_path):
     status, _, err = run("generate", "-m", str(tiny.write(tmp_path, "llama")), "-p", "hi")
     assert (status, err) == (1, f"jaxops: error: {tmp_path} has no tokenizer.json\n")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+def test_a_full_disk_gets_one_line(run, folder, monkeypatch):
+    with open("/dev/full", "w") as full:
+        monkeypatch.setattr(sys, "stdout", full)
+        status, _, err = run("generate", "-m", folder, "-p", "[bold]{hi}")
+    assert (status, err) == (1, "jaxops: error: [Errno 28] No space left on device\n")
+
+
+def test_no_network_gets_one_line(run, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    status, _, err = run("generate", "-m", "nobody/nothing", "-p", "hi")
+    assert status == 1 and re.fullmatch(r".*nobody/nothing .*could not be fetched.*\n", err)
+
+
+def test_output_that_lacks_a_character_gets_a_question_mark(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    assert run("generate", "-m", folder, "-p", "[bold]{hi}")[0] == 0
+    assert sys.stdout.buffer.getvalue().decode("latin-1") == "[b]é{x} ??<s>.!\n"
 
 
 def test_info(run):

@@ -1,9 +1,23 @@
 import functools
 
+import jax
 import pytest
 
 import jaxops
+from jaxops._generation import runner
 from tests.models import scripted, tiny
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _drop_compiled_programs():
+    """Only after all these modules, which run the same programs."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch, quick_compiles):
+    monkeypatch.setattr(runner, "_CHUNK_SIZES", (16,))
 
 
 @pytest.fixture(scope="package")

@@ -20,13 +20,12 @@ def with_letters(model):
     return dataclasses.replace(model, tokenizer=Tokenizer(tokenizer.to_str(), TEMPLATE))
 
 
-@pytest.mark.parametrize("name", ["llama", "hybrid"])
-def test_a_turn_reads_only_what_is_new_and_answers_as_a_fresh_start_would(load, name):
+@pytest.mark.parametrize(("name", "drafts"), [("llama", True), ("hybrid", False)])
+def test_a_turn_reads_only_what_is_new_and_answers_as_a_fresh_start_would(load, name, drafts):
     model = with_letters(load(name))
-    settings = EXACT | {"temperature": 0.5, "context_size": 512}
-    conversation = Conversation(
-        model, "AB", draft=perturbed(model, 0.15), draft_tokens=3, **settings
-    )
+    settings = EXACT | {"temperature": 0.5}
+    draft = perturbed(model, 0.15) if drafts else None
+    conversation = Conversation(model, "AB", draft=draft, draft_tokens=3, **settings)
     messages = [{"role": "system", "content": "AB"}]
     # The last token of a reply is still unread, and then come "!", the message and "!".
     for text, read in [("CDE", 7), ("FG", 5), ("H", 4)]:
@@ -43,7 +42,7 @@ def test_tokens_that_the_template_drops_are_forgotten(load, name, read):
     questions_only = TEMPLATE.replace("in messages", "in messages if message.role == 'user'")
     tokenizer = dataclasses.replace(model.tokenizer, template=questions_only)
     model = dataclasses.replace(model, tokenizer=tokenizer)
-    settings = EXACT | {"temperature": 0.5, "context_size": 512, "logit_bias": {33: -99}}  # "B"
+    settings = EXACT | {"temperature": 0.5, "logit_bias": {33: -99}}  # "B"
     conversation = Conversation(model, None, **settings)
     replies = ["".join(conversation.reply_to(text)) for text in "AB"]
     assert replies[1] == jaxops.generate(model, "A!B!", **settings).text

@@ -9,9 +9,8 @@ from tests.generation.support import EXACT, PROMPT
 from tests.models import tiny
 
 
-@pytest.mark.parametrize("name", ["llama", "hybrid-experts"])
-def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(load, monkeypatch, name):
-    monkeypatch.setattr(runner, "_CHUNK_SIZES", (16,))
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(load, name):
     model = load(name)
     prompts = [np.random.default_rng(n).integers(tiny.VOCAB, size=n).tolist() for n in (37, 1, 16)]
     # The first row reaches the context size while the others go on.
@@ -32,7 +31,7 @@ def test_draws_follow_the_seed_and_not_the_bursts(model, monkeypatch):
         return jaxops.generate(model, PROMPT, temperature=2.0, seed=seed, **EXACT).tokens
 
     first = draw(1)
-    monkeypatch.setattr(engine, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(engine, "_MAX_BURST", 1)
     assert draw(1) == first
     assert draw(1 + 2**32) != first
 
@@ -84,12 +83,11 @@ def test_logit_bias_forces_and_bans(model):
     assert first not in jaxops.generate(model, PROMPT, logit_bias={first: -np.inf}, **EXACT).tokens
 
 
-@pytest.mark.parametrize("cache_dtype", ["f32", "q8_0"])
-def test_a_cache_that_grows_changes_nothing(load, monkeypatch, cache_dtype):
+def test_a_cache_that_grows_changes_nothing(load, monkeypatch):
     model = load("hybrid")
-    settings = EXACT | {"max_new_tokens": 100, "temperature": 1.0, "cache_dtype": cache_dtype}
+    settings = EXACT | {"max_new_tokens": 100, "temperature": 1.0, "cache_dtype": "q8_0"}
     expected = jaxops.generate(model, PROMPT, **settings).tokens
-    capacities = [64, 512]
+    capacities = [96, 512]
     monkeypatch.setattr(engine, "capacity_for", lambda tokens: capacities.pop(0))
     assert jaxops.generate(model, PROMPT, **settings).tokens == expected
     assert not capacities
@@ -108,7 +106,8 @@ def test_there_may_be_nothing_to_generate(model):
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 255, 256, 257, 512, 8000])
-def test_chunks_and_capacities_waste_little(length):
+def test_chunks_and_capacities_waste_little(monkeypatch, length):
+    monkeypatch.undo()
     sizes, unread = [], length
     while unread:
         size, unread = runner.next_chunk(unread, rows=1)

@@ -184,7 +184,6 @@ def test_each_phase_runs_on_its_own_threads(model, load, monkeypatch, settings, 
         return executable
 
     monkeypatch.setattr(runner.Runner, "_compiled", record)
-    monkeypatch.setattr(runner, "_CHUNK_SIZES", (16,))
     with jaxops.options(threads=5):
         for count in 2, 3:  # The second token is decoded if it is the last, and else verified.
             settings = settings | {

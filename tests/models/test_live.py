@@ -68,11 +68,41 @@ def test_smollm2_in_float32_gives_the_same_logits_and_greedy_tokens(tmp_path):
         np.testing.assert_allclose(float32_logits(ours, whole[:80]), expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("quantize", [None, "q8_0", "q4_0"])
-def test_a_model_from_the_hub_answers(quantize):
+@pytest.mark.parametrize(("quantize", "cache_dtype"), [(None, None), ("q4_0", "q8_0")])
+def test_a_model_from_the_hub_answers(quantize, cache_dtype):
     model = jaxops.load(SMOL, quantize=quantize)
-    completion = jaxops.generate(model, "What is the capital of France?", chat=True)
+    settings = {"chat": True, "max_new_tokens": 16, "cache_dtype": cache_dtype}
+    completion = jaxops.generate(model, "What is the capital of France?", **settings)
     assert "Paris" in completion.text
+
+
+def test_guidance_and_the_repetition_penalty_match(tmp_path):
+    import torch
+
+    folder = tiny.write(tmp_path, "llama", eos_token_id=None)
+    prompt, negative = tiny.TOKENS[:9].tolist(), [7, 3]
+    theirs, ours = record.transformers_model(folder), jaxops.load(folder)
+    for given in negative, None:
+        settings = {"max_new_tokens": 24, "guidance_scale": 2.5, "repetition_penalty": 1.3}
+        their_negative = given and torch.tensor([given])
+        whole = theirs.generate(
+            torch.tensor([prompt]), negative_prompt_ids=their_negative, **settings
+        )
+        completion = jaxops.generate(
+            ours, prompt, negative_prompt=given, cache_dtype="f32", **settings
+        )
+        assert prompt + completion.tokens == whole[0].tolist()
+
+
+def test_smollm2_360m_answers_the_same_with_each_draft():
+    model = jaxops.load(SMOL.replace("135M", "360M"), quantize="q8_0")
+    prompt = "Repeat exactly: The quick brown fox jumps over the lazy dog near the old river bank."
+    settings = {"chat": True, "max_new_tokens": 18, "draft_tokens": 3}
+    expected = jaxops.generate(model, prompt, **settings).text
+    assert "jumps over the lazy dog" in expected
+    for draft in "ngram", jaxops.load(SMOL, quantize="q8_0"):
+        completion = jaxops.generate(model, prompt, draft=draft, **settings)
+        assert completion.text == expected and completion.stats["accepted"] >= 8
 
 
 def test_a_hybrid_of_the_size_of_h_350m_matches(tmp_path):

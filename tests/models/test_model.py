@@ -7,6 +7,8 @@ import jaxops
 from tests.models import tiny
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LENGTH = len(tiny.TOKENS)
 every_model = pytest.mark.parametrize("name", tiny.CONFIGS)
 
