@@ -24,13 +24,22 @@ def _matrix_bytes(kind: str, out: int, width: int) -> int:
     return out * width * jnp.dtype(kind).itemsize
 
 
+def _rows(kind: str, width: int) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    if kind in FORMATS and kind not in QUANTIZED:  # No encoder: random codes under a scale of 1.
+        blocks = rng.integers(256, size=(width, FORMATS[kind].block_bytes), dtype=np.uint8)
+        blocks[:, :2] = np.float16([1]).view(np.uint8)
+        return blocks.reshape(FORMATS[kind].block_size, -1)
+    rows = rng.standard_normal((256, width), np.float32)
+    return (
+        np.asarray(jaxops.quantize(rows, kind).to_ggml()) if kind in FORMATS else rows.astype(kind)
+    )
+
+
 @functools.lru_cache(1)
 def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
     """Copies of one matrix, or of its packed bytes, in memory that every contender reads."""
-    rows = np.random.default_rng(0).standard_normal((256, width), np.float32)
-    packed = (
-        np.asarray(jaxops.quantize(rows, kind).to_ggml()) if kind in FORMATS else rows.astype(kind)
-    )
+    packed = _rows(kind, width)
     size = copies * _matrix_bytes(kind, out, width)
     memory = np.empty(size + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][:size]  # JAX shares only what is aligned.
@@ -39,7 +48,7 @@ def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
     return list(stack)
 
 
-def _case(kind: str, tokens: int, out: int, width: int) -> Case:
+def case(kind: str, tokens: int, out: int, width: int) -> Case:
     size = _matrix_bytes(kind, out, width)
     streams = tokens <= 16
     copies = -(-beyond_cache_bytes() // size) if streams else 1
@@ -81,8 +90,8 @@ def _case(kind: str, tokens: int, out: int, width: int) -> Case:
 
 def cases() -> Iterator[Case]:
     for kind in DENSE + QUANTIZED:
-        yield _case(kind, 1, 14336, 4096)
+        yield case(kind, 1, 14336, 4096)
     for kind in "bfloat16", "q8_0", "q4_0":
-        yield _case(kind, 4, 14336, 4096)
+        yield case(kind, 4, 14336, 4096)
     for kind in "float32", "bfloat16", "q8_0", "q4_0", "q4_k":
-        yield _case(kind, 512, 2048, 2048)
+        yield case(kind, 512, 2048, 2048)

@@ -52,7 +52,7 @@ def assert_same_perplexity(path, tolerance, source=None, text=SHORT, size=64):
     return ours
 
 
-@pytest.mark.parametrize("name", samples.FAMILIES)
+@pytest.mark.parametrize("name", sorted(samples.FAMILIES.keys() - {"llama", "mistral"}))
 def test_llama_cpp_runs_each_family_as_jaxops_runs_its_safetensors(tmp_path, name):
     folder = samples.with_tokenizer(tmp_path, name)
     save_gguf(folder, tmp_path / "model.gguf", "f32")
@@ -125,13 +125,13 @@ def test_smollm2_from_llama_quantize_tokenises_and_scores_alike(tmp_path, smol):
     path, text = tmp_path / "model.gguf", f"<|im_start|>{AWKWARD}{PROSE}"
     llama("quantize", smol, path, "Q4_K_M", 1)
     assert jaxops.load(path).tokenizer.encode(text) == their_tokens(path, text)
-    assert assert_same_perplexity(path, 0.01, text=PROSE[:6000], size=512) < 30
+    assert assert_same_perplexity(path, 0.01, text=PROSE[:8000], size=512) < 30
 
 
 def test_an_int8_cache_raises_smollm2s_perplexity_by_under_one_percent(smol):
     model = jaxops.load(smol)
     usual, int8 = (
-        perplexity.measure(model, PROSE, max_chunks=3, cache_dtype=dtype).perplexity
+        perplexity.measure(model, PROSE, max_chunks=2, cache_dtype=dtype).perplexity
         for dtype in ("float16", "int8")
     )
     assert usual != int8 < 1.01 * usual

@@ -112,11 +112,16 @@ def test_a_window_that_gguf_loses_becomes_the_context_size(tmp_path, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("mamba2", "time_step_limit"), ("hybrid-rope", "biases on Mamba's")]
+    ("name", "changes", "message"),
+    [
+        ("mamba2", {}, "time_step_limit"),
+        ("hybrid-rope", {}, "biases on Mamba's"),
+        ("hybrid-experts-rope", {"position_embedding_type": "nope"}, "neither Mamba layers nor"),
+    ],
 )
-def test_what_llama_cpp_would_run_wrongly_is_not_written(tmp_path, path, name, message):
+def test_what_llama_cpp_would_run_wrongly_is_not_written(tmp_path, path, name, changes, message):
     with pytest.raises(ValueError, match=message):
-        save_gguf(tiny.write(tmp_path / "model", name), path, "f32")
+        save_gguf(tiny.write(tmp_path / "model", name, **changes), path, "f32")
     assert list(path.parent.iterdir()) == []
 
 

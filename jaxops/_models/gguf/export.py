@@ -84,6 +84,8 @@ def _attention(config: Config, mixer: AttentionConfig, stored: dict[str, Tensor]
     is_qwen = config.model_type.startswith("qwen")
     if is_qwen and mixer.output_bias:
         _refuse("a bias on attention's output")
+    if config.experts and not mixer.frequencies and len(set(config.mixers)) == 1:
+        _refuse("experts, but neither Mamba layers nor RoPE")
     if config.model_type == "qwen2" and mixer.widths[0] != config.hidden_size:
         _refuse("heads that do not add up to its width")
     keys: dict[str, Any] = {

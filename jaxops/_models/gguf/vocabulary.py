@@ -22,9 +22,8 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
-    ids = dict(zip(tokenizer.END_KEYS, config.end_tokens, strict=False))
     if given is None:
-        return _ids(ids, config) | {f"{AT}.model": "none"}
+        return _ids({}, config) | {f"{AT}.model": "none"}
     definition = json.loads(given.definition)
     model = definition["model"]
     if not isinstance(model.get("vocab"), dict) or "merges" not in model:
@@ -58,12 +57,8 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
         for name, text in given.named_tokens
         if name in tokenizer.NAMED_KEYS and text in vocabulary
     }
-    if "eos" in named:  # Templates write this one, so the other end tokens make way for it.
-        ends = dict.fromkeys([named["eos"], *config.end_tokens])
-        ids = dict(zip(tokenizer.END_KEYS, ends, strict=False))
-    ids |= named | ({"bos": before[0]} if before else {})
-
-    metadata = _ids(ids, config) | {f"{AT}.{key}": value for key, value in keys.items()}
+    named |= {"bos": before[0]} if before else {}
+    metadata = _ids(named, config) | {f"{AT}.{key}": value for key, value in keys.items()}
     if given.template is not None:
         metadata["tokenizer.chat_template"] = given.template
     copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
@@ -72,7 +67,12 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
     return metadata
 
 
-def _ids(ids: dict[str, int], config: Config) -> dict[str, Value]:
+def _ids(named: dict[str, int], config: Config) -> dict[str, Value]:
+    # Templates write the tokenizer's own EOS, so the model's other end tokens make way for it.
+    ends = dict.fromkeys(
+        [named["eos"], *config.end_tokens] if "eos" in named else config.end_tokens
+    )
+    ids = named | dict(zip(tokenizer.END_KEYS, ends, strict=False))
     return {
         f"{AT}.{name}_token_id": np.uint32(index)
         for name, index in ids.items()
