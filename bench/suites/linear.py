@@ -28,7 +28,7 @@ def _rows(kind: str, width: int) -> np.ndarray:
     rng = np.random.default_rng(0)
     if kind in FORMATS and kind not in QUANTIZED:  # No encoder: random codes under a scale of 1.
         blocks = rng.integers(256, size=(width, FORMATS[kind].block_bytes), dtype=np.uint8)
-        blocks[:, :2] = np.float16([1]).view(np.uint8)
+        blocks[:, :2] = np.ones(1, np.float16).view(np.uint8)
         return blocks.reshape(FORMATS[kind].block_size, -1)
     rows = rng.standard_normal((256, width), np.float32)
     return (

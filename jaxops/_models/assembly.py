@@ -55,7 +55,7 @@ class Assembler:
             else self._attention(at, mixer),
             mlp_norm=self._norm(f"{at}.ffn_norm") if config.mlp_size else None,
             mlp=self._mlp(at, mlp_suffix(config)) if config.mlp_size else None,
-            experts=config.experts and self._experts(at, config.experts),
+            experts=self._experts(at, config.experts) if config.experts else None,
             residual_multiplier=config.residual_multiplier,
         )
 

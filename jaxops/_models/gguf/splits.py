@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from jaxops._models.gguf import container
-from jaxops._models.gguf.container import Container
+from jaxops._models.gguf.container import Container, Value
+from jaxops._models.tensors import Tensor
 
 _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.ASCII | re.DOTALL)
 
@@ -24,7 +25,8 @@ def is_first(name: str) -> bool:
 def read(path: Path) -> Container:
     """The whole model, from any one of its files."""
     paths = [path.with_name(name) for name in names(path.name)]
-    metadata, tensors = {}, {}
+    metadata: dict[str, Value] = {}
+    tensors: dict[str, Tensor] = {}
     for index, part in enumerate(paths):
         if not part.exists():
             raise FileNotFoundError(f"{part} is missing: it is one of {len(paths)} parts")

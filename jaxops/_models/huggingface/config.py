@@ -126,7 +126,7 @@ def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
     listed = fields.get(key, default)
     if not isinstance(listed, list) or len(listed) != len(default):
         fields.refuse(key, f"a list of {len(default)} names")
-    kinds = [_OLD_LAYER_TYPES.get(str(kind), kind) for kind in listed]
+    kinds = [_OLD_LAYER_TYPES.get(str(kind), str(kind)) for kind in listed]
     for kind in kinds:
         if kind not in ("full_attention", other):
             raise ValueError(f"{fields.origin}: the layer type {kind!r:.80} is not supported")
