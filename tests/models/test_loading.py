@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import jaxops
 from jaxops._models import memory, tensors
-from tests.models import tiny
+from tests.models import scripted, tiny
 from tests.support import assert_close, assert_same_bits
 
 
@@ -182,10 +182,18 @@ def test_bad_sources_and_formats_are_refused(tmp_path):
         jaxops.load(tmp_path, quantize="q3")
 
 
-def test_a_config_may_start_with_a_byte_order_mark(tmp_path):
-    path = tiny.write(tmp_path, "llama") / "config.json"
-    path.write_text(path.read_text(), "utf-8-sig")
-    assert jaxops.load(tmp_path).config.end_tokens == (2,)
+def test_files_as_windows_saves_them_load_alike_or_name_their_encoding(tmp_path):
+    folder = scripted.write(tmp_path / "my modèles 模型")
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}\né\n{{ messages[0].content }}")
+    before, chat = jaxops.load(folder), [{"role": "user", "content": "hi"}]
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    after = jaxops.load(folder)
+    assert after.config == before.config
+    assert after.tokenizer.encode_chat(chat) == before.tokenizer.encode_chat(chat)
+    (folder / "config.json").write_text("{}", "utf-16")
+    with pytest.raises(ValueError, match=r"config\.json is not UTF-8"):
+        jaxops.load(folder)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU shares host memory")
