@@ -22,8 +22,9 @@ struct Query {
   __device__ float Score(const AttentionArgs& args, int key, float score) const {
     if (args.softcap > 0) score = args.softcap * tanhf(score / args.softcap);
     if (args.bias) {
-      score += Floats{args.bias.Keys<char>(row, head, token),
-                      args.bias.dtype}[key * args.bias.key_stride()];
+      const Floats biases = {args.bias.Keys<char>(row, head, token), args.bias.dtype};
+      const float bias = biases[key * args.bias.key_stride()];
+      score = bias == -INFINITY ? bias : score + bias;  // It hides even a NaN.
     }
     if (args.mask && !args.mask.Keys<uint8_t>(row, head, token)[key * args.mask.key_stride()]) {
       return -INFINITY;
