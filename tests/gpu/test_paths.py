@@ -121,7 +121,7 @@ def test_state_space_model(head_size, state_size, dtype):
         return jaxops.selective_state_update(state, *arguments, **keywords)
 
     for function in jaxops.mamba_chunk_scan, update:
-        check(function, *arguments, **rest, **SEQUENCES, tolerance=5e-5)
+        check(function, *arguments, **rest, **SEQUENCES)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED + DENSE)

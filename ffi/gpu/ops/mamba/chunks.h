@@ -39,8 +39,11 @@ struct Decays {
   }
 };
 
+// As many as hold it exactly.
 template <typename T>
-constexpr int kPartsOf = std::is_same_v<T, BFloat16> ? 1 : 2;
+constexpr int kPartsOf = std::is_same_v<T, BFloat16> ? 1
+                         : std::is_same_v<T, Half>   ? 2
+                                                     : 3;
 
 // A chunk of an operand on its way from global memory, fetched while the one before is in use.
 template <typename T, int kColumns>
@@ -73,7 +76,7 @@ class Incoming {
           items[j] = sizeof(T) == 4 ? __uint_as_float(words[j * sizeof(T) / 4])
                                     : Widen(Half{uint16_t(words[j / 2] >> j % 2 * 16)});
         }
-        matrix.SetOctet(Row(i), Column(), Split(items));
+        matrix.SetOctet(Row(i), Column(), Split<kPartsOf<T>>(items));
       }
     }
   }
@@ -93,9 +96,11 @@ class Incoming {
 
 template <int kParts>
 struct Chunk {
+  static constexpr int kFine = Max(kParts, 2);  // The parts of what is computed on the way.
+
   SplitMatrix<kParts, kChunk, kStateSize> B, C;
   SplitMatrix<kParts, kChunk, kSlab> x;
-  SplitMatrix<2, kChunk, kChunk> mixing;
+  SplitMatrix<kFine, kChunk, kChunk> mixing;
   Decays decays[2];
   alignas(16) float y[kChunk][kSlab + 4];
   alignas(16) float skip[kSlab];
@@ -113,13 +118,13 @@ struct Chunk {
       const float product = sums[0].items[e] + sums[1].items[e];
       items[e] = j <= i ? product * decay.Between(j, i) * decay.delta[j] : 0;
     }
-    mixing.SetTile(row, column, Split(items));
+    mixing.SetTile(row, column, Split<kFine>(items));
   }
 
   __device__ void ReadState(const Sums* state, const Decays& decay, Sums* out) const {
 #pragma unroll
     for (int n = 0; n < kStateSize; n += kTile) {
-      const Operand<2> rows = Split(state[n / kTile].items);
+      const Operand<kFine> rows = Split<kFine>(state[n / kTile].items);
 #pragma unroll
       for (int i = 0; i < 2; ++i) MultiplyAdd(rows, C.RightTransposed(i * kTile, n), out[i]);
     }
@@ -130,7 +135,7 @@ struct Chunk {
   }
 
   __device__ void AddTokens(Sums* state, const Decays& decay, Sums* out) const {
-    Operand<2> weighted[2];
+    Operand<kFine> weighted[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const Operand<kParts> inputs = x.LeftTransposed(j * kTile, Warp() * kTile);
@@ -144,7 +149,7 @@ struct Chunk {
         const float2 pair = inputs.Value(e / 2);
         items[e] = (e % 2 ? pair.y : pair.x) * decay.to_end[j * kTile + TileColumn(e)];
       }
-      weighted[j] = Split(items);
+      weighted[j] = Split<kFine>(items);
     }
     const float kept = decay.from_start[kChunk - 1];
 #pragma unroll

@@ -1,5 +1,5 @@
-// Matrices for tensor cores that keep more than bfloat16's precision: each is a sum of one or two
-// bfloat16 parts, and a product leaves out only that of the two low parts.
+// Matrices for tensor cores that keep more than bfloat16's precision: each is a sum of up to three
+// bfloat16 parts, and a product leaves out only the terms that are finer than the last of those.
 #pragma once
 
 #include "gpu/mma.h"
@@ -17,31 +17,43 @@ struct alignas(16) Operand {
   uint32_t pairs[kParts][4];
 
   __device__ float2 Value(int pair) const {
-    const float2 high = WidenPair<BFloat16>(pairs[0][pair]);
-    if constexpr (kParts == 1) return high;
-    const float2 low = WidenPair<BFloat16>(pairs[kParts - 1][pair]);
-    return {high.x + low.x, high.y + low.y};
+    float2 sum = WidenPair<BFloat16>(pairs[0][pair]);
+#pragma unroll
+    for (int part = 1; part < kParts; ++part) {
+      const float2 low = WidenPair<BFloat16>(pairs[part][pair]);
+      sum = {sum.x + low.x, sum.y + low.y};
+    }
+    return sum;
   }
 };
 
-__device__ inline Operand<2> Split(const float* items) {
-  Operand<2> split;
+template <int kParts>
+__device__ Operand<kParts> Split(const float* items) {
+  Operand<kParts> split;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    SplitPair<BFloat16>(items[2 * i], items[2 * i + 1], split.pairs[0][i], split.pairs[1][i]);
+    float2 rest = {items[2 * i], items[2 * i + 1]};
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      split.pairs[part][i] = PairOf<BFloat16>(rest.x, rest.y);
+      const float2 rounded = WidenPair<BFloat16>(split.pairs[part][i]);
+      rest = {rest.x - rounded.x, rest.y - rounded.y};
+    }
   }
   return split;
 }
 
 template <int kLeft, int kRight>
 __device__ void MultiplyAdd(const Operand<kLeft>& a, const Operand<kRight>& b, Sums& sums) {
-  const auto add = [&](const uint32_t* left, const uint32_t* right) {
-    Mma<BFloat16>(sums.items, left, right[0], right[1]);
-    Mma<BFloat16>(sums.items + 4, left, right[2], right[3]);
-  };
-  if constexpr (kLeft == 2) add(a.pairs[1], b.pairs[0]);
-  if constexpr (kRight == 2) add(a.pairs[0], b.pairs[1]);
-  add(a.pairs[0], b.pairs[0]);
+#pragma unroll
+  for (int order = Max(kLeft, kRight) - 1; order >= 0; --order) {
+#pragma unroll
+    for (int i = Max(order - kRight + 1, 0); i <= Min(order, kLeft - 1); ++i) {
+      const uint32_t* right = b.pairs[order - i];
+      Mma<BFloat16>(sums.items, a.pairs[i], right[0], right[1]);
+      Mma<BFloat16>(sums.items + 4, a.pairs[i], right[2], right[3]);
+    }
+  }
 }
 
 // In shared memory. The padding puts eight neighbouring rows on different banks.
