@@ -106,7 +106,10 @@ def _fastest(call: Call, platform: str, results: Cores, arrays: Sequence[Array])
     if preferred or call.options.implementation == "native":
         return _ffi_call(call, platform, results)
     if substitute := kernel.substitute(**arguments):
-        return lambda *arrays: (substitute(**call.arguments(arrays)),)
+        # The jit keeps its constants from custom_partitioning, which takes none.
+        return jax.jit(
+            lambda *arrays: (sharding.varying_like(substitute(**call.arguments(arrays)), *arrays),)
+        )
     return None
 
 

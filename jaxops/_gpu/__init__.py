@@ -1,15 +1,33 @@
-"""Declares what the GPU kernels can do, and where they are the default.
+"""Declares what the GPU kernels can do, and where they are the default."""
 
-The thresholds are measurements, which `python -m bench.gpu` repeats.
-"""
+import dataclasses
+from collections.abc import Container
 
 from jaxops._core.dispatch import Kernel
 from jaxops._gpu import attention, mamba, selection, weights
 
-for _module in attention, mamba, selection, weights:
-    for _op, _kernel in _module.CUDA.items():
-        # None has run on hardware yet, so none is a default.
-        _op.kernels["cuda"] = Kernel(_kernel.misfit, preferred=None, scratch=_kernel.scratch)
+CUDA = attention.CUDA | mamba.CUDA | selection.CUDA | weights.CUDA
 
-for _op, _kernel in selection.ROCM.items():
-    _op.kernels["rocm"] = _kernel
+# A name goes here once `scripts/check-gpu` has passed on a GPU, and has shown that kernel beating
+# plain JAX at the shapes that it prefers.
+PROVEN: frozenset[str] = frozenset()
+
+
+def declare(proven: Container[str]) -> None:
+    """Only the `proven` CUDA kernels become defaults. Programs already traced do not change."""
+    for op, kernel in CUDA.items():
+        if op.name not in proven:
+            kernel = dataclasses.replace(kernel, preferred=None)
+        if op.name == "linear" and "dequantize" not in proven:  # Its substitute calls that.
+            kernel = dataclasses.replace(kernel, substitute=Kernel().substitute)
+        op.kernels["cuda"] = kernel
+    for op, kernel in selection.ROCM.items():
+        op.kernels["rocm"] = kernel
+
+
+def declare_all() -> None:
+    """For the tests and benchmarks that decide which kernels are proven."""
+    declare({op.name for op in CUDA})
+
+
+declare(PROVEN)
