@@ -8,7 +8,7 @@ from jaxops._gpu import attention, mamba, selection, weights
 
 CUDA = attention.CUDA | mamba.CUDA | selection.CUDA | weights.CUDA
 
-# A name goes here once `scripts/check-gpu` has passed on a GPU, and has shown that kernel beating
+# A name goes here once `.ci/check-gpu` has passed on a GPU, and has shown that kernel beating
 # plain JAX at the shapes that it prefers.
 PROVEN: frozenset[str] = frozenset()
 
