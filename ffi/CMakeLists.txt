@@ -77,5 +77,8 @@ if(build_cuda)
     endif()
   endif()
   enable_language(CUDA)
+  # Debian 12's CMake 3.25.1 is the last that does not know this flag.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 add_subdirectory(gpu)
