@@ -144,6 +144,7 @@ def _call(
             f"{drafts} draft tokens, got {list(state.shape)}"
         )
     batch = arguments.read_batch(op.name, x, axes, state, keywords, num_accepted)
-    arrays |= {"x": batch.tokens(x)} | batch.state(state, (columns, channels), x.dtype)
-    silu = activation == "silu"
-    return batch.results(*op(**arrays, **batch.operands, silu=silu, implementation=implementation))
+    if state is None:
+        arrays["state"] = jnp.zeros((batch.count, columns, channels), x.dtype)
+    missing = {"x": batch.missing_in_tokens}
+    return batch.run(op, arrays, missing, silu=activation == "silu", implementation=implementation)

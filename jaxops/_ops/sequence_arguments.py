@@ -11,13 +11,17 @@ is, with no axis for slots, as the operand `own_state`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-import jax.numpy as jnp
+import jax
 from jax import Array, lax
 
 from jaxops._core import checks, signature
+from jaxops._core.op import Op
+
+Axes = tuple[int, ...]
 
 OPERANDS = (
     "lengths: ... b, cu_seqlens: ... bounds, slots: ... b k, dst_slots: ... b k, "
@@ -53,23 +57,37 @@ def token_axes(keywords: SequenceKeywords, *, one_token: bool) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """The sequence operands of one call, and the axes that its tokens lack."""
+    """The sequence operands of one call, and the axes that they and its tokens lack."""
 
     count: int
     operands: dict[str, Array]
-    added_token_axes: tuple[int, ...]
+    missing: dict[str, Axes]
+    missing_in_tokens: Axes
     state_operand: str = "state"
 
-    def tokens(self, x: Array) -> Array:
-        return lax.expand_dims(x, self.added_token_axes)
+    def run(
+        self, op: Op, arrays: dict[str, Array], missing: dict[str, Axes], **settings: Any
+    ) -> tuple[Array, Array]:
+        """Calls `op` on `arrays`, with their `missing` axes added."""
+        renamed = {self.state_operand if name == "state" else name: x for name, x in arrays.items()}
+        static = tuple((missing | self.missing).items()), tuple(settings.items())
+        return _run(op, *static, renamed | self.operands)
 
-    def state(self, state: Array | None, shape: tuple[int, ...], dtype: Any) -> dict[str, Any]:
-        """The operands for `state`, or else for zeros of this shape and dtype for each sequence."""
-        state = jnp.zeros((self.count, *shape), dtype) if state is None else state
-        return dict.fromkeys(ALIASES) | {self.state_operand: state}
 
-    def results(self, y: Array, state: Array) -> tuple[Array, Array]:
-        return lax.squeeze(y, self.added_token_axes), state
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Called eagerly, each reshape would copy.
+def _run(
+    op: Op,
+    missing: tuple[tuple[str, Axes], ...],
+    settings: tuple[tuple[str, Any], ...],
+    arrays: dict[str, Any],
+) -> tuple[Array, Array]:
+    axes = dict(missing)
+    arrays = {name: lax.expand_dims(x, axes.get(name, ())) for name, x in arrays.items()}
+    if "cu_seqlens" in arrays:
+        # Bounds that never decrease keep any two sequences from sharing a token.
+        arrays["cu_seqlens"] = lax.cummax(arrays["cu_seqlens"])
+    y, state = op(**arrays, **dict(settings))
+    return lax.squeeze(y, axes["x"]), state
 
 
 def read_batch(
@@ -96,15 +114,13 @@ def read_batch(
         if not (slot_per_token and name in tables) and value.shape != (count,):
             raise ValueError(f"{op}: {name} must have shape [b={count}], got {list(value.shape)}")
 
-    if not slot_per_token:
-        given |= {name: lax.expand_dims(given[name], (1,)) for name in tables}
+    columns: dict[str, Axes] = {} if slot_per_token else dict.fromkeys(tables, (1,))
     if bounds is not None:
-        # Bounds that never decrease keep any two sequences from sharing a token.
-        return Batch(count, given | {"cu_seqlens": lax.cummax(bounds)}, (0,))
+        return Batch(count, given | {"cu_seqlens": bounds}, columns, (0,))
     if tables or (state is not None and state.shape[0] != count):
-        return Batch(count, given, (1,) if axes == "b" else ())
-    given = {name: lax.expand_dims(value, (1,)) for name, value in given.items()}
-    return Batch(count, given, (1, 2) if axes == "b" else (1,), "own_state")
+        return Batch(count, given, columns, (1,) if axes == "b" else ())
+    tokens = (1, 2) if axes == "b" else (1,)
+    return Batch(count, given, dict.fromkeys(given, (1,)), tokens, "own_state")
 
 
 def _as_arrays(op: str, keywords: Mapping[str, Any]) -> dict[str, Array]:

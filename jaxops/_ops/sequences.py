@@ -80,9 +80,16 @@ class Sequences:
     def _in_pool(self, slots: Array) -> Array:
         return (slots >= 0) & (slots < self._pool_size)
 
+    def _rows(self, pool: Array, slots: Array) -> Array:
+        if self._own_rows:
+            return pool
+        # XLA would fuse the read of a lone row into its users, and then copy the pool to update it.
+        twice = jnp.tile(slots, 2) if self.count == 1 else slots
+        return jnp.take(pool, twice, axis=0, mode="clip")[: self.count]
+
     def read(self, pool: Array) -> Array:
         """The state that each sequence starts from."""
-        states = pool if self._own_rows else jnp.take(pool, self._source, axis=0, mode="clip")
+        states = self._rows(pool, self._source)
         live = self.length > 0
         return where(live if self._resumes is None else live & self._resumes, states)
 
@@ -91,8 +98,7 @@ class Sequences:
         slots, written = self._destinations[:, 0], self.length > 0
         states = states.astype(pool.dtype)
         if columns is not None:
-            old = pool if self._own_rows else jnp.take(pool, slots, axis=0, mode="clip")
-            states = where(columns, states, old)
+            states = where(columns, states, self._rows(pool, slots))
         if self._own_rows:
             return where(written, states, pool)
         return self._scatter(pool, slots, written, states)

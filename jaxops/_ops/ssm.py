@@ -3,14 +3,14 @@
 from typing import Any, Unpack
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.op import Op
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops import ssm_reference
-from jaxops._ops.sequence_arguments import SequenceKeywords
+from jaxops._ops.sequence_arguments import Axes, SequenceKeywords
 from jaxops._ops.sequences import reference
 
 _OPERANDS = (
@@ -140,11 +140,11 @@ def _step_size(op: str, softplus: bool, limit: Any) -> dict[str, Any]:
     return {"dt_softplus": bool(softplus), "dt_min": low, "dt_max": high}
 
 
-def _per_head(op: Op, arrays: dict[str, Array]) -> dict[str, int]:
-    """The arguments that have one value per head, and how many channel axes each lacks."""
+def _per_head(op: Op, arrays: dict[str, Array]) -> dict[str, Axes]:
+    """The arguments that have one value per head, and the channel axes that each lacks."""
     ranks = {"dt": arrays["x"].ndim, "A": 3, "D": 2, "dt_bias": 2}
     return {
-        name: 2 if name == "A" else 1
+        name: (-2, -1) if name == "A" else (-1,)
         for name, rank in ranks.items()
         if name in arrays and (arrays[name].ndim != rank or (op is _prefill and name != "D"))
     }
@@ -183,10 +183,9 @@ def _call(
             f"got {list(batch.operands['slots'].shape)}"
         )
 
-    arrays |= {name: lax.expand_dims(arrays[name], range(-n, 0)) for name, n in per_head.items()}
-    for name in ("x", "dt", "B", "C", "z"):
-        if name in arrays:
-            arrays[name] = batch.tokens(arrays[name])
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
-    arrays |= batch.state(state, (heads, head_size, state_size), dtype)
-    return batch.results(*op(**arrays, **batch.operands, **settings))
+    if state is None:
+        shape = batch.count, heads, head_size, state_size
+        arrays["state"] = jnp.zeros(shape, checks.sum_dtype(x))
+    missing = dict.fromkeys(("x", "dt", "B", "C", "z"), batch.missing_in_tokens)
+    missing |= {name: missing.get(name, ()) + axes for name, axes in per_head.items()}
+    return batch.run(op, arrays, missing, **settings)

@@ -15,6 +15,7 @@ from jaxops._ops.sequences import Sequences, where
 
 _DEFAULT_CHUNK = 64
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_Stepped = tuple[Array, tuple[Array, Array | None]]  # The state; y, and the state if it is kept.
 
 
 class _Tokens(NamedTuple):
@@ -24,9 +25,7 @@ class _Tokens(NamedTuple):
     C: Array
 
 
-def _token_step(
-    A: Array, keep_states: bool, state: Array, tokens: _Tokens
-) -> tuple[Array, tuple[Array, Array | None]]:
+def _token_step(A: Array, keep_states: bool, state: Array, tokens: _Tokens) -> _Stepped:
     x, delta, B, C = (value[:, 0] for value in tokens)
     state = jnp.exp(delta[..., None] * A) * state + (delta * x)[..., None] * B[:, :, None, None]
     y = _einsum("rgepn,rgn->rgep", state, C)
@@ -42,7 +41,7 @@ def _causal_product(lower: Array, inputs: Array) -> Array:
     return jnp.where(token < first_bad, product, jnp.nan)
 
 
-def _chunk_step(A: Array, state: Array, tokens: _Tokens) -> tuple[Array, tuple[Array, None]]:
+def _chunk_step(A: Array, state: Array, tokens: _Tokens) -> _Stepped:
     x, delta, B, C = tokens
     # The floor keeps -inf from meeting the zeros of the masks below.
     log_decay = jnp.maximum(jnp.moveaxis(delta[..., 0] * A[..., 0, 0], 1, -1), -1e30)

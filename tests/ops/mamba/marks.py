@@ -1,14 +1,9 @@
-"""Narrows the `implementation` fixture to the runs that can differ."""
-
-import jax
 import pytest
 
-import jaxops
+EVERY_TEST = [
+    pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
-# Those with an underscore add only matrix products to another instruction set.
-_ISAS = [isa for isa in jaxops.info()["isas"] if "_" not in isa and jax.default_backend() == "cpu"]
-
+# For logic that is the same at every vector width.
 both_implementations = pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
-every_vector_width = pytest.mark.parametrize(
-    "implementation", ["xla", *(_ISAS or ["native"])], indirect=True
-)

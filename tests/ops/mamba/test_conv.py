@@ -5,9 +5,11 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
-from tests.ops.mamba.marks import both_implementations, every_vector_width
+from tests.ops.mamba.marks import EVERY_TEST, both_implementations
 from tests.ops.mamba.oracle import assert_matches, conv_inputs
 from tests.support import assert_close, assert_same_bits, f64, normal
+
+pytestmark = EVERY_TEST
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,6 @@ from tests.support import assert_close, assert_same_bits, f64, normal
         (8, 15, 19, jnp.bfloat16, jnp.float32),
     ],
 )
-@every_vector_width
 def test_matches_float64(implementation, taps, channels, length, dtype, state_dtype):
     inputs = conv_inputs((2, length), channels, taps, dtype) | {"activation": "silu"}
     state = normal(9, 2, taps + 1, channels, dtype=state_dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import jax
@@ -10,9 +11,11 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
-from tests.ops.mamba.marks import both_implementations, every_vector_width
+from tests.ops.mamba.marks import EVERY_TEST, both_implementations
 from tests.ops.mamba.oracle import assert_matches
-from tests.support import assert_close, assert_same_bits, f64, normal
+from tests.support import assert_close, assert_same_bits, compiled, f64, normal
+
+pytestmark = EVERY_TEST
 
 COUNT, SLOTS, COLUMNS = 4, 33, 4
 PER_TOKEN = ("x", "dt", "B", "C", "z")
@@ -92,7 +95,6 @@ def poison_the_unused(inputs, state, keywords):
 @families
 @layouts
 @pytest.mark.parametrize("mode", ["prefill", "update", "speculate"])
-@every_vector_width
 def test_random_sequences_match_float64(implementation, family, packed, mode):
     width = (60 if mode == "prefill" else COLUMNS) * (3 if packed else 1)
     table = (COUNT, COLUMNS) if mode == "speculate" and family.slot_per_token else (COUNT,)
@@ -173,6 +175,19 @@ def test_traced_64_bit_slots_saturate(implementation, family):
     with jax.enable_x64():
         result = jax.jit(lambda slots: family.update(state, **inputs, slots=slots))(slots)
     assert_matches(result, family.oracle(**inputs, state=state, slots=slots), state)
+
+
+@families
+@both_implementations
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_donated_pool_is_not_copied(implementation, family, count):
+    def step(pool, slots, inputs):
+        return family.update(pool, **inputs, slots=slots)
+
+    pool, slots = normal(9, 1000, *family.row), np.arange(count)
+    program = compiled(step, pool, slots, family.inputs((count, 1)), donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < pool.nbytes // 10
+    assert not re.search(r"\[1000,\S* copy\(", program.as_text())
 
 
 @families

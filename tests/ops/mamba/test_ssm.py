@@ -5,9 +5,11 @@ import pytest
 
 import jaxops
 from tests.ops.mamba import oracle
-from tests.ops.mamba.marks import both_implementations, every_vector_width
+from tests.ops.mamba.marks import EVERY_TEST, both_implementations
 from tests.ops.mamba.oracle import assert_matches, ssm_inputs
 from tests.support import assert_close, assert_same_bits, f64, normal
+
+pytestmark = EVERY_TEST
 
 
 def unit(*tokens, heads=1, groups=1):
@@ -90,7 +92,6 @@ def test_rejected_drafts_leave_the_state(implementation):
         (13, 2, 19, 1, 33, jnp.float32, jnp.float16),
     ],
 )
-@every_vector_width
 def test_scan_matches_float64(
     implementation, length, heads, size, groups, state_size, dtype, state_dtype
 ):
@@ -112,7 +113,6 @@ def test_scan_matches_float64(
         (20, 5, 9, jnp.float32, jnp.bfloat16, ("A", "dt", "dt_bias", "D")),
     ],
 )
-@every_vector_width
 def test_update_matches_float64(
     implementation, length, size, state_size, dtype, state_dtype, per_channel
 ):
@@ -131,7 +131,6 @@ def test_update_matches_float64(
     assert_matches((y, new), oracle.ssm(**inputs, state=state), state)
 
 
-@every_vector_width
 def test_any_decay_matches_the_recurrence(implementation):
     """After a huge step, a difference of running sums would lose the small ones."""
     inputs = ssm_inputs((1, 90)) | {"dt_bias": None, "z": None}
@@ -147,14 +146,12 @@ def test_any_decay_matches_the_recurrence(implementation):
     assert_matches(result, oracle.ssm(**inputs, state=state), state)
 
 
-@every_vector_width
 def test_softplus_keeps_tiny_and_huge_steps(implementation):
     inputs = unit(1, heads=200) | {"dt": np.linspace(-80, 119, 200, dtype=np.float32)[None]}
     y, _ = jaxops.selective_state_update(None, **inputs, dt_softplus=True)
     np.testing.assert_allclose(y[..., 0], np.logaddexp(f64(inputs["dt"]), 0), rtol=1e-5)
 
 
-@every_vector_width
 def test_nan_reaches_no_earlier_token(implementation):
     for name in "x", "dt", "B", "C":
         inputs, state = ssm_inputs((1, 45)) | {"dt_softplus": True}, normal(9, 1, 4, 5, 7)
