@@ -93,10 +93,10 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     plain = sharding.without_explicit_axes(reference, layout)
     if call.options.implementation == "xla":
         return plain(*arrays)
-    return _differentiable(_mappable(call, plain, results), plain)(*arrays)
+    return differentiable_like(_mappable(call, plain, results), plain)(*arrays)
 
 
-def _differentiable(function: Function, reference: Function) -> Function:
+def differentiable_like(function: Function, reference: Function) -> Function:
     """`function`, with the derivatives of `reference`."""
 
     def rule(arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
+from jaxops._ops import top_k_sharded
 
 _KERNEL_DTYPES = {"float32", "bfloat16", "float16"} | {
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
@@ -134,7 +135,8 @@ def top_k(
         raise ValueError(f"top_k: k must be from 0 to the axis's length {x.shape[axis]}, got {k}")
     if x.shape[axis] > np.iinfo(np.int32).max:
         raise ValueError(f"top_k: x must have an axis that int32 can index, got {x.shape[axis]}")
-    results = _op(
+    results = top_k_sharded.select(
+        _op,
         x=jnp.moveaxis(x, axis, -1),
         lengths=None if lengths is None else checks.integers("top_k", "lengths", lengths),
         k=k,
