@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops._generation import sampler, speculation
+from jaxops._generation import mesh, sampler, speculation
 from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
 from jaxops._generation.stopwatch import Stopwatch
@@ -32,11 +32,11 @@ class Engine:
     """It can be started again, and then keeps what its caches hold of the new prompts."""
 
     def __init__(self, model: Model, settings: Settings, batch: int) -> None:
-        self._stopwatch = Stopwatch()
+        self._stopwatch = Stopwatch(mesh.clock_for(model, settings.draft))
         depth = speculation.longest_draft(settings)
         chooser = sampler.create(settings, batch, model.config)
         setup = Setup(chooser, self._stopwatch, settings.kv_dtype, depth)
-        self._target = Runner(model, settings.target_threads, setup)
+        self._target = mesh.runner_for(model, settings.target_threads, setup)
         self._speculator = speculation.create(model, self._target, settings, setup)
         self._runners = [self._target, *(self._speculator.runners if self._speculator else [])]
         self._most_per_step = max(_MAX_BURST, depth + 1)

@@ -11,6 +11,7 @@ from jaxops._generation.sampler import Sampler
 from jaxops._generation.transcript import NO_TOKEN, Transcript
 from jaxops._models import Cache, Model
 from jaxops._models.cache import recording, rewound
+from jaxops._models.mesh import own_rows
 
 _program = functools.partial(jax.jit, donate_argnames="cache")
 
@@ -80,5 +81,5 @@ def verify(
         return active, place + 1, transcript
 
     *_, transcript = lax.while_loop(lambda carry: carry[0].any(), step, (active, 0, transcript))
-    kept = jnp.minimum(cache.lengths, transcript.lengths - 1)
+    kept = jnp.minimum(cache.lengths, own_rows(transcript.lengths - 1, cache))
     return transcript, rewound(recording(cache, False), kept)

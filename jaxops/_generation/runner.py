@@ -1,6 +1,7 @@
 """One model with its cache, which follows a transcript."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,11 +70,11 @@ class Runner:
         if capacity == self._capacity:
             return
         with self._setup.stopwatch.paused():
-            cache = self._model.init_cache(rows, capacity, dtype=self._setup.kv_dtype)
+            cache = self._empty_cache(rows, capacity)
             if self._capacity:
-                cache = caches.grown(self._cache, cache)
-            elif self._setup.undo_depth:
-                cache = caches.with_history(cache, self._setup.undo_depth)
+                cache = self._rebuilt(caches.grown, self._cache, cache)
+            elif depth := self._setup.undo_depth:
+                cache = self._rebuilt(lambda cache: caches.with_history(cache, depth), cache)
         self._cache, self._capacity, self._programs = cache, capacity, {}
 
     def rewind(self, lengths: np.ndarray) -> None:
@@ -120,6 +121,12 @@ class Runner:
         longer = jax.tree.map(np.asarray, longer)
         self.held = self.held + longer.lengths - transcript.lengths
         return longer
+
+    def _empty_cache(self, rows: int, capacity: int) -> Cache:
+        return self._model.init_cache(rows, capacity, dtype=self._setup.kv_dtype)
+
+    def _rebuilt(self, change: Callable[..., Cache], *old: Cache) -> Cache:
+        return change(*old)
 
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
         inputs = self._model, self._cache, *inputs

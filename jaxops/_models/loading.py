@@ -6,7 +6,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from jax.sharding import Mesh
+
 from jaxops._models import gguf, huggingface, mixes
+from jaxops._models import mesh as meshes
 from jaxops._models.assembly import Assembler
 from jaxops._models.model import Model
 
@@ -17,6 +20,7 @@ def load(
     source: str | os.PathLike[str],
     *,
     quantize: str | None = None,
+    mesh: Mesh | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Model:
     """Loads a llama, mistral, qwen2, qwen3, granite, granitemoehybrid or mamba2 model.
@@ -27,18 +31,25 @@ def load(
             several GGUF files. Without a tokenizer, the model takes only token ids.
         quantize: One of llama.cpp's mixes, such as "q8_0" or "q4_k_m", to pack the matrices in
             as they are read. By default, each tensor keeps the type that it has in the file.
+        mesh: Splits batches over its axis "data", and heads, MLP columns and experts over its
+            axis "model". Each device holds only its share.
         progress: Is told, from time to time, what fraction of the weights has been read.
 
     Raises:
         FileNotFoundError: The model, or a file of it, is missing.
-        ValueError: It is damaged or not supported, or the mix is unknown.
+        ValueError: It is damaged or not supported, the mix is unknown, or the mesh does not
+            divide it.
     """
     mix = None if quantize is None else mixes.find(quantize)
+    if mesh is not None:
+        meshes.check(mesh)
     path = locate(source)
     stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
     if mix:
         tensors = mixes.apply(mixes.plan(mix, stored.config), stored.tensors)
         stored = dataclasses.replace(stored, tensors=tensors)
+    if mesh is not None:
+        return meshes.assemble(stored, mesh, progress)
     return Assembler(stored, progress).model()
 
 

@@ -28,12 +28,16 @@ class Layer:
     @jax.jit  # Layers that are alike are then traced and lowered once.
     def __call__(self, h: Array, state: Any, span: Span) -> tuple[Array, Any]:
         y, state = self.mixer(self.mixer_norm(h), state, span)
-        h += self.residual_multiplier * y
+        h += self.residual_multiplier * self._complete(y)
         if self.mlp_norm and self.mlp:
             x = self.mlp_norm(h)
             y = self.mlp(x) + self.experts(x) if self.experts else self.mlp(x)
-            h += self.residual_multiplier * y
+            h += self.residual_multiplier * self._complete(y)
         return h, state
+
+    def _complete(self, y: Array) -> Array:
+        """On a mesh, this adds the other devices' terms."""
+        return y
 
 
 @pytree
@@ -67,7 +71,9 @@ class Model:
         for name, size in {"batch": batch, "capacity": capacity}.items():
             if checks.static_int("init_cache", name, size) < 0:
                 raise ValueError(f"init_cache: {name} must not be negative, got {size}")
-        dtype = jnp.float16 if dtype is None else dtype
+        return self._empty_cache(int(batch), int(capacity), jnp.float16 if dtype is None else dtype)
+
+    def _empty_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
         states = tuple(layer.mixer.init_state(batch, capacity, dtype) for layer in self.layers)
         return Cache(states, jnp.zeros(batch, jnp.int32))
 
@@ -101,24 +107,35 @@ class Model:
                 f"model: cache must have {len(self.layers)} layers and a batch of [{batch}], "
                 f"got {len(cache.layers)} and {list(cache.lengths.shape)}"
             )
-        counts = _counts(lengths, batch, length)
-        positions = cache.lengths[:, None] + jnp.arange(length, dtype=jnp.int32)
-        span = Span(positions, None if lengths is None else counts)
+        counts = None if lengths is None else _counts(lengths, batch, length)
+        return self._read(tokens, cache, counts, last_only=last_only)
 
-        h = jaxops.embed(self.embedding, tokens) * self.config.embedding_multiplier
+    def _read(
+        self, tokens: Array, cache: Cache, lengths: Array | None, last_only: bool
+    ) -> tuple[Array, Cache]:
+        batch, length = tokens.shape
+        counts = jnp.full(batch, length, jnp.int32) if lengths is None else lengths
+        positions = cache.lengths[:, None] + jnp.arange(length, dtype=jnp.int32)
+        span = Span(positions, lengths)
+
+        h = self._embed(tokens) * self.config.embedding_multiplier
         states = []
         for layer, state in zip(self.layers, cache.layers, strict=True):
             h, state = layer(h, state, span)
             states.append(state)
         if last_only and length > 1:
             h = jnp.take_along_axis(h, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
-        logits = jaxops.linear(self.norm(h), self.embedding if self.head is None else self.head)
-        return logits / self.config.logits_scaling, Cache(tuple(states), cache.lengths + counts)
+        logits = self._logits(self.norm(h)) / self.config.logits_scaling
+        return logits, Cache(tuple(states), cache.lengths + counts)
+
+    def _embed(self, tokens: Array) -> Array:
+        return jaxops.embed(self.embedding, tokens)
+
+    def _logits(self, h: Array) -> Array:
+        return jaxops.linear(h, self.embedding if self.head is None else self.head)
 
 
-def _counts(lengths: ArrayLike | None, batch: int, length: int) -> Array:
-    if lengths is None:
-        return jnp.full(batch, length, jnp.int32)
+def _counts(lengths: ArrayLike, batch: int, length: int) -> Array:
     counts = checks.integers("model", "lengths", lengths)
     if counts.shape != (batch,):
         raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from jaxops._generation.mesh import runner_for
 from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
 from jaxops._generation.speculation import pacer
@@ -103,6 +104,6 @@ def create(model: Model, target: Runner, settings: Settings, setup: Setup) -> Sp
     drafter: Drafter = NgramDrafter(longest)
     if isinstance(settings.draft, Model):
         check_vocabulary(model, settings.draft)
-        drafter = ModelDrafter(Runner(settings.draft, settings.draft_threads, setup), longest)
+        drafter = ModelDrafter(runner_for(settings.draft, settings.draft_threads, setup), longest)
     fixed_length = None if settings.draft_tokens is None else longest
     return Speculator(target, drafter, setup.stopwatch, fixed_length) if longest else None

@@ -1,0 +1,85 @@
+"""What one device runs on its share of the weights. All of a model's collectives are here."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._models.config import AttentionConfig, MambaConfig
+from jaxops._models.layers import MLP, Norm, Projection, pytree, static
+from jaxops._models.mesh.axes import MODEL
+from jaxops._models.model import Layer, Model
+
+_Node = TypeVar("_Node")
+
+
+def recast(node: Any, kind: type[_Node], **changes: Any) -> _Node:
+    """A `kind` with the fields of `node`."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in vars(node).items() if name in names} | changes)
+
+
+@pytree
+class SplitModel(Model):
+    """Its embedding table and its head hold one run of the vocabulary."""
+
+    def _embed(self, tokens: Array) -> Array:
+        # An id outside a table gives zeros.
+        own = tokens - lax.axis_index(MODEL) * self.embedding.shape[0]
+        own = jnp.where((tokens >= 0) & (tokens < self.config.vocab_size), own, -1)
+        return lax.psum(super()._embed(own), MODEL)
+
+    def _logits(self, h: Array) -> Array:
+        logits = lax.all_gather(super()._logits(h), MODEL, axis=2, tiled=True)
+        return logits[..., : self.config.vocab_size]
+
+
+@pytree
+class _SplitLayer(Layer):
+    def _complete(self, y: Array) -> Array:
+        return lax.psum(y, MODEL)
+
+
+@pytree
+class _Term(Projection):
+    """One term of a sum over the devices, which must add the bias only once in all."""
+
+    def __call__(self, x: Array, experts: Array | None = None) -> Array:
+        bias = None if self.bias is None else self.bias.astype(x.dtype) / lax.axis_size(MODEL)
+        return Projection(self.parts, bias)(x, experts)
+
+
+@pytree
+class _OwnExperts(MLP):
+    """One run of the experts. Choosing any other gives zeros."""
+
+    def __call__(self, x: Array, experts: Any = None) -> Array:
+        return super().__call__(x, experts - lax.axis_index(MODEL) * self.down.parts[0].shape[0])
+
+
+@pytree
+class _PartOfGroupNorm(Norm):
+    """Mamba's gated norm, where each of its `groups` lies on several neighbouring devices."""
+
+    groups: int = static()
+
+    def __call__(self, x: Array, gate: Any = None, groups: int = 1) -> Array:
+        devices = lax.axis_size(MODEL) // self.groups
+        h = x * jax.nn.silu(gate)
+        own = jnp.arange(self.groups) == lax.axis_index(MODEL) // devices
+        sums = lax.psum(jnp.where(own, jnp.mean(h * h, axis=-1, keepdims=True), 0), MODEL)
+        mean = jnp.sum(sums, axis=-1, keepdims=True, where=own) / devices
+        return h * lax.rsqrt(mean + self.eps) * self.weight
+
+
+def split_layer(layer: Layer, whole: AttentionConfig | MambaConfig, count: int) -> Layer:
+    """Makes a layer that was assembled from one of `count` shares work with the others."""
+    replace, mlp, experts = dataclasses.replace, layer.mlp, layer.experts
+    mixer: Any = replace(layer.mixer, output=recast(layer.mixer.output, _Term))
+    if isinstance(whole, MambaConfig) and whole.groups < count:
+        mixer = replace(mixer, norm=recast(mixer.norm, _PartOfGroupNorm, groups=whole.groups))
+    mlp = mlp and replace(mlp, down=recast(mlp.down, _Term))
+    experts = experts and replace(experts, mlps=recast(experts.mlps, _OwnExperts))
+    return recast(layer, _SplitLayer, mixer=mixer, mlp=mlp, experts=experts)
