@@ -28,8 +28,11 @@ foreach(library ${libraries})
   # Below -O2, GCC takes a vector that is filled lane by lane for uninitialised.
   list(APPEND options ${KERNEL_OPTIMIZATION} -Wno-maybe-uninitialized)
   set_target_properties(${library} PROPERTIES COMPILE_OPTIONS "${options}")
-  # Parsing these is half of a build at -O1.
-  target_precompile_headers(${library} PRIVATE <algorithm> <cmath> <numeric> ${ffi}/cpu/kernel.h)
+  # Parsing these is half of a quick build, unless it reuses another's objects and compiles little.
+  get_target_property(sources ${library} SOURCES)
+  if(NOT sources MATCHES TARGET_OBJECTS)
+    target_precompile_headers(${library} PRIVATE <algorithm> <cmath> <numeric> ${ffi}/cpu/kernel.h)
+  endif()
 endforeach()
 
 find_package(Threads REQUIRED)

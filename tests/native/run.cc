@@ -5,12 +5,22 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <list>
 
 #include "cpu/thread_pool.h"
+
+#if defined(__powerpc64__)
+// Replaces glibc's, which has an instruction that POWER8 runs but QEMU 7.2's model of it does not.
+extern "C" [[gnu::visibility("default")]] int fesetenv(const fenv_t* environment) noexcept {
+  __builtin_mtfsf(0xFF, *environment);
+  return 0;
+}
+#endif
 
 namespace jaxops::test {
 namespace {
@@ -103,6 +113,8 @@ struct CrashReport {
 // As XLA's threads do, on the architectures that can.
 void FlushSubnormals() {
 #if defined(__x86_64__)
+  // QEMU 7.2 would also flush float16 subnormals as it converts them, which no CPU does.
+  if (std::getenv("UNDER_QEMU")) return;
   __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
 #elif defined(__aarch64__)
   __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1 << 24);
