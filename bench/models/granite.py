@@ -84,19 +84,19 @@ def layer_shapes(config: dict[str, Any], kind: str) -> dict[str, tuple[int, ...]
     }
 
 
-def write(folder: Path, config: dict[str, Any]) -> None:
-    """Saves a bfloat16 checkpoint, with a shard for each layer."""
+def write(folder: Path, config: dict[str, Any], dtype: Any = jnp.bfloat16) -> None:
+    """Saves a checkpoint, with a shard for each layer."""
     from safetensors.numpy import save_file
 
     rng = np.random.default_rng(0)
     # Repeating a pool is much quicker than drawing each value. Its prime length keeps rows apart.
-    pool = rng.normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
+    pool = rng.normal(0, 0.02, 1_000_003).astype(dtype)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if "norm" in name:
-            return np.ones(shape, jnp.bfloat16)
+            return np.ones(shape, dtype)
         if name.startswith("model.layers") and (len(shape) == 1 or "conv1d" in name):
-            return rng.normal(-3 if "dt_bias" in name else 0, 0.3, shape).astype(jnp.bfloat16)
+            return rng.normal(-3 if "dt_bias" in name else 0, 0.3, shape).astype(dtype)
         rolled = np.roll(pool, rng.integers(pool.size))
         return np.resize(rolled, math.prod(shape)).reshape(shape)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from bench.models.granite import H_350M
+from bench.models import granite
 from tests.models import record, tiny
 from tests.support import assert_close
 
@@ -19,6 +19,14 @@ PROMPTS = [
     "What is 17 times 23? Show your work.",
     "Translate « où est la gare ? » and 日本語 into English.",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _one_torch_thread(quick_compiles):
+    """On a busy machine, its idle threads spin for longer than the tests compute."""
+    import torch
+
+    torch.set_num_threads(1)
 
 
 def float32_logits(model, tokens):
@@ -41,7 +49,6 @@ def test_what_transformers_5_saves_in_shards_loads(tmp_path, name):
 
 
 def test_smollm2_in_float32_gives_the_same_logits_and_greedy_tokens(tmp_path):
-    import torch
     import transformers
 
     theirs = record.transformers_model(SMOL)
@@ -57,15 +64,20 @@ def test_smollm2_in_float32_gives_the_same_logits_and_greedy_tokens(tmp_path):
         tokens = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         tokens = tokens["input_ids"]
         assert ours.tokenizer.encode_chat(messages) == tokens
-        whole = theirs.generate(
-            torch.tensor([tokens]), max_new_tokens=64, min_new_tokens=64, do_sample=False
-        )[0].tolist()
-        assert completion.tokens == whole[len(tokens) :]
+        # If each token is the best after those before it, greedy decoding writes them all.
+        whole = tokens + completion.tokens
+        expected = record.transformers_logits(theirs, whole)
+        allowed = np.where(
+            np.isin(np.arange(expected.shape[1]), ours.config.end_tokens), -np.inf, 0
+        )
+        assert len(completion.tokens) == 64
+        assert completion.tokens == (expected + allowed)[len(tokens) - 1 : -1].argmax(1).tolist()
         assert completion.text == their_tokenizer.decode(
             completion.tokens, skip_special_tokens=True
         )
-        expected = record.transformers_logits(theirs, whole[:80])
-        np.testing.assert_allclose(float32_logits(ours, whole[:80]), expected, rtol=0, atol=1e-3)
+        np.testing.assert_allclose(
+            float32_logits(ours, whole[:80]), expected[:80], rtol=0, atol=1e-3
+        )
 
 
 @pytest.mark.parametrize(("quantize", "cache_dtype"), [(None, None), ("q4_0", "q8_0")])
@@ -95,30 +107,23 @@ def test_guidance_and_the_repetition_penalty_match(tmp_path):
 
 
 def test_smollm2_360m_answers_the_same_with_each_draft():
-    model = jaxops.load(SMOL.replace("135M", "360M"), quantize="q8_0")
+    model = jaxops.load(SMOL.replace("135M", "360M"))
     prompt = "Repeat exactly: The quick brown fox jumps over the lazy dog near the old river bank."
     settings = {"chat": True, "max_new_tokens": 18, "draft_tokens": 3}
     expected = jaxops.generate(model, prompt, **settings).text
     assert "jumps over the lazy dog" in expected
-    for draft in "ngram", jaxops.load(SMOL, quantize="q8_0"):
+    for draft in "ngram", jaxops.load(SMOL):
         completion = jaxops.generate(model, prompt, draft=draft, **settings)
         assert completion.text == expected and completion.stats["accepted"] >= 8
 
 
 def test_a_hybrid_of_the_size_of_h_350m_matches(tmp_path):
-    import torch
+    folder = tmp_path / "model"
+    granite.write(folder, granite.H_350M, np.float32)
+    tokens = np.random.default_rng(0).integers(granite.H_350M["vocab_size"], size=274)
+    expected = record.transformers_logits(record.transformers_model(folder), tokens)
 
-    torch.manual_seed(0)
-    theirs = record.stock_model(tmp_path, H_350M)
-    for name, weight in theirs.named_parameters():
-        if weight.ndim == 1 or "conv1d" in name:
-            weight.copy_(torch.from_numpy(tiny.draw(name, tuple(weight.shape))))
-    theirs.save_pretrained(tmp_path)
-    tokens = np.random.default_rng(0).integers(H_350M["vocab_size"], size=274)
-    expected = record.transformers_logits(theirs, tokens)
-    del theirs
-
-    ours = jaxops.load(tmp_path)
+    ours = jaxops.load(folder)
     cache, parts = ours.init_cache(1, 512, dtype=jnp.float32), []
     for part in np.split(tokens, range(270, 274)):  # More than one chunk, then single steps.
         logits, cache = ours(part[None], cache)
