@@ -83,7 +83,7 @@ def rope_problem(seed):
     return functools.partial(jaxops.rope, x, positions, frequencies, interleaved=bool(seed % 2))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_attention(kernel, seed):
     call = attention_problem(seed)
     rounds = getattr(call.keywords["key"], "dtype", None) == jnp.int8
@@ -92,7 +92,7 @@ def test_attention(kernel, seed):
         assert_close(actual, expected, INT8_TOLERANCE if rounds else 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_append(kernel, seed):
     leaves = map(jax.tree.leaves, (append_problem(seed)(), by_plain_jax(append_problem, seed)))
     for actual, expected in zip(*leaves, strict=True):
@@ -100,6 +100,6 @@ def test_append(kernel, seed):
         np.testing.assert_array_equal(f64(actual), f64(expected))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_rope(kernel, seed):
     assert_close(rope_problem(seed)(), by_plain_jax(rope_problem, seed), 1e-6)

@@ -5,6 +5,8 @@ import jaxops
 from tests.ops.sampling_oracle import softmax
 from tests.support import FLOATS, assert_close, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_float64(implementation, dtype):

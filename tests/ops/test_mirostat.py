@@ -6,7 +6,10 @@ import jaxops
 from tests.ops.sampling_oracle import assert_distributed_as, filtered, softmax
 from tests.support import normal
 
-pytestmark = pytest.mark.parametrize("version", [1, 2])
+pytestmark = [
+    pytest.mark.parametrize("version", [1, 2]),
+    pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16"),
+]
 
 
 def probabilities(logits, mu, version):

@@ -6,6 +6,8 @@ import pytest
 import jaxops
 from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_a_count_of_the_history(implementation, dtype):

@@ -7,6 +7,8 @@ import jaxops
 from tests.ops.sampling_oracle import assert_distributed_as, filtered, softmax
 from tests.support import FLOATS, assert_close, compiled, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 OFF = {"temperature": 1.0, "top_k": 0, "typical_p": 1.0, "top_p": 1.0, "min_p": 0.0}
 # No share is a whole number of equal tokens, where rounding would decide.
 SETTINGS = [
@@ -70,9 +72,8 @@ def test_temperature_last(implementation, dtype):
 
 def test_top_p_of_a_large_vocabulary_is_exact_to_a_millionth(implementation):
     logits = normal(0, 3, 151936) * np.float32([[1], [4], [0.1]])
-    logits[2, 0] = (
-        17  # Each of the others is too light to change a float32 sum that holds this one.
-    )
+    # Each of the others is too light to change a float32 sum that holds this one.
+    logits[2, 0] = 17
     shares = [0.9, 0.95, 0.997]
     result = np.asarray(jaxops.filter_logits(logits, top_p=shares))
     for row, survivors, share in zip(logits, result > -np.inf, shares, strict=True):

@@ -7,6 +7,8 @@ import jaxops
 from tests.ops.sampling_oracle import assert_distributed_as, softmax
 from tests.support import normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 KEY = np.uint32([0, 1])
 ROWS, DRAFTS, VOCABULARY = 20000, 2, 21
 

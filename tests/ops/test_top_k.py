@@ -9,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests.support import FLOATS, assert_same_bits, compiled, kernels_in, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 INTEGERS = [jnp.int8, jnp.uint8, jnp.int16, jnp.uint16, jnp.int32, jnp.uint32]
 
 
@@ -21,9 +23,9 @@ def best_first(x, largest=True):
     return np.argsort(~x if largest else x, axis=-1, kind="stable")
 
 
-def check(x, k, largest=True, sorted=True, order=None):
+def check(x, k, largest=True, sorted=True):
     values, indices = jaxops.top_k(x, k, largest=largest, sorted=sorted)
-    expected = (best_first(x, largest) if order is None else order)[..., :k]
+    expected = best_first(x, largest)[..., :k]
     assert indices.dtype == np.int32
     arrange = np.asarray if sorted else np.sort
     np.testing.assert_array_equal(arrange(indices), arrange(expected))
@@ -171,33 +173,44 @@ def test_plain_jax_sorts_no_row_on_the_cpu(dtype):
     assert " sort(" not in program.as_text()
 
 
-def llama_cpp_sweep(large):
-    """The (rows, n, ks) that llama.cpp's test-backend-ops runs."""
-    few = (1, 2, 3, 7, 15)
-    if not large:
-        return [(6, 4, (1, 4)), (1000, 60, (7,)), (2, 2059, (500,)), (2, 4096, (2051,))]
-    shapes = [(6, n, range(1, n + 1)) for n in range(1, 5)]
+def llama_cpp_sweep():
+    """The row lengths that llama.cpp's test-backend-ops runs, for each k."""
+    few = 1, 2, 3, 7, 15
+    sweep = [(n, range(1, n + 1)) for n in range(1, 5)]
     for power in (2**i for i in range(20)):
         ks = [k for k in (*few, 100, 500, 1023, 9999) if k <= power]
-        shapes += [(1, power, ks), (2, power + 11, ks)]
-    shapes += [(r, n, (4, 8, 16, 32)) for r in (1, 8, 16) for n in (8192, 8193, 151936, 202048)]
-    shapes += [(1000, 16, few), (1000, 60, few), (1, 16384, few)]
-    shapes += [(6, n + step, few) for n in (1024, 2048) for step in (-1, 0, 1)]
-    for n in 1024, 2048, 4096, 8192, 33024:
-        shapes += [(rows, n, [k for k in (1024, 2048, 2051) if k <= n]) for rows in (1, 2, 4)]
-    return shapes
+        sweep += [(power, ks), (power + 11, ks)]
+    sweep += [(n, (4, 8, 16, 32)) for n in (8192, 8193, 151936, 202048)]
+    sweep += [(n, few) for n in (16, 60, 1023, 1025, 2047, 2049)]
+    sweep += [(n, (1024, 2048, 2051)) for n in (1024, 2048, 4096, 8192, 33024)]
+    every_k = sorted({k for _, ks in sweep for k in ks})
+    return {k: [n for n, ks in sweep if k in ks and k <= n] for k in every_k}
 
 
-@pytest.mark.parametrize("large", [False, pytest.param(True, marks=pytest.mark.live)])
-def test_llama_cpp_shapes(implementation, large):
-    random = np.random.default_rng(0)
-    for rows, n, ks in llama_cpp_sweep(large):
-        shuffled = random.permuted(np.tile(np.arange(n), (rows, 1)), axis=1)
-        for k in ks:
-            for run in 1, np.clip(k // 2, 2, 10):
-                check((shuffled // run).astype(np.float32), k)
-        if large:
-            jax.clear_caches()
+def shuffled_rows(k, dtype):
+    """One row without ties and one with, for each length, then padding; and their best k."""
+    lengths = np.repeat(llama_cpp_sweep()[k], 2)
+    x, random = np.zeros((len(lengths), lengths.max()), dtype), np.random.default_rng(k)
+    for i, n in enumerate(lengths):
+        x[i, :n] = random.permutation(n) // (np.clip(k // 2, 2, 10) if i % 2 else 1)
+    expected = []
+    for row, n in zip(x, lengths, strict=True):
+        candidates = np.flatnonzero(row[:n] >= np.partition(np.float32(row[:n]), -k)[-k])
+        expected.append(candidates[best_first(row[candidates])[:k]])
+    return jnp.asarray(x), lengths, expected
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("k", llama_cpp_sweep())
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_llama_cpp_shapes(k, dtype):
+    """Its lengths share a call, through `lengths`, or it would take hundreds of compilations."""
+    x, lengths, expected = shuffled_rows(k, dtype)
+    for isa in set(jaxops.info()["isas"] or [None]) - set(pytestmark.args):
+        with jaxops.options(implementation="native", isa=isa):
+            np.testing.assert_array_equal(
+                jaxops.top_k(x, k, lengths=lengths)[1], expected, str(isa)
+            )
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ struct LogitsRow {
     return FlipNegatives((Ints)LoadLogits(logits + i, lanes));
   }
 
-  JAXOPS_INLINE void Maxima(int64_t first, int64_t steps, int32_t* out) const {
+  JAXOPS_INLINE Ints Maxima(int64_t first, int64_t steps) const {
     const Floats best = MaxOver(steps, Splat(-kInfinity),
                                 [&](int64_t step) { return Load(logits + first + step * kStep); });
-    StoreBits(FlipNegatives((Ints)(best + 0.0f)), out);
+    return FlipNegatives((Ints)(best + 0.0f));
   }
 };
 

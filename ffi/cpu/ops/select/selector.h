@@ -10,9 +10,9 @@
 namespace jaxops {
 
 // A `Row` turns its entries into keys:
-//   kStep                           the entries in a step, a multiple of kLanes
-//   Keys(i, lanes)                  the keys of the entries from i on
-//   Maxima(i, steps, int32_t* out)  for each of kStep groups, its largest key in those steps
+//   kStep             the entries in a step, a multiple of kLanes
+//   Keys(i, lanes)    the keys of the entries from i on
+//   Maxima(i, steps)  the largest key in each of kLanes groups that those steps are dealt into
 class Selector {
  public:
   // For rows of up to `n` entries. Only the memory that candidates reach is ever touched.
@@ -37,7 +37,7 @@ class Selector {
   const int32_t* indices() const { return indices_; }
 
  private:
-  static constexpr int64_t kMaxBlockSteps = 32;
+  static constexpr int64_t kMaxBlock = 32 * kLanes;  // Each of its vectors gets one bit of a word.
 
   int32_t KthLargest(const int32_t* keys, int64_t count, int64_t k);
   void Sort(int64_t first, int64_t count, int64_t k, Pivots& pivots);
@@ -51,21 +51,23 @@ template <typename Row>
 void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* helpers) {
   const Row row = shared_row;  // A copy stays in registers, whatever the stores below alias.
   constexpr int64_t kStep = Row::kStep;
-  // A block is kStep groups. With 2k groups, random data leaves about 1.4k candidates.
-  const uint32_t steps = n / kStep, least_blocks = CeilDiv(2 * k, kStep);
-  const uint32_t block_steps = std::min<uint32_t>(steps / least_blocks, kMaxBlockSteps);
-  const int64_t blocks = block_steps < 2 ? 0 : steps / block_steps, block = block_steps * kStep;
+  // A block is kLanes groups. With 2k groups, random data leaves about 1.4k candidates.
+  const uint32_t steps = n / kStep, least_blocks = CeilDiv(2 * k, kLanes);
+  const uint32_t block_steps = std::min<uint32_t>(steps / least_blocks, kMaxBlock / kStep);
+  const int64_t block = block_steps * kStep, blocks = block < 2 * kLanes ? 0 : steps / block_steps;
 
   int32_t* const maxima = maxima_;
   const auto take_maxima = [=](int64_t begin, int64_t end) {
-    for (int64_t b = begin; b < end; ++b) row.Maxima(b * block, block_steps, maxima + b * kStep);
+    for (int64_t b = begin; b < end; ++b) {
+      StoreBits(row.Maxima(b * block, block_steps), maxima + b * kLanes);
+    }
   };
   if (helpers) {
     helpers->ForRanges(blocks, block / 8, take_maxima);
   } else {
     take_maxima(0, blocks);
   }
-  const Ints bar = Splat(blocks ? KthLargest(maxima, blocks * kStep, k) : INT32_MIN);
+  const Ints bar = Splat(blocks ? KthLargest(maxima, blocks * kLanes, k) : INT32_MIN);
 
   int32_t *const keys = keys_, *const indices = indices_;
   int64_t count = 0;
@@ -77,28 +79,24 @@ void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* 
   };
   // In long blocks few vectors hold a candidate. Noting which, without a branch, then costs less
   // than appending all.
-  const bool rare = block_steps > kLanes / 2;
+  const int vectors = block / kLanes;
   const auto collect = [&](int64_t first, int64_t end, const auto& passes) {
-    while (rare && end - first >= kLanes) {
-      const int vectors = std::min<int64_t>((end - first) / kLanes, 64);
-      uint64_t hits = 0;
+    if (vectors > kLanes / 2 && end - first == block) {
+      uint32_t hits = 0;
       for (int v = vectors - 1; v >= 0; --v) {
         hits += hits + (passes(row.Keys(first + v * kLanes, AllLanes{})) != 0);
       }
       for (; hits; hits &= hits - 1) {
-        append(first + __builtin_ctzll(hits) * kLanes, AllLanes{}, passes);
+        append(first + __builtin_ctz(hits) * kLanes, AllLanes{}, passes);
       }
-      first += vectors * kLanes;
+      return;
     }
     ForEachVector(end - first, [&](int64_t i, auto lanes) { append(first + i, lanes, passes); });
   };
   int64_t b = 0;
   const auto visit_blocks = [&](int64_t until_count, const auto& passes) {
     for (; b < blocks && count < until_count; ++b) {
-      const Ints best = MaxOver(kStep / kLanes, Splat(INT32_MIN), [&](int64_t i) {
-        return LoadBits<Ints>(maxima + b * kStep + i * kLanes);
-      });
-      if (passes(best)) collect(b * block, (b + 1) * block, passes);
+      if (passes(LoadBits<Ints>(maxima + b * kLanes))) collect(b * block, (b + 1) * block, passes);
     }
   };
   // Once k entries have reached the bar, a later one must pass it.

@@ -66,7 +66,7 @@ struct RowOf {
   }
 
   // In the entries' own width, so 16-bit rows take half the time of 32-bit ones.
-  JAXOPS_INLINE void Maxima(int64_t first, int64_t steps, int32_t* out) const {
+  JAXOPS_INLINE Ints Maxima(int64_t first, int64_t steps) const {
     const Vector<T> least = Vector<T>{} + std::numeric_limits<T>::min();
     const auto keys_of = [&](int64_t step) {
       const T* at = entries + first + step * kStep;
@@ -75,7 +75,10 @@ struct RowOf {
     };
     T best[kStep];
     StoreBits(MaxOver(steps, least, keys_of), best);
-    for (int i = 0; i < kStep; i += kLanes) StoreBits(Widened(LoadNarrow(best + i)), out + i);
+    Narrow folded = LoadNarrow(best);
+    JAXOPS_UNROLL
+    for (int i = kLanes; i < kStep; i += kLanes) folded = Max(folded, LoadNarrow(best + i));
+    return Widened(folded);
   }
 
   JAXOPS_INLINE Ints Widened(Narrow keys) const {
