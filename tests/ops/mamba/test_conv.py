@@ -20,6 +20,8 @@ pytestmark = EVERY_TEST
         (3, 33, 1, jnp.float32, jnp.bfloat16),
         (4, 531, 600, jnp.float32, jnp.float32),
         (4, 64, 2, jnp.bfloat16, jnp.bfloat16),
+        (4, 531, 1, jnp.float32, jnp.float32),
+        (4, 32, 1, jnp.bfloat16, jnp.float16),
         (5, 16, 3, jnp.float16, jnp.bfloat16),
         (6, 7, 11, jnp.float32, jnp.float32),
         (7, 18, 1, jnp.bfloat16, jnp.float16),

@@ -40,8 +40,8 @@ CONV = Family(
     *with_settings(
         [jaxops.causal_conv1d, jaxops.causal_conv1d_update, oracle.conv], activation="silu"
     ),
-    inputs=functools.partial(oracle.conv_inputs, channels=19, taps=4),
-    row=(3 + COLUMNS - 1, 19),
+    inputs=functools.partial(oracle.conv_inputs, channels=16, taps=4),
+    row=(3 + COLUMNS - 1, 16),
     slot_per_token=False,
 )
 SSM = Family(

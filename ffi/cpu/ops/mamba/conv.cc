@@ -1,6 +1,8 @@
 // causal_conv1d and causal_conv1d_update. A task is a block of channels of a piece of a sequence.
 #include "common/ops/conv.h"
 
+#include <array>
+
 #include "cpu/kernel.h"
 #include "cpu/ops/mamba/padding.h"
 
@@ -12,20 +14,25 @@ constexpr int64_t kWindow = 8;   // Tokens widened at a time; with the taps they
 constexpr int64_t kPiece = 256;  // Tokens per task, on average.
 constexpr int kUsualTaps = 4;
 
-// Turns [count, taps] into a row per tap. For one token, doing so by scalars would cost more than
-// the convolution.
-void SplitTaps(const float* weight, int64_t count, int64_t taps, float* rows) {
+// Turns [kLanes, kUsualTaps] into a vector per tap.
+JAXOPS_INLINE std::array<Floats, kUsualTaps> LoadTaps(const float* weight) {
   constexpr auto kEven = [](int i) { return 2 * i; };
   constexpr auto kOdd = [](int i) { return 2 * i + 1; };
+  const auto part = [&](int i) { return Load(weight + i * kLanes); };
+  const Floats even[] = {Shuffle<kEven>(part(0), part(1)), Shuffle<kEven>(part(2), part(3))};
+  const Floats odd[] = {Shuffle<kOdd>(part(0), part(1)), Shuffle<kOdd>(part(2), part(3))};
+  return {Shuffle<kEven>(even[0], even[1]), Shuffle<kEven>(odd[0], odd[1]),
+          Shuffle<kOdd>(even[0], even[1]), Shuffle<kOdd>(odd[0], odd[1])};
+}
+
+// Turns [count, taps] into a row per tap. For a few tokens, doing so by scalars would cost more
+// than the convolution.
+void SplitTaps(const float* weight, int64_t count, int64_t taps, float* rows) {
   int64_t c = 0;
   for (; taps == kUsualTaps && c + kLanes <= count; c += kLanes) {
-    const auto part = [&](int i) { return Load(weight + c * kUsualTaps + i * kLanes); };
-    const Floats even[] = {Shuffle<kEven>(part(0), part(1)), Shuffle<kEven>(part(2), part(3))};
-    const Floats odd[] = {Shuffle<kOdd>(part(0), part(1)), Shuffle<kOdd>(part(2), part(3))};
-    Store(Shuffle<kEven>(even[0], even[1]), rows + c);
-    Store(Shuffle<kEven>(odd[0], odd[1]), rows + kBlock + c);
-    Store(Shuffle<kOdd>(even[0], even[1]), rows + 2 * kBlock + c);
-    Store(Shuffle<kOdd>(odd[0], odd[1]), rows + 3 * kBlock + c);
+    const auto vectors = LoadTaps(weight + c * kUsualTaps);
+    JAXOPS_UNROLL
+    for (int k = 0; k < kUsualTaps; ++k) Store(vectors[k], rows + k * kBlock + c);
   }
   for (; c < count; ++c) {
     for (int64_t k = 0; k < taps; ++k) rows[k * kBlock + c] = weight[c * taps + k];
@@ -66,7 +73,9 @@ class BlockConvolver {
     const int64_t begin = piece * size, end = std::min(begin + size, s.length);
     if (begin >= end) return;
 
-    LoadWeights(s.row);
+    if (IsPlainStep(s)) return WithFloat(a_.state.dtype, [&]<typename T>(T*) { Step<T>(s); });
+    SplitTaps(Weights(s.row), count_, a_.taps, weights_);
+    LoadBias(s.row);
     if (piece == 0) {
       LoadHistory(s);
       StoreState(s);
@@ -83,30 +92,54 @@ class BlockConvolver {
     }
   }
 
-  // In decoding, a task would otherwise spend most of its time waiting for these.
-  void PrefetchHistory(const Sequence& s, int64_t block) const {
-    if (s.source == kNoSlot) return;
-    const int64_t first = block * kBlock;
-    const int64_t bytes = std::min(kBlock, a_.channels - first) * SizeOf(a_.state.dtype);
-    for (int64_t k = 0; k < past_; ++k) {
-      const char* column = Column(s, s.source, a_.HistoryColumn(s) + k, first);
-      for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(column + line, 0, 2);
-    }
-  }
-
  private:
   float* Input(int64_t row) const { return inputs_ + row * kBlock; }
   void* Token(const Tensor& tensor, const Sequence& s, int64_t position) const {
     return tensor.Row(s.row, (s.begin + position) * a_.channels + first_);
   }
-  char* Column(const Sequence& s, int64_t slot, int64_t column, int64_t first) const {
-    return a_.state.Row<char>(s.row, (slot * a_.columns + column) * a_.channels + first);
+  void* Column(const Sequence& s, int64_t slot, int64_t column) const {
+    return a_.state.Row(s.row, (slot * a_.columns + column) * a_.channels + first_);
   }
 
-  void LoadWeights(int64_t row) {
+  bool IsPlainStep(const Sequence& s) const {
+    return s.length == 1 && a_.taps == kUsualTaps && count_ % kLanes == 0 && s.source != kNoSlot &&
+           a_.sequences.Destination(s) != kNoSlot;
+  }
+
+  // Decoding in one pass, so that the arithmetic hides the wait for the state.
+  template <typename T>
+  void Step(const Sequence& s) {
+    LoadBias(s.row);
+    const T* from = static_cast<T*>(Column(s, s.source, a_.HistoryColumn(s)));
+    T* to = static_cast<T*>(Column(s, a_.sequences.Destination(s), 0));
+    const float *weight = Weights(s.row), *bias = bias_;
+    float* const row = weights_;  // Holds x if it has to be widened, and then y.
+    const float* x = AsFloats(Token(a_.x, s, 0), a_.x.dtype, count_, row);
+    const int64_t count = count_, stride = a_.channels;
+    const bool silu = a_.silu;
+    for (int64_t c = 0; c < count; c += kLanes) {
+      const auto taps = LoadTaps(weight + c * kUsualTaps);
+      Floats sum = Load(bias + c);
+      JAXOPS_UNROLL
+      for (int k = 0; k < kUsualTaps; ++k) {
+        const bool is_new = k == kUsualTaps - 1;
+        if (!is_new) __builtin_prefetch(from + k * stride + c + kBlock);
+        const Floats input = is_new ? Load(x + c) : Load(from + k * stride + c);
+        if (k > 0) Store(input, to + (k - 1) * stride + c);
+        sum = MulAdd(input, taps[k], sum);
+      }
+      Store(silu ? Silu(sum) : sum, row + c);
+    }
+    Narrow(row, count, a_.y.dtype, Token(a_.y, s, 0));
+  }
+
+  // The block's [count_, taps], which may lie in inputs_.
+  const float* Weights(int64_t row) const {
     const void* weight = a_.weight.Row(row, first_ * a_.taps);
-    SplitTaps(AsFloats(weight, a_.weight.dtype, count_ * a_.taps, inputs_), count_, a_.taps,
-              weights_);
+    return AsFloats(weight, a_.weight.dtype, count_ * a_.taps, inputs_);
+  }
+
+  void LoadBias(int64_t row) {
     if (a_.bias) {
       Widen(a_.bias.Row(row, first_), a_.bias.dtype, count_, bias_);
     } else {
@@ -119,8 +152,7 @@ class BlockConvolver {
       if (s.source == kNoSlot) {
         std::fill_n(Input(k), count_, 0.0f);
       } else {
-        Widen(Column(s, s.source, a_.HistoryColumn(s) + k, first_), a_.state.dtype, count_,
-              Input(k));
+        Widen(Column(s, s.source, a_.HistoryColumn(s) + k), a_.state.dtype, count_, Input(k));
       }
     }
   }
@@ -139,7 +171,7 @@ class BlockConvolver {
       const float* values =
           kept < past_ ? Input(kept)
                        : AsFloats(Token(a_.x, s, kept - past_), a_.x.dtype, count_, Input(past_));
-      Narrow(values, count_, a_.state.dtype, Column(s, slot, column, first_));
+      Narrow(values, count_, a_.state.dtype, Column(s, slot, column));
     }
   }
 
@@ -170,8 +202,6 @@ void CausalConv1d(Call& call, Threads& threads) {
   threads.ForRanges(sequences.count() * per_sequence, work, [&](int64_t i, int64_t end) {
     BlockConvolver convolver(args);
     for (; i < end; ++i) {
-      if (i + 1 < end)
-        convolver.PrefetchHistory(sequences[(i + 1) / per_sequence], (i + 1) % blocks);
       convolver.Run(sequences[i / per_sequence], i % blocks, i % per_sequence / blocks, pieces);
     }
   });
