@@ -50,6 +50,7 @@ class Case:
         flops: Its float32 operations, where those are.
         tokens: Its tokens, if it is reported in tokens per second.
         tolerance: The largest `error` between a peer's answer and ours.
+        curve: A curve's name and a context length, if it is a point in the plot against context.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Case:
     tokens: int = 0
     tolerance: float = 1e-4
     error: Callable[[np.ndarray, np.ndarray], float] = relative_error
+    curve: tuple[str, int] | None = None
 
 
 def threads() -> int:

@@ -68,6 +68,28 @@ def _plot(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, format="png", dpi=110)
 
 
+def _plot_curves(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    curves: dict[tuple[str, str], dict[int, float]] = {}
+    for result in results:
+        for contender, seconds in result.seconds.items():
+            if result.curve and seconds:
+                curves.setdefault((result.curve[0], contender), {})[result.curve[1]] = seconds * 1e3
+    names, contenders = (list(dict.fromkeys(column)) for column in zip(*curves, strict=True))
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    axes = figure.subplots()
+    for (name, contender), points in curves.items():
+        style = f"C{names.index(name)}{('o-', 's:', '^--')[contenders.index(contender) % 3]}"
+        axes.loglog(list(points), list(points.values()), style, label=f"{name}: {contender}")
+    contexts = sorted({context for points in curves.values() for context in points})
+    axes.set_xticks(contexts, map(str, contexts))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="tokens of context", ylabel="ms per token and layer")
+    axes.legend(fontsize=8)
+    figure.savefig(path, format="png", dpi=110)
+
+
 def _replace(path: Path, write: Callable[[Path], Any]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     write(partial)
@@ -87,5 +109,7 @@ def write(folder: Path, results: Sequence[Result], machine: dict[str, Any], limi
     _replace(folder / "results.json", lambda path: path.write_text(json.dumps(data, indent=1)))
     try:
         _replace(folder / "results.png", lambda path: _plot(results, path))
+        if any(result.curve for result in results):
+            _replace(folder / "context.png", lambda path: _plot_curves(results, path))
     except ImportError:
         print("No plot: matplotlib is absent.")

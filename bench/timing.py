@@ -21,6 +21,7 @@ class Result:
     bytes: int
     flops: int
     tokens: int
+    curve: tuple[str, int] | None = None
 
     @property
     def ours(self) -> float:
@@ -78,4 +79,4 @@ def measure(case: Case, rounds: int) -> Result:
         for name in case.contenders
     }
     notes = {name: run.note for name, run in runs.items() if run.note}
-    return Result(case.name, seconds, notes, case.bytes, case.flops, case.tokens)
+    return Result(case.name, seconds, notes, case.bytes, case.flops, case.tokens, case.curve)
