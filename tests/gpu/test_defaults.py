@@ -23,8 +23,8 @@ def _as_if_proven():
     _gpu.declare(_gpu.PROVEN)
 
 
-def uses_cudnn(program):
-    return "cudnn" in program.as_text()
+def uses_cudnn(function, *arguments, **keywords):
+    return "__cudnn$fmha" in jax.jit(function).lower(*arguments, **keywords).as_text()
 
 
 def prompt(keys=200, dtype=jnp.bfloat16):
@@ -49,7 +49,7 @@ def test_prompts_go_to_cudnn(settings, lengths):
         key[:, 77:] = value[:, 77:] = np.nan
     lengths = {name: np.array(x) for name, x in lengths.items()}
     attend = jax.jit(functools.partial(jaxops.attention, **settings))
-    assert uses_cudnn(attend.lower(query, key, value, **lengths).compile())
+    assert uses_cudnn(attend, query, key, value, **lengths)
     assert_close(attend(query, key, value, **lengths), expected, 4e-3)
 
 
@@ -58,9 +58,8 @@ def test_cudnn_can_be_mapped_differentiated_and_named():
     attend = functools.partial(jaxops.attention, key=key, value=value, is_causal=True)
     expected, _ = oracle(query, key, value, is_causal=True)
     queries = np.stack([-query, query])
-    program = compiled(jax.vmap(attend), queries)
-    assert uses_cudnn(program)
-    assert_close(program(queries)[1], expected, 4e-3)
+    assert uses_cudnn(jax.vmap(attend), queries)
+    assert_close(jax.vmap(attend)(queries)[1], expected, 4e-3)
     assert_close(attend(query, implementation="cudnn"), expected, 4e-3)
     assert_close(jax.jvp(attend, (query,), (query,))[0], expected, 4e-3)
 
@@ -70,9 +69,9 @@ def test_cudnn_can_be_mapped_differentiated_and_named():
     [(prompt(300), {"is_causal": True}), (prompt(), {"softcap": 2}), (prompt(dtype="float32"), {})],
 )
 def test_prompts_that_cudnn_would_get_wrong_do_not(arrays, settings):
-    program = compiled(functools.partial(jaxops.attention, **settings), *arrays)
-    assert not uses_cudnn(program)
-    assert_close(program(*arrays), oracle(*arrays, **settings)[0], 4e-3)
+    attend = functools.partial(jaxops.attention, **settings)
+    assert not uses_cudnn(attend, *arrays)
+    assert_close(attend(*arrays), oracle(*arrays, **settings)[0], 4e-3)
 
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(16, "linear"), (100, "dequantize")])
@@ -126,6 +125,10 @@ def test_models_match_the_cpu(name, quantize, tmp_path):
     assert quantize or tokens == expected_tokens
 
 
+def _assert_within_a_rounding(actual, expected):
+    np.testing.assert_allclose(f64(actual), f64(expected), rtol=2**-7, atol=1e-6)
+
+
 def _tall(row):
     """More than 2**31 elements: zeros, and then `row`."""
     return jnp.zeros((2**31 // row.size + 2, *row.shape), row.dtype).at[-1].set(row)
@@ -159,8 +162,4 @@ def _dequantize(row):
 def test_indices_pass_32_bits(function, row):
     with jaxops.options(implementation="native"):
         last = jax.tree.map(lambda y: np.asarray(y[-1:]), jax.jit(function)(jax.jit(_tall)(row)))
-        jax.tree.map(assert_close_or_equal, last, function(jnp.asarray(row)[None]))
-
-
-def assert_close_or_equal(actual, expected):
-    np.testing.assert_allclose(f64(actual), f64(expected), rtol=2**-7, atol=1e-6)
+        jax.tree.map(_assert_within_a_rounding, last, function(jnp.asarray(row)[None]))
