@@ -10,15 +10,11 @@ from bench.case import OURS, Case, Run, import_torch
 from bench.models import files, granite, llama_cpp
 from bench.models.work import Work
 
-# With the dtypes that transformers is tried in. In float32 the experts would take 7 GB.
-_MODELS = {
-    "h-350m": (granite.H_350M, ["bfloat16", "float32"]),
-    "h-tiny-10-layers": (granite.H_TINY_QUARTER, ["bfloat16"]),
-}
+_MODELS = {"h-350m": granite.H_350M, "h-tiny-10-layers": granite.H_TINY_QUARTER}
 
 
 def _folder(name: str) -> Path:
-    return files.cached(f"granite-{name}", lambda path: granite.write(path, _MODELS[name][0]))
+    return files.cached(f"granite-{name}", lambda path: granite.write(path, _MODELS[name]))
 
 
 def _gguf(name: str) -> Path:
@@ -30,10 +26,15 @@ def _load(name: str) -> Any:
     return jaxops.load(_gguf(name))
 
 
-def _transformers(name: str, dtype: str, work: Work) -> Run:
+def _transformers(name: str, work: Work) -> Run:
     torch = import_torch()
     import transformers
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # bfloat16 is faster on a CPU that has it. In float32 the experts would take 7 GB.
+    is_narrow = "avx512_bf16" in jaxops.info()["isas"] or _MODELS[name]["num_local_experts"]
+    dtype = "bfloat16" if is_narrow else "float32"
     model = transformers.AutoModelForCausalLM.from_pretrained(_folder(name), dtype=dtype).eval()
     steps = [torch.tensor([tokens]) for tokens in work.inputs]
 
@@ -45,19 +46,20 @@ def _transformers(name: str, dtype: str, work: Work) -> Run:
             output.logits.argmax()
         return output.logits
 
-    return Run(call, lambda logits: logits.float().numpy(), note=transformers.__version__)
+    return Run(
+        call, lambda logits: logits.float().numpy(), note=f"{transformers.__version__}, {dtype}"
+    )
 
 
 def cases() -> Iterator[Case]:
-    for name, (_, dtypes) in _MODELS.items():
+    for name in _MODELS:
         load = functools.partial(_load, name)
         for work in (Work(load, prompt_length=1, steps=31), Work(load, 512, steps=0)):
-            peers = {
-                f"transformers {dtype}": functools.partial(_transformers, name, dtype, work)
-                for dtype in dtypes
-            }
             paths = [functools.partial(_gguf, name)]
-            peers["llama.cpp"] = functools.partial(llama_cpp.prepare, paths, work)
+            peers = {
+                "llama.cpp": functools.partial(llama_cpp.prepare, paths, work),
+                "transformers": functools.partial(_transformers, name, work),
+            }
             yield Case(
                 f"Granite {name} q8_0, {work.name}",
                 {OURS: work.ours, **peers},
