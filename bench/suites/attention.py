@@ -45,7 +45,7 @@ def _contenders(shape: Shape, dtype: DTypeLike, rotate: bool) -> dict[str, Calla
     def peer(function: Callable[..., Attend], dtype: DTypeLike) -> Callable[[], Run]:
         return lambda: rotating_peer_run(function, shape, dtype, copies(dtype))
 
-    contenders = {
+    contenders: dict[str, Callable[[], Run]] = {
         OURS: partial(ours, "native"),
         "ONNX Runtime f32": peer(onnxruntime_gqa, "f"),
         "ncnn f32": peer(_ncnn_causal, "f"),

@@ -98,7 +98,7 @@ def attention(
     if kv_indices is not None:
         kv_indices = checks.integers("attention", "kv_indices", kv_indices)
     left, right = _window(local_window_size)
-    arguments = {
+    arguments: dict[str, Any] = {
         "query": query,
         **_keys_and_values(query, key, value, key_lengths),
         "bias": bias,

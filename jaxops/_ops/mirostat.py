@@ -23,7 +23,7 @@ def _zipf_count(scaled: Array, mu: Array) -> Array:
     steps = np.log1p(1 / np.arange(1, best.shape[-1])).astype(np.float32)
     real = best[..., 1:] > -jnp.inf
     drops = jnp.where(real, best[..., :-1] - best[..., 1:], 0)
-    exponent = total(steps * drops) / total(jnp.where(real, steps * steps, 0))
+    exponent = total(drops * steps) / total(jnp.where(real, steps * steps, 0))
     excess = jnp.where(exponent == 1, 1e-9, exponent - 1)
     ratio = excess / -jnp.expm1(-excess * math.log(vocabulary))
     count = jnp.floor(jnp.exp((jnp.log(ratio) + mu * _LN2) / exponent))
