@@ -19,6 +19,7 @@ namespace jaxops {
 namespace {
 
 constexpr std::chrono::microseconds kSpinBeforeSleep{500};
+constexpr int64_t kMaxFetchedBytes = 384 << 10;  // What stays in a core's own cache.
 
 // Spins until `done()`, giving the core away whenever another thread wants it.
 template <typename Done>
@@ -48,8 +49,13 @@ class Job {
   // Workers flush denormals exactly when the caller does, or results would depend on timing.
   void AdoptEnvironment() const { fesetenv(&environment_); }
 
-  // A worker's first share. The caller's is 0.
-  int Join() { return joined_.fetch_add(1, std::memory_order_relaxed) % share_count_; }
+  // The caller is thread 0.
+  int FirstShare(int thread) const { return thread % share_count_; }
+
+  Upcoming UpcomingFor(int thread) const {
+    const int64_t share = loop_.upcoming.bytes / share_count_;
+    return {loop_.upcoming.address + FirstShare(thread) * share, std::min(share, kMaxFetchedBytes)};
+  }
 
   // Runs one range of `share`, or moves it on to one with work left. Returns false if none has any.
   bool Step(int& share) {
@@ -91,18 +97,17 @@ class Job {
   std::fenv_t environment_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
-  alignas(64) std::atomic<int> joined_{1};
   Share shares_[kMaxShares];
 };
 
 class alignas(64) Worker {
  public:
-  // Offers the job, unless the worker has another.
-  bool Offer(Job& job) {
+  // Offers the job, unless the worker has another. `thread` is the worker's number, from 1.
+  bool Offer(Job& job, int thread) {
     uintptr_t idle = 0;
     if (mailbox_.load(std::memory_order_relaxed) != idle) return false;
     if (!mailbox_.compare_exchange_strong(idle, Offered(job))) return false;
-    if (asleep_.load()) Wake();
+    if (asleep_.load()) Wake(thread);
     return true;
   }
 
@@ -117,11 +122,11 @@ class alignas(64) Worker {
   static constexpr uintptr_t kAccepted = 1;
   static uintptr_t Offered(Job& job) { return reinterpret_cast<uintptr_t>(&job); }
 
-  void Wake() {
+  void Wake(int thread) {
     const std::lock_guard lock(mutex_);
     if (!started_) {
       try {
-        std::thread([this] { Work(); }).detach();
+        std::thread([this, thread] { Work(thread); }).detach();
         started_ = true;
       } catch (const std::system_error&) {
         // Out of threads: the offer is never accepted, and the caller does the work.
@@ -131,8 +136,16 @@ class alignas(64) Worker {
     woken_.notify_one();
   }
 
-  void Work() {
-    for (;;) {
+  // Between a decode step's products the caller runs small ops alone, and memory would be idle.
+  void Fetch(Upcoming& upcoming) const {
+    for (; upcoming.bytes > 0 && mailbox_.load(std::memory_order_relaxed) == 0;
+         upcoming.bytes -= 64, upcoming.address += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(upcoming.address), 0, 2);
+    }
+  }
+
+  void Work(int thread) {
+    for (Upcoming upcoming;;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
       uintptr_t offer;
       SpinUntil([&] {
@@ -146,9 +159,11 @@ class alignas(64) Worker {
       } else if (mailbox_.compare_exchange_strong(offer, offer | kAccepted)) {
         Job& job = *reinterpret_cast<Job*>(offer);
         job.AdoptEnvironment();
-        for (int share = job.Join(); job.Step(share);) {
+        for (int share = job.FirstShare(thread); job.Step(share);) {
         }
+        if (const Upcoming next = job.UpcomingFor(thread); next.bytes) upcoming = next;
         mailbox_.store(0);
+        Fetch(upcoming);
       }
     }
   }
@@ -183,7 +198,7 @@ void RunOnPool(const Loop& loop, int threads) {
   int count = 0, share = 0;
   do {  // Workers that other callers hold may come free while this loop runs.
     for (int i = 0; i < pool && count < wanted; ++i) {
-      if (workers[i].Offer(job)) hired[count++] = &workers[i];
+      if (workers[i].Offer(job, i + 1)) hired[count++] = &workers[i];
     }
   } while (job.Step(share));
   for (int i = 0; i < count; ++i) hired[i]->Dismiss(job);

@@ -7,12 +7,20 @@
 
 namespace jaxops {
 
+// Memory that a later streaming loop will probably read from end to end. It is only prefetched, so
+// it need not exist any more.
+struct Upcoming {
+  uintptr_t address = 0;
+  int64_t bytes = 0;
+};
+
 struct Loop {
   int64_t count;
   int64_t grain;    // Every range but the last is a multiple of this.
   bool long_first;  // Ranges start long and shrink, which suits streaming through memory.
   void (*body)(const void* context, int64_t begin, int64_t end);
   const void* context;
+  Upcoming upcoming = {};
 };
 
 class Threads {
@@ -26,9 +34,11 @@ class Threads {
   int count() const { return count_; }
 
   // Calls `body(begin, end)` over [0, count), for items of about `work` elementary steps each.
+  // Afterwards, idle workers fetch the start of their shares of `upcoming`.
   template <typename Body>
-  void ForRanges(int64_t count, int64_t work, const Body& body) const {
-    Run(count, std::max<int64_t>(kMinRangeWork / std::max<int64_t>(work, 1), 1), true, body);
+  void ForRanges(int64_t count, int64_t work, const Body& body, Upcoming upcoming = {}) const {
+    const int64_t grain = std::max<int64_t>(kMinRangeWork / std::max<int64_t>(work, 1), 1);
+    Run(count, grain, true, body, upcoming);
   }
 
   // Calls `body(task)` for tasks that are large or uneven, handing them out in order.
@@ -41,11 +51,12 @@ class Threads {
 
  private:
   template <typename Body>
-  void Run(int64_t count, int64_t grain, bool long_first, const Body& body) const {
+  void Run(int64_t count, int64_t grain, bool long_first, const Body& body,
+           Upcoming upcoming = {}) const {
     const auto call = [](const void* context, int64_t begin, int64_t end) {
       (*static_cast<const Body*>(context))(begin, end);
     };
-    if (count > 0) run_({count, grain, long_first, call, &body}, count_);
+    if (count > 0) run_({count, grain, long_first, call, &body, upcoming}, count_);
   }
 
   int count_;

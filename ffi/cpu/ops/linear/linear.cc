@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/ops/linear/forecast.h"
 #include "cpu/ops/linear/product.h"
 #include "cpu/quant/decode.h"
 
@@ -60,13 +61,17 @@ class Multiplication {
                                           [&](const Group& group) { return IsStreamed(group); });
     const int64_t unit = all_streamed && !decode_ ? kStreamRows : product_.panel_rows;
     const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);
-    threads.ForRanges(group_count_ * units, unit * weight_.width, [&](int64_t begin, int64_t end) {
+    const auto multiply = [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t first = begin % units, last = std::min(units, first + end - begin);
         Multiply(groups_[begin / units], first * unit, std::min(last * unit, out));
         begin += last - first;
       }
-    });
+    };
+    const bool one_stream = all_streamed && group_count_ == 1 && !args_.experts;
+    threads.ForRanges(
+        group_count_ * units, unit * weight_.width, multiply,
+        one_stream ? Forecast(weight_.rows.data, out * weight_.row_bytes) : Upcoming());
   }
 
  private:
