@@ -162,7 +162,7 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   // A group of blocks, and a slice of groups, start on a word: all offsets are then constants.
   constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
   constexpr int kGroup = kChunks == 8 ? 1 : 4 / std::gcd(kBytes, 4);
-  constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 32 / kChunks * kBytes;
+  constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 16 / kChunks * kBytes;
   const int64_t row_bytes = part.weight->row_bytes;
   const uint8_t* const grid = part.weight->grid;
   Prefetcher next(part.rows + first_row * row_bytes, kLanes * row_bytes + kStreamAhead);
