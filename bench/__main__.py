@@ -12,6 +12,7 @@ from typing import Any
 
 import jaxops
 from bench import limits, report, suites, timing
+from bench.case import Case
 
 
 def _machine() -> dict[str, Any]:
@@ -26,6 +27,13 @@ def _machine() -> dict[str, Any]:
     }
 
 
+def _with_limits(case: Case, rounds: int, measure: Callable[[], limits.Limits]) -> report.Row:
+    """A shared machine's limits change by the second, so they are measured in the same rounds."""
+    samples: list[limits.Limits] = []
+    result = timing.measure(case, rounds, lambda: samples.append(measure()))
+    return result, limits.Limits.median(samples)
+
+
 def main(
     suites: ModuleType,
     describe: Callable[[], dict[str, Any]],
@@ -36,7 +44,7 @@ def main(
     parser = argparse.ArgumentParser(prog=command, description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("-k", default="", metavar="REGEX", help="only the cases that match")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=5, help="the fewest turns for each contender")
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in names]:
@@ -44,15 +52,17 @@ def main(
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    machine, peaks = describe(), measure()
-    print(report.describe(machine, peaks), report.HEADER, sep="\n", flush=True)
-    results = []
+    machine = describe()
+    print(report.describe(machine, measure()), report.HEADER, sep="\n", flush=True)
+    rows = []
     for name in arguments.names or names:
         for case in importlib.import_module(f"{suites.__name__}.{name}").cases():
             if re.search(arguments.k, case.name):
-                results.append(timing.measure(case, arguments.rounds))
-                print(report.row(results[-1], peaks), flush=True)
-    report.write(arguments.out, results, machine, peaks)
+                rows.append(_with_limits(case, arguments.rounds, measure))
+                print(report.row(*rows[-1]), flush=True)
+    if not rows:
+        parser.error(f"no case matches {arguments.k}")
+    report.write(arguments.out, rows, machine)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import logging
 import weakref
 from collections.abc import Sequence
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
@@ -27,6 +28,7 @@ class _InitParams(ctypes.Structure):
 def _function(name: str, result: Any, *arguments: Any) -> Any:
     import llama_cpp
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     library = ctypes.CDLL(str(Path(llama_cpp.__file__).parent / "lib" / "libggml-cpu.so"))
     function = getattr(library, f"ggml_{name}")
     function.restype, function.argtypes = result, arguments

@@ -2,11 +2,12 @@
 
 import ctypes
 import dataclasses
+import functools
 import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,13 +15,17 @@ import numpy as np
 
 from bench.case import threads
 
-_TRIES = 5
+_TRIES = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
     bytes_per_second: float
     flops_per_second: float
+
+    @classmethod
+    def median(cls, samples: Iterable["Limits"]) -> "Limits":
+        return cls(*np.median([dataclasses.astuple(sample) for sample in samples], axis=0).tolist())
 
 
 def beyond_cache_bytes() -> int:
@@ -30,6 +35,7 @@ def beyond_cache_bytes() -> int:
     return max(2 * largest, 256 << 20)
 
 
+@functools.cache
 def _probes() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "limits.so")
@@ -52,9 +58,14 @@ def _best_rate(work: Callable[[int], int]) -> float:
         return max(rate() for _ in range(_TRIES))
 
 
+@functools.cache
+def _memory() -> np.ndarray:
+    return np.ones(beyond_cache_bytes() // 4, np.float32)
+
+
 def measure() -> Limits:
-    probes = _probes()
-    parts = np.array_split(np.ones(beyond_cache_bytes() // 4, np.float32), threads())
+    """Takes some tens of milliseconds, since on a shared machine it must be done often."""
+    probes, parts = _probes(), np.array_split(_memory(), threads())
 
     def read(thread: int) -> int:
         part = parts[thread]
@@ -62,6 +73,6 @@ def measure() -> Limits:
         return part.nbytes
 
     def multiply_add(thread: int) -> int:
-        return probes.multiply_add(ctypes.c_int64(20_000_000), ctypes.byref(ctypes.c_float(0.5)))
+        return probes.multiply_add(ctypes.c_int64(2_000_000), ctypes.byref(ctypes.c_float(0.5)))
 
     return Limits(_best_rate(read), _best_rate(multiply_add))

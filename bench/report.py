@@ -10,6 +10,7 @@ from bench.case import OURS
 from bench.limits import Limits
 from bench.timing import Result
 
+Row = tuple[Result, Limits]
 HEADER = "| Case | jaxops | Peers | Against the fastest | Of the limit |\n|---|---|---|---|---|"
 
 
@@ -96,14 +97,18 @@ def _replace(path: Path, write: Callable[[Path], Any]) -> None:
     partial.replace(path)
 
 
-def write(folder: Path, results: Sequence[Result], machine: dict[str, Any], limits: Limits) -> None:
+def write(folder: Path, rows: Sequence[Row], machine: dict[str, Any]) -> None:
+    results, limits = [result for result, _ in rows], Limits.median(each for _, each in rows)
     folder.mkdir(parents=True, exist_ok=True)
     notes = sorted({f"- {name}: {note}" for r in results for name, note in r.notes.items()})
-    lines = [describe(machine, limits), HEADER, *(row(r, limits) for r in results), "", *notes]
+    lines = [describe(machine, limits), HEADER, *(row(*each) for each in rows), "", *notes]
     data = {
         "machine": machine,
         "limits": dataclasses.asdict(limits),
-        "results": [dataclasses.asdict(r) | {"speedup": r.speedup} for r in results],
+        "results": [
+            dataclasses.asdict(r) | {"speedup": r.speedup, "limits": dataclasses.asdict(each)}
+            for r, each in rows
+        ],
     }
     _replace(folder / "results.md", lambda path: path.write_text("\n".join(lines), "utf-8"))
     _replace(folder / "results.json", lambda path: path.write_text(json.dumps(data, indent=1)))

@@ -3,12 +3,13 @@
 import dataclasses
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from bench.case import OURS, Case, Run
 
-_TURN_SECONDS = 0.05
+_TURN_SECONDS, _ROUND_SECONDS = 0.03, 0.5
 # Idle workers of every library spin for a while, which would slow the next contender.
 _SETTLE_SECONDS = 0.03
 
@@ -64,7 +65,8 @@ def _turn(run: Run) -> float:
     return statistics.median(samples) / run.repeats
 
 
-def measure(case: Case, rounds: int) -> Result:
+def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda: None) -> Result:
+    """Quick cases get more than `rounds` rounds."""
     runs = _prepare(case)
     ours = _answer(runs[OURS])
     for name, run in runs.items():
@@ -73,7 +75,11 @@ def measure(case: Case, rounds: int) -> Result:
             raise RuntimeError(
                 f"{case.name}: {name} differs from {OURS} by {error:.3g}, over {case.tolerance:g}"
             )
-    turns = [{name: _turn(run) for name, run in runs.items()} for _ in range(rounds)]
+    turns: list[dict[str, float]] = []
+    deadline = time.perf_counter() + rounds * _ROUND_SECONDS
+    while len(turns) < rounds or time.perf_counter() < deadline:
+        turns.append({name: _turn(run) for name, run in runs.items()})
+        after_round()
     seconds = {
         name: statistics.median(turn[name] for turn in turns) if name in runs else None
         for name in case.contenders

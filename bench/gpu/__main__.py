@@ -1,3 +1,4 @@
+import functools
 import os
 from typing import Any
 
@@ -17,6 +18,7 @@ def _machine() -> dict[str, Any]:
     return {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 
+@functools.cache
 def _limits() -> Limits:
     """A copy's bandwidth, which counts reads and writes, and a float32 product's rate."""
     x = normal(16384, 16384)
