@@ -7,6 +7,16 @@
 
 namespace jaxops {
 
+// The 8-byte entries that half of the lanes index. Pure, so an entry's two words share the call.
+template <int kFirstLane>
+[[gnu::noinline, gnu::pure]] static Uints GridEntries(const uint8_t* grid, Uints indices) {
+  Vector<uint64_t> entries;
+  JAXOPS_UNROLL
+  for (int i = 0; i < kLanes / 2; ++i)
+    entries[i] = LoadBits<uint64_t>(grid + 8 * indices[kFirstLane + i]);
+  return (Uints)entries;
+}
+
 // Of each piece it gives only one of the four words.
 class LaneReader {
  public:
@@ -46,7 +56,11 @@ class LaneReader {
   }
 
   JAXOPS_INLINE Uints Grid(Uints first, Uints second) const {
-    return Gather(grid_ + word_ % 2 * 4, (word_ < 2 ? first : second) * 8);
+    const Uints indices = word_ < 2 ? first : second;
+    const Uints low = GridEntries<0>(grid_, indices),
+                high = GridEntries<kLanes / 2>(grid_, indices);
+    return word_ % 2 ? Shuffle<[](int lane) { return 2 * lane + 1; }>(low, high)
+                     : Shuffle<[](int lane) { return 2 * lane; }>(low, high);
   }
 
   JAXOPS_INLINE Uints Uint(int at, int size) const {
@@ -62,14 +76,6 @@ class LaneReader {
   JAXOPS_INLINE static Floats FromBits(Uints x) { return (Floats)x; }
 
  private:
-  [[gnu::noinline, gnu::pure]] static Uints Gather(const uint8_t* table, Uints offsets) {
-    Uints words;
-    JAXOPS_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane)
-      words[lane] = LoadBits<uint32_t>(table + offsets[lane]);
-    return words;
-  }
-
   const Uints* words_;
   int start_, word_;
   const uint8_t* grid_;
