@@ -155,7 +155,8 @@ def test_nested_vmap(case):
     function = jax.vmap(jax.vmap(case.function, in_axes), in_axes)
     arguments = (*split(arguments[:count]), *arguments[count:])
     check(case, function, arguments, split(expected))
-    assert " while(" not in compiled(function, *arguments).as_text() or PLATFORM != "cpu"
+    loops_and_calls, _ = compiled(function, *arguments).as_text().split("\nENTRY ")
+    assert 'custom_call_target="jaxops_' not in loops_and_calls
 
 
 @for_cases(lambda case: case.shared(0))
