@@ -26,6 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.chunks < 1 and arguments.chunks != -1:
         raise ValueError(f"--chunks must be at least 1, or -1; got {arguments.chunks}")
+    if arguments.ctx_size < 1:
+        raise ValueError(f"-c must be the number of tokens in a chunk, got {arguments.ctx_size}")
     chosen = Settings(
         context_size=arguments.ctx_size, threads=arguments.threads, **settings.read(arguments)
     )

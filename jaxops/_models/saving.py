@@ -41,7 +41,7 @@ def save_gguf(
     mix = mixes.find(quantize)
     with _replacing(path) as file:
         origin = locate(source)
-        if path.exists() and path.samefile(origin):
+        if path.exists() and any(map(path.samefile, _files_of(origin))):
             raise ValueError(f"{path} is the model itself; write to another file")
         config, old = _as_gguf(origin, name=Path(source).name)
         choices = mixes.plan(mix, config)
@@ -62,6 +62,14 @@ def save_gguf(
         }
         container.write(file, Container(old.metadata | labels, tensors), progress)
     return Written(tensors, choices, sum(tensor.nbytes for tensor in old.tensors.values()))
+
+
+def _files_of(model: Path) -> list[Path]:
+    if model.is_dir():
+        files = [file for file in model.iterdir() if file.suffix != ".gguf"]
+    else:
+        files = [model.with_name(name) for name in splits.names(model.name)]
+    return [file for file in files if file.exists()]
 
 
 def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:

@@ -154,6 +154,15 @@ def test_the_model_itself_is_not_overwritten(path):
     assert path.read_bytes() == data
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_no_file_of_a_folder_is_overwritten(tmp_path, name):
+    folder = samples.folder(tmp_path, "hybrid-experts")
+    data = (folder / name).read_bytes()
+    with pytest.raises(ValueError, match="is the model itself"):
+        save_gguf(folder, folder / name, "q8_0")
+    assert (folder / name).read_bytes() == data
+
+
 def test_no_more_than_a_chunk_is_ever_unpacked(tmp_path, monkeypatch):
     def read_rows(path, offset, first, out):
         sizes.append(out.size)

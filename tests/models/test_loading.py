@@ -202,3 +202,21 @@ def test_the_device_uses_the_loaded_memory_without_a_copy():
     for shape in [(3,), (5, 7)]:
         values = arena.empty(shape, jnp.bfloat16)
         assert jax.device_put(values).unsafe_buffer_pointer() == values.ctypes.data
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stored_head_beats_the_tie_unless_it_is_the_table(tmp_path):
+    weights = tiny.tensors("llama")
+    weights["lm_head.weight"] = head = weights["model.embed_tokens.weight"].copy()
+
+    def load():
+        return jaxops.load(tiny.write(tmp_path, "llama", weights=weights, tie_word_embeddings=True))
+
+    assert load().head is None
+    head[-1, -1] += 1
+    assert_same_bits(load().head, head)
+
+
+def test_tensors_that_the_config_leaves_out_are_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"no place for \d+ .* 'model\.layers\.1\."):
+        jaxops.load(tiny.write(tmp_path, "llama", num_hidden_layers=1))

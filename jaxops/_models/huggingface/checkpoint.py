@@ -28,6 +28,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries = {name: x for path in _files(folder) for name, x in _entries(path).items()}
+        self.unused = set(self._entries)  # The names that nobody has asked for.
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         entry = self._entry(name, shape, ["F32", "BF16", "F16"])
@@ -50,6 +51,7 @@ class Checkpoint:
         if name not in self._entries:
             raise ValueError(f"the tensor {name} is missing from {self._folder}")
         entry = self._entries[name]
+        self.unused.discard(name)
         if entry.dtype not in dtypes:
             raise ValueError(f"the tensor {name} is {entry.dtype}, not {' or '.join(dtypes)}")
         if entry.shape != shape:

@@ -57,6 +57,17 @@ def find(config: Config, checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {name: _tensor(config.model_type, checkpoint, name, shape) for name, shape in shapes}
 
 
+def has_own_head(config: Config, checkpoint: Checkpoint) -> bool:
+    """Whether a head is stored that is not the table. Then transformers too ignores the tie."""
+    if not checkpoint.unused & {"lm_head.weight", "lm_head.weight_packed"}:
+        return False
+    table, head = (
+        _tensor(config.model_type, checkpoint, name, (config.vocab_size, config.hidden_size))
+        for name in ("token_embd.weight", "output.weight")
+    )
+    return any(not np.array_equal(table.data(rows), head.data(rows)) for rows in head.chunks())
+
+
 def _tensor(family: str, checkpoint: Checkpoint, name: str, shape: Shape) -> Tensor:
     layer, leaf = source.split_name(name)
     stem, _, suffix = leaf.replace("_shexp", "").partition(".")
