@@ -54,6 +54,10 @@ def download(repo: str, tag: str | None) -> Path:
         raise FileNotFoundError(f"{repo} has no config.json and no GGUF file") from None
     except errors.RepositoryNotFoundError:
         raise FileNotFoundError(f"{repo} is neither a folder nor a model on the hub") from None
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # The HTTP client's own, such as for a transfer that broke off.
+        raise ConnectionError(f"the download of {repo} failed: {error}") from error
 
 
 def _is_cached(repo: str, name: str) -> bool:

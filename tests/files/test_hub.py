@@ -111,6 +111,20 @@ def test_a_tag_fetches_one_file_which_then_loads_offline(hub, monkeypatch, tag, 
     assert jaxops.load(f"owner/name{tag}").config.context_size == index + 1
 
 
+def test_a_download_that_breaks_off_is_a_connection_error(hub, monkeypatch):
+    def cut_short(self, body, *status):
+        write = self.wfile.write
+        self.wfile.write = lambda data: write(b"" if data.startswith(b"GGUF") else data)
+        answer(self, body, *status)
+
+    answer = Hub.answer
+    monkeypatch.setattr(Hub, "answer", cut_short)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
+    publish(hub, "m-F16.gguf")
+    with pytest.raises(ConnectionError, match="the download of owner/name failed"):
+        jaxops.load("owner/name")
+
+
 def test_every_part_of_a_split_model_is_fetched(hub):
     (hub.repo / "Q8_0").mkdir()
     samples.write(hub.repo / "Q8_0" / "m [x]-Q8_0.gguf", split_max_tensors=8)

@@ -22,6 +22,7 @@ def stored(path):
 
 
 @pytest.mark.parametrize("name", samples.FAMILIES)
+@pytest.mark.filterwarnings("ignore:config.json has no place .*proj.bias")  # GGUF has none either.
 def test_each_family_is_written_as_the_converter_would(tmp_path, path, name):
     save_gguf(samples.folder(tmp_path, name), path, "f32")
     expected = samples.tensors(name)
