@@ -1,14 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(jaxops LANGUAGES NONE)
+project(jaxops LANGUAGES CXX)
 
-option(JAXOPS_NATIVE "Build the kernels; without them every op runs on plain JAX" ON)
 set(JAXOPS_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO if there is a GPU")
 option(JAXOPS_HIP "Build the ROCm module" OFF)
-if(NOT JAXOPS_NATIVE)
-  return()
-endif()
 
-enable_language(CXX)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -10,6 +12,8 @@ def _implementations():
     """Plain JAX and every kernel this machine runs. Missing kernels fail, and never fall back."""
     if jax.default_backend() != "cpu":
         return ["xla", "native"]
+    if isa := os.environ.get("JAXOPS_ISA"):
+        return ["xla", isa]
     return ["xla", *(jaxops.info()["isas"] or ["native"])]
 
 
