@@ -38,8 +38,22 @@ def substitutes(monkeypatch):
 
 
 def test_only_proven_kernels_are_defaults():
-    for platform, proven in ("cuda", _gpu.PROVEN), ("rocm", set()):
+    for platform, proven in ("cuda", _gpu.PROVEN - {"cudnn"}), ("rocm", set()):
         assert {name for name, op in Op.declared.items() if op.kernel(platform).preferred} == proven
+
+
+@pytest.mark.parametrize("proven", [set(), {"attention", "dequantize"}, {"cudnn"}])
+def test_cudnn_is_a_default_only_once_proven(substitutes, monkeypatch, request, proven):
+    request.addfinalizer(lambda: _gpu.declare(_gpu.PROVEN))
+    _gpu.declare(proven)
+    op, arrays = Op.declared["attention"], inputs(2, 20, 20, dtype=jnp.bfloat16)
+    substitute = op.kernel("cuda").substitute
+    monkeypatch.setitem(op.kernels, "cpu", Kernel(preferred=None, substitute=substitute))
+    jax.eval_shape(jaxops.attention, *arrays)
+    assert bool(substitutes) == ("cudnn" in proven)
+    substitutes.clear()
+    jax.eval_shape(functools.partial(jaxops.attention, implementation="cudnn"), *arrays)
+    assert substitutes
 
 
 @pytest.mark.parametrize(
