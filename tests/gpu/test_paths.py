@@ -124,6 +124,16 @@ def test_state_space_model(head_size, state_size, dtype):
         check(function, *arguments, **rest, **SEQUENCES)
 
 
+@pytest.mark.parametrize("name", ["x", "dt", "B", "C"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nan_reaches_no_earlier_token_of_a_chunk(name, dtype):
+    B, C = normal(1, 2, 1, 45, 1, 8, dtype=dtype)
+    arrays = {"x": normal(0, 1, 45, 2, 16, dtype=dtype), "B": B, "C": C}
+    arrays["dt"] = np.exp(normal(2, 1, 45, 2) - 2)
+    arrays[name][0, 22].flat[0] = arrays[name][0, 5].flat[-1] = np.nan
+    check(jaxops.mamba_chunk_scan, A=-np.ones(2, np.float32), **arrays)
+
+
 @pytest.mark.parametrize("kind", QUANTIZED + DENSE)
 def test_weights(kind):
     weight, _ = weight_and_values(kind, 11, 4352 if kind in QUANTIZED else 1031)

@@ -134,21 +134,43 @@ struct Chunk {
     }
   }
 
+  // The zeros of `mixing` must not carry a NaN to earlier tokens. So what is not finite in a tile
+  // of x^T, which starts at token `first`, is left out, and spoils its channel of `out` from there.
+  __device__ static Operand<kParts> FinitePart(const Operand<kParts>& inputs, int first,
+                                               Sums* out) {
+    bool finite = true;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) finite &= isfinite(inputs[e]);
+    if (!Ballot(!finite)) return inputs;
+    float items[8];
+    int spoilt[2] = {kChunk, kChunk};  // The first such token of this lane's two channels.
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      items[e] = isfinite(inputs[e]) ? inputs[e] : 0;
+      if (!isfinite(inputs[e])) spoilt[e / 2 % 2] = Min(spoilt[e / 2 % 2], first + TileColumn(e));
+    }
+#pragma unroll
+    for (int& token : spoilt) token = -WarpMax<4>(-token);
+#pragma unroll
+    for (int e = 0; e < 16; ++e) {
+      if (e / 8 * kTile + TileColumn(e % 8) >= spoilt[e / 2 % 2]) out[e / 8].items[e % 8] = NAN;
+    }
+    return Split<kParts>(items);
+  }
+
   __device__ void AddTokens(Sums* state, const Decays& decay, Sums* out) const {
     Operand<kFine> weighted[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const Operand<kParts> inputs = x.LeftTransposed(j * kTile, Warp() * kTile);
+      const Operand<kParts> finite = FinitePart(inputs, j * kTile, out);
 #pragma unroll
       for (int i = j; i < 2; ++i) {
-        MultiplyAdd(inputs, mixing.RightTransposed(i * kTile, j * kTile), out[i]);
+        MultiplyAdd(finite, mixing.RightTransposed(i * kTile, j * kTile), out[i]);
       }
       float items[8];
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float2 pair = inputs.Value(e / 2);
-        items[e] = (e % 2 ? pair.y : pair.x) * decay.to_end[j * kTile + TileColumn(e)];
-      }
+      for (int e = 0; e < 8; ++e) items[e] = inputs[e] * decay.to_end[j * kTile + TileColumn(e)];
       weighted[j] = Split<kFine>(items);
     }
     const float kept = decay.from_start[kChunk - 1];
@@ -184,9 +206,7 @@ struct Chunk {
         const Operand<kParts> inputs = x.Octet(token, channel);
         LoadFloats<8>(&skip[channel], factors);
 #pragma unroll
-        for (int e = 0; e < 8; ++e) {
-          items[e] += factors[e] * (e % 2 ? inputs.Value(e / 2).y : inputs.Value(e / 2).x);
-        }
+        for (int e = 0; e < 8; ++e) items[e] += factors[e] * inputs[e];
       }
       if (args.z) {
         FloatsOf(args.z, row).Load<8>(at, factors);

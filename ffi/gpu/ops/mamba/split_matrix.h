@@ -16,13 +16,14 @@ template <int kParts>
 struct alignas(16) Operand {
   uint32_t pairs[kParts][4];
 
-  __device__ float2 Value(int pair) const {
-    float2 sum = WidenPair<BFloat16>(pairs[0][pair]);
+  __device__ float operator[](int element) const {
+    const auto part = [&](int i) {
+      const float2 pair = WidenPair<BFloat16>(pairs[i][element / 2]);
+      return element % 2 ? pair.y : pair.x;
+    };
+    float sum = part(0);
 #pragma unroll
-    for (int part = 1; part < kParts; ++part) {
-      const float2 low = WidenPair<BFloat16>(pairs[part][pair]);
-      sum = {sum.x + low.x, sum.y + low.y};
-    }
+    for (int i = 1; i < kParts; ++i) sum += part(i);
     return sum;
   }
 };
