@@ -107,5 +107,5 @@ def cases() -> Iterator[Case]:
     yield _against_xla(
         "speculative_verify K=4",
         lambda *x: jaxops.speculative_verify(*x)[0],
-        lambda: (jax.random.key(0), np.int32([[1, 2, 3, 4]]), _logits(1, 4), _logits(1, 5)),
+        lambda: (jax.random.key(0), np.array([[1, 2, 3, 4]]), _logits(1, 4), _logits(1, 5)),
     )

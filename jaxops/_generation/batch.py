@@ -49,7 +49,7 @@ class Batch:
             length = max(map(len, self._rows[index :: len(given)]))
             limit = min(int(settings.max_new_tokens), context_size - length)
             context = [] if settings.chat else prompt[-_CONTEXT_TOKENS:]
-            detokenizer = tokenizer and Detokenizer(tokenizer, context)
+            detokenizer = Detokenizer(tokenizer, context) if tokenizer else None
             self.replies.append(Reply(limit, stop_tokens, detokenizer, stops))
             self._most_tokens = max(self._most_tokens, length + limit)
         self._engine = engine or Engine(model, settings, len(given))

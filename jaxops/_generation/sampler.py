@@ -39,7 +39,7 @@ class Sampler:
         logits = self._steered(logits, transcript)
         positions = transcript.lengths[: transcript.batch, None].astype(jnp.uint32)
         keys = jax.random.wrap_key_data(self.seeds + positions, impl="threefry2x32")
-        filters = self.filters | {"temperature_last": self.temperature_last}
+        filters: dict[str, Any] = self.filters | {"temperature_last": self.temperature_last}
         if self.mirostat_version:
             logits = jaxops.filter_logits(logits, **filters)
             tokens, mu = jaxops.mirostat(

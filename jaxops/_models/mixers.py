@@ -120,6 +120,7 @@ class Mamba:
         config = self.config
         gate, xbc, dt = _split(self.input(x), config.inner_size, config.conv_channels, config.heads)
         if isinstance(state, MambaHistory):
+            assert span.lengths is not None  # Drafts are checked with lengths.
             y, state = jax.vmap(self._recur_in_ring)(xbc, dt, state, span.lengths)
         else:
             y, state = self._recur(xbc, dt, state, lengths=span.lengths)

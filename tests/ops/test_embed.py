@@ -7,6 +7,8 @@ import jaxops
 from tests.ops.weights import DENSE, random_blocks, weight_and_values
 from tests.support import assert_same_bits
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("kind", [*DENSE, "q8_0", "q6_k"])

@@ -7,6 +7,9 @@ import jaxops
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, random_blocks, weight_and_values
 from tests.support import assert_close, assert_same_bits, compiled, f64, normal
 
+DENSE_ONLY = pytest.mark.same_kernels_on("avx512_vnni")
+QUANTIZED_ONLY = pytest.mark.same_kernels_on("avx512_bf16")
+
 
 def each_slice(function, counts):
     """One program that applies `function` to the first rows of x, for several counts."""
@@ -14,6 +17,7 @@ def each_slice(function, counts):
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
+@QUANTIZED_ONLY
 def test_quantised_products_lose_nothing_but_the_rounding_of_x(implementation, format):
     weight, values = weight_and_values(format, 75, 768)
     x = on_int8_grid(0, 23, 768)
@@ -25,6 +29,7 @@ def test_quantised_products_lose_nothing_but_the_rounding_of_x(implementation, f
 
 @pytest.mark.parametrize(("out", "width"), [(1, 1), (67, 45), (130, 2102)])
 @pytest.mark.parametrize("dtype", DENSE)
+@DENSE_ONLY
 def test_dense_products_for_every_tile_size(implementation, dtype, out, width):
     weight, values = weight_and_values(dtype, out, width)
     x = on_int8_grid(0, 200, width)
@@ -59,6 +64,7 @@ def test_the_result_has_the_dtype_of_x(implementation, kind, dtype):
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "q5_0", "q6_k"])
+@QUANTIZED_ONLY
 def test_extreme_codes_do_not_saturate(implementation, format):
     data = np.array(random_blocks(format, 33, 256).to_ggml())
     blocks = data.reshape(-1, {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q6_k": 210}[format])
@@ -82,6 +88,7 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row(implementation, kind):
     assert np.isnan(y[2]).all() and not np.isfinite(y[3]).any()
 
 
+@QUANTIZED_ONLY
 def test_many_tokens_and_any_thread_count_give_the_same_bits(implementation):
     weight, values = weight_and_values("q4_0", 200, 4096)
     x = on_int8_grid(0, 401, 4096)
@@ -93,6 +100,7 @@ def test_many_tokens_and_any_thread_count_give_the_same_bits(implementation):
 
 
 @pytest.mark.parametrize("width", [16, 80])
+@QUANTIZED_ONLY
 def test_nvfp4_rows_need_not_fill_a_block(implementation, width):
     weight = jaxops.quantize(normal(1, 21, width) / 50, "nvfp4", implementation="xla")
     values = f64(jaxops.dequantize(weight, implementation="xla"))
@@ -101,6 +109,7 @@ def test_nvfp4_rows_need_not_fill_a_block(implementation, width):
         assert_close(y, f64(x[: len(y)]) @ values.T)
 
 
+@QUANTIZED_ONLY
 def test_joined_projections_keep_their_own_global_scales(implementation):
     ones = np.tile(np.array([0x38] * 4 + [0x22] * 32, np.uint8), (32, 1))
     scales = np.repeat([1 / 1000, 1 / 2000], 16)
@@ -109,6 +118,7 @@ def test_joined_projections_keep_their_own_global_scales(implementation):
     assert_close(jaxops.linear(x, weight), np.repeat([0.016, 0.008], 16))
 
 
+@QUANTIZED_ONLY
 def test_no_implementation_builds_the_whole_matrix(implementation):
     weight = jax.eval_shape(lambda: jaxops.quantize(jnp.zeros((16384, 4096)), "q4_0"))
     program = compiled(jaxops.linear, normal(0, 1, 4096), weight)
@@ -138,6 +148,7 @@ def test_each_row_uses_its_expert(implementation, kind, tokens):
     assert_close(jaxops.expert_linear(x, weight, experts), expected)
 
 
+@QUANTIZED_ONLY
 def test_an_expert_that_does_not_exist_gives_zeros(implementation):
     weight, values = weight_and_values("q8_0", 3, 20, 64)
     x = on_int8_grid(0, 5, 64)
@@ -145,6 +156,7 @@ def test_an_expert_that_does_not_exist_gives_zeros(implementation):
     assert_close(y, (f64(x) @ values[2].T) * (np.arange(5) == 2)[:, None])
 
 
+@QUANTIZED_ONLY
 def test_unchosen_experts_are_not_read_and_each_has_its_scale(implementation):
     data = random_blocks("nvfp4", 3, 20, 64).to_ggml()
     weight = jaxops.QuantizedArray.from_ggml(

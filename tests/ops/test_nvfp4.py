@@ -5,6 +5,8 @@ import pytest
 import jaxops
 from tests.support import FLOATS, assert_same_bits, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 E4M3 = jnp.float8_e4m3fn
 F = np.float32
 

@@ -9,6 +9,8 @@ from jaxops._quant.formats import FORMATS
 from tests.ops.weights import QUANTIZED, random_blocks
 from tests.support import assert_same_bits, f64, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 # The relative error of ggml's encoders on unit normal data, with no importance matrix.
 GGML_ERRORS = {"q2_k": 0.29, "q3_k": 0.15, "q4_k": 0.071, "q5_k": 0.036, "q6_k": 0.018}
 GGML_ERRORS |= {"iq4_nl": 0.076, "iq4_xs": 0.077, "nvfp4": 0.094}

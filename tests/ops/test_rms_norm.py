@@ -5,6 +5,8 @@ import pytest
 import jaxops
 from tests.support import FLOATS, assert_close, f64, normal
 
+pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+
 
 def oracle(x, weight, eps=1e-6, gate=None, groups=1):
     h = f64(x)
