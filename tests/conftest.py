@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 import jaxops
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes so many objects that collecting would take a tenth.
 
 
 def _implementations():

@@ -1,5 +1,6 @@
 """The declaration of an op, from which its behaviour under every transformation follows."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -78,11 +79,17 @@ class Op:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def _run_reference(call: Call, *arrays: Array) -> tuple[Array, ...]:
+    results = call.op.reference(**call.arguments(arrays))
+    return tuple(results) if isinstance(results, tuple) else (results,)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
-    @jax.jit  # So that it is traced once for its shapes, its branch and its derivative.
+    # Traced once for its shapes, its branch and its derivative, and whatever the options.
     def reference(*arrays: Array) -> tuple[Array, ...]:
-        results = call.op.reference(**call.arguments(arrays))
-        return tuple(results) if isinstance(results, tuple) else (results,)
+        with options.plain() as plain:
+            return _run_reference(dataclasses.replace(call, options=plain, insists=False), *arrays)
 
     # Bare shapes, since the reference may not accept the operands' shardings as they are.
     shapes = jax.eval_shape(reference, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))

@@ -62,6 +62,13 @@ def current() -> Options:
 
 
 @contextlib.contextmanager
+def plain() -> Iterator[Options]:
+    """Plain JAX, with no trace of the enclosing options."""
+    with _chosen(Options("xla")):
+        yield current()
+
+
+@contextlib.contextmanager
 def options(
     *, implementation: str | None = None, threads: int | None = None, isa: str | None = None
 ) -> Iterator[None]:

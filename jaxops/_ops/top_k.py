@@ -39,7 +39,7 @@ def order_keys(x: Array) -> Array:
 
 
 def _merge_bfloat16_nans(keys: Array) -> Array:
-    """On the CPU, `lax.top_k` sees only the sign of a bfloat16 NaN."""
+    """On the CPU, the `lax.top_k` of jax 0.10.2 sees only the sign of a bfloat16 NaN."""
     past_infinity = 0x7F81
     return keys.clip(~past_infinity, past_infinity)
 

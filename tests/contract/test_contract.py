@@ -33,7 +33,7 @@ def for_cases(wanted=lambda case: True):
 
 
 @pytest.fixture(autouse=True)
-def _force_kernels():
+def _force_kernels(quick_compiles):
     with jaxops.options(implementation="native"):
         yield
 
@@ -195,7 +195,13 @@ MESHES = {
 def test_sharded_jit(case, kind):
     mesh, arguments = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind]), arguments_of(case)
     sharded = placed(case, arguments, mesh, P(("a", "b")))
-    result = check(case, case.function, sharded, reference(case, *arguments))
+
+    def widened(results):
+        """On a mixed mesh `jit` itself gathers any result that has no unsharded axis."""
+        return jax.tree.map(lambda y: y[..., None], results) if kind == "mixed" else results
+
+    expected = widened(reference(case, *arguments))
+    result = check(case, lambda *inputs: widened(case.function(*inputs)), sharded, expected)
     for x in jax.tree.leaves(result):
         assert x.sharding.shard_shape(x.shape)[0] == x.shape[0] // DEVICES.size
 

@@ -52,6 +52,12 @@ def test_any_bits_match_lax_top_k(implementation, dtype):
     if jnp.issubdtype(dtype, jnp.floating):
         x[1] = np.resize(np.array([0, -0.0, np.nan, -np.nan, np.inf, -np.inf], dtype), 2500)
         x[2] = np.resize(np.array([-0.0] * 30 + [0, -1], dtype), 2500)
+    if dtype == jnp.bfloat16:  # Versions of `lax.top_k` differ on the payloads of its NaNs.
+        values, indices = jaxops.top_k(x, 150)
+        assert_same_bits(values, np.take_along_axis(x, np.asarray(indices), -1))
+        bits = x.view(np.uint16)
+        bits[:] = np.where(bits & 0x7FFF > 0x7F80, bits & 0x8000 | 0x7FC0, bits)
+        np.testing.assert_array_equal(indices, best_first(x)[:, :150])
     for actual, expected in zip(jaxops.top_k(x, 150), lax.top_k(x, 150), strict=True):
         assert_same_bits(actual, expected)
 
