@@ -37,6 +37,11 @@ def random_bits(seed, rows, n, dtype):
     return np.random.default_rng(seed).integers(0, 256, (rows, n * size), np.uint8).view(dtype)
 
 
+def without_payloads(x):
+    bits = np.asarray(x).view(np.uint16)
+    return np.where(bits & 0x7FFF > 0x7F80, bits & 0x8000 | 0x7FC0, bits).view(jnp.bfloat16)
+
+
 def hard_rows(n, dtype=np.float32):
     """Random, ascending, descending, equal, few distinct, mostly -inf and periodic rows."""
     random = normal(n, n)
@@ -54,10 +59,9 @@ def test_any_bits_match_lax_top_k(implementation, dtype):
         x[2] = np.resize(np.array([-0.0] * 30 + [0, -1], dtype), 2500)
     if dtype == jnp.bfloat16:  # Versions of `lax.top_k` differ on the payloads of its NaNs.
         values, indices = jaxops.top_k(x, 150)
-        assert_same_bits(values, np.take_along_axis(x, np.asarray(indices), -1))
-        bits = x.view(np.uint16)
-        bits[:] = np.where(bits & 0x7FFF > 0x7F80, bits & 0x8000 | 0x7FC0, bits)
+        values, x = without_payloads(values), without_payloads(x)
         np.testing.assert_array_equal(indices, best_first(x)[:, :150])
+        assert_same_bits(values, np.take_along_axis(x, np.asarray(indices), -1))
     for actual, expected in zip(jaxops.top_k(x, 150), lax.top_k(x, 150), strict=True):
         assert_same_bits(actual, expected)
 
