@@ -40,7 +40,7 @@ def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
     chosen = settings.read(arguments)
     model = loading.load(arguments)
     if model.tokenizer is None:
-        raise ValueError(f"{arguments.model} has no tokenizer.json")
+        raise ValueError(f"{arguments.model} has no tokenizer")
     if arguments.model_draft == "ngram":
         chosen["draft"] = "ngram"
     elif arguments.model_draft is not None:

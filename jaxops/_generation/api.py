@@ -29,8 +29,8 @@ def generate(model: Model, prompts: Prompt | Sequence[Prompt], **settings: Any) 
         seed: 0 by default. Each row of a batch has its own stream of draws.
         logit_bias: {token id: number} to add to the logits first; -inf bans a token.
         guidance_scale: Other than 1, steers away from `negative_prompt`; see `apply_guidance`.
-        negative_prompt: One for all prompts, or a list with one for each. By default, or if it is
-            empty, it is the prompt's last token.
+        negative_prompt: One for all prompts, or a list with one for each. By default, or if it has
+            no tokens, it is the prompt's last token.
         chat: Applies the model's chat template, with a text as the user's message. Without it,
             the spelling of a special token in a text stands for that token.
         stop: Strings that end a reply, and are left out of its text.
@@ -99,6 +99,6 @@ def stream(model: Model, prompt: Prompt, **settings: Any) -> Stream:
     The pieces add up to the completion's text: none splits a character or begins a stop string
     that is then completed.
     """
-    if model.tokenizer is None:
-        raise ValueError("the model has no tokenizer.json, so it has no text to stream")
+    if isinstance(model, Model) and model.tokenizer is None:
+        raise ValueError("the model has no tokenizer, so it has no text to stream")
     return Stream(Batch(model, [prompt], Settings.of(settings)))

@@ -1,6 +1,7 @@
 """Drives a batch of prompts to their completions."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,10 +35,18 @@ class Batch:
         settings: Settings,
         engine: Engine | None = None,
     ) -> None:
+        if not isinstance(model, Model):
+            raise ValueError(f"model must be a model from `load`, got {model!r:.80}")
         tokenizer, stops = model.tokenizer, settings.stop_strings
         if stops and tokenizer is None:
-            raise ValueError("the model has no tokenizer.json, which stop strings need")
+            raise ValueError("the model has no tokenizer, which stop strings need")
         context_size = int(settings.context_size or model.config.context_size)
+        if context_size > model.config.context_size:
+            warnings.warn(
+                f"the model is made for a context of {model.config.context_size} tokens, "
+                f"so text past that may be poor",
+                stacklevel=3,
+            )
         self._rows = _rows(model, given, settings, context_size)
         # Special tokens are left out of the text, so as stop strings they are matched by id.
         special = tokenizer.special_tokens if tokenizer else {}

@@ -8,7 +8,7 @@ from jaxops._generation import mesh, sampler, speculation
 from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
 from jaxops._generation.stopwatch import Stopwatch
-from jaxops._generation.transcript import Transcript, shared_length
+from jaxops._generation.transcript import NO_TOKEN, Transcript, shared_length
 from jaxops._models import Model
 
 _MAX_BURST = 64
@@ -80,7 +80,13 @@ class Engine:
         else:
             self._decode(budgets, seconds)
             self._stats.decode_seconds += self._stopwatch.now() - start
-        return self._transcript.since(before)
+        drawn = self._transcript.since(before)
+        if any(NO_TOKEN in tokens for tokens in drawn):
+            raise ValueError(
+                "the model's logits are NaN: its weights are damaged, or its keys and values are "
+                "too large for float16 and need a cache of bf16 or f32"
+            )
+        return drawn
 
     def _read(self, active: np.ndarray) -> None:
         """Reads one chunk. The draft goes first, and the target's last chunk gives a token."""

@@ -77,7 +77,7 @@ def verify(
     def step(carry: Any) -> Any:
         active, place, transcript = carry
         transcript, tokens = sampler.draw(logits[:, place], transcript, active)
-        active &= (tokens == expected[:, place]) & ~sampler.is_end[tokens]
+        active &= (tokens == expected[:, place]) & (tokens != NO_TOKEN) & ~sampler.is_end[tokens]
         return active, place + 1, transcript
 
     *_, transcript = lax.while_loop(lambda carry: carry[0].any(), step, (active, 0, transcript))

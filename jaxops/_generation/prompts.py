@@ -18,7 +18,7 @@ def is_single(prompts: Any) -> bool:
         return prompts.ndim < 2
     if isinstance(prompts, str) or not isinstance(prompts, Sequence):
         return True
-    return bool(prompts) and isinstance(prompts[0], Mapping | int | np.integer)
+    return bool(prompts) and (isinstance(prompts[0], Mapping) or _is_id(prompts[0]))
 
 
 def encode(
@@ -62,7 +62,7 @@ def _is_far_too_long(tokenizer: Tokenizer, text: str, context_size: int) -> bool
 
 def _tokenizer(model: Model) -> Tokenizer:
     if model.tokenizer is None:
-        raise ValueError("the model has no tokenizer.json, so a prompt must be a list of token ids")
+        raise ValueError("the model has no tokenizer, so a prompt must be a list of token ids")
     return model.tokenizer
 
 
@@ -73,9 +73,15 @@ def _message(item: Any) -> Mapping[str, Any]:
     raise ValueError(f"a message must have a 'role' and a 'content' string, got {item!r:.80}")
 
 
+def _is_id(token: Any) -> bool:
+    if isinstance(token, np.ndarray | jax.Array):
+        return token.ndim == 0 and np.issubdtype(token.dtype, np.integer)
+    return isinstance(token, int | np.integer)
+
+
 def _ids(prompt: Any, name: str) -> list[int]:
     tokens = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
     is_list = isinstance(tokens, Sequence) and not isinstance(tokens, bytes)
-    if not is_list or not all(isinstance(token, int | np.integer) for token in tokens):
+    if not is_list or not all(map(_is_id, tokens)):
         raise ValueError(f"a {name} must be text, messages or token ids, got {prompt!r:.80}")
     return [int(token) for token in tokens]

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
+from jaxops._core import options
 from jaxops._generation import programs
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
@@ -51,6 +52,8 @@ class Runner:
         # Without its tokenizer, a model shares programs with others of its architecture.
         self._model = dataclasses.replace(model, tokenizer=None)
         self._threads = threads
+        # A stream compiles as it is read, which may be after the caller's block of options.
+        self._options = dataclasses.asdict(options.current())
         self._setup = setup
         self._cache: Cache
         self._capacity = 0
@@ -138,6 +141,10 @@ class Runner:
     ) -> jax.stages.Compiled:
         key = program, *static.values(), *(x.shape for x in inputs if isinstance(x, np.ndarray))
         if key not in self._programs:
-            with self._setup.stopwatch.paused(), jaxops.options(threads=threads):
+            with (
+                self._setup.stopwatch.paused(),
+                jaxops.options(**self._options),
+                jaxops.options(threads=threads),
+            ):
                 self._programs[key] = program.lower(*inputs, **static).compile()
         return self._programs[key]

@@ -9,7 +9,7 @@ from jax import Array
 
 import jaxops
 from jaxops._generation.settings import Settings
-from jaxops._generation.transcript import Transcript
+from jaxops._generation.transcript import NO_TOKEN, Transcript
 from jaxops._models.config import Config
 from jaxops._models.layers import pytree, static
 
@@ -35,7 +35,9 @@ class Sampler:
         """Appends a token to each `active` [B] prompt, from the logits of every row.
 
         A draw depends on the seed, the row and the position, and not on how steps were grouped.
+        Logits that hold NaN give NO_TOKEN.
         """
+        has_nan = jnp.isnan(logits).any(axis=-1).reshape(-1, transcript.batch).any(axis=0)
         logits = self._steered(logits, transcript)
         positions = transcript.lengths[: transcript.batch, None].astype(jnp.uint32)
         keys = jax.random.wrap_key_data(self.seeds + positions, impl="threefry2x32")
@@ -47,6 +49,7 @@ class Sampler:
             )
         else:
             tokens, mu = jaxops.sample(keys, logits, **filters), transcript.mu
+        tokens = jnp.where(has_nan, NO_TOKEN, tokens)
         return transcript.appended(tokens, mu, active), tokens
 
     def _steered(self, logits: Array, transcript: Transcript) -> Array:

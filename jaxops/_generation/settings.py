@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ class Settings:
     negative_prompt: Any = None
     guidance_scale: float = 1.0
     chat: bool = False
-    stop: str | Sequence[str] = ()
+    stop: str | Collection[str] | None = ()
     ignore_eos: bool = False
     context_size: int | None = None
     cache_dtype: DTypeLike | None = None
@@ -89,7 +90,18 @@ class Settings:
         values = {_ALIASES.get(name, name): value for name, value in given.items()}
         if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
             raise TypeError(f"generation has no setting called {unknown[0]!r}")
-        return cls(**values)
+        settings = cls(**values)
+        settings._warn_of_idle_settings()
+        return settings
+
+    def _warn_of_idle_settings(self) -> None:
+        filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
+        if filters and self.temperature == 0:
+            _warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
+        if self.negative_prompt is not None and not self.is_guided:
+            _warn("negative_prompt does nothing while guidance_scale is 1")
+        if self.draft_tokens and self.draft is None:
+            _warn("draft_tokens does nothing without a draft")
 
     def __post_init__(self) -> None:
         for name, (least, most) in (_INTEGERS | _REALS).items():
@@ -123,8 +135,8 @@ class Settings:
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if not isinstance(stops, Collection) or not all(isinstance(s, str) and s for s in stops):
             raise ValueError(f"stop must be strings that are not empty, got {self.stop!r}")
         return tuple(stops)
 
@@ -139,6 +151,10 @@ class Settings:
             f"cache_dtype must be one of {', '.join(CACHE_DTYPES)}, or such a dtype; "
             f"got {self.cache_dtype!r}"
         )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # At the caller of `generate`.
 
 
 def _check_number(name: str, value: Any, least: float, most: float, integer: bool = False) -> None:

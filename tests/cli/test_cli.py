@@ -170,7 +170,7 @@ def test_a_mistake_gets_one_line(run, folder, flags, message):
 
 def test_a_model_without_a_tokenizer_gets_one_line(run, tmp_path):
     status, _, err = run("generate", "-m", str(tiny.write(tmp_path, "llama")), "-p", "hi")
-    assert (status, err) == (1, f"jaxops: error: {tmp_path} has no tokenizer.json\n")
+    assert (status, err) == (1, f"jaxops: error: {tmp_path} has no tokenizer\n")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,6 +100,34 @@ def test_a_reply_with_no_limit_starts_in_little_memory(load):
     assert jaxops.generate(load("mamba2"), PROMPT, **settings).finish_reason == "stop"
 
 
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_nan_logits_raise(model, draft):
+    forced = {"logit_bias": {7: 1e4}, "draft": draft, **EXACT}
+    broken = dataclasses.replace(model, embedding=model.embedding.at[7].set(jnp.nan))
+    with pytest.raises(ValueError, match="logits are NaN"):
+        jaxops.generate(broken, [1, 2, 1, 2, 1], **forced)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mirostat": 2}, "do nothing at temperature 0"),
+        ({"negative_prompt": [1]}, "negative_prompt does nothing"),
+        ({"draft_tokens": 4}, "draft_tokens does nothing"),
+        ({"context_size": 10**6}, "made for a context of"),
+    ],
+)
+def test_a_setting_that_cannot_do_its_job_is_named(model, settings, message):
+    with pytest.warns(UserWarning, match=message):
+        jaxops.generate(model, PROMPT, max_new_tokens=0, **settings)
+
+
+def test_ids_may_be_the_arrays_that_the_ops_give(model):
+    ids = list(jnp.array(PROMPT))
+    expected = jaxops.generate(model, PROMPT, **EXACT).tokens
+    assert jaxops.generate(model, ids, stop=None, **EXACT).tokens == expected
+
+
 def test_there_may_be_nothing_to_generate(model):
     assert jaxops.generate(model, []) == []
     for settings in [{"max_new_tokens": 0}, {"context_size": len(PROMPT)}]:
@@ -124,8 +154,8 @@ def test_chunks_and_capacities_waste_little(monkeypatch, length):
         ([[1], []], {}, "prompt is empty"),
         ([1, tiny.VOCAB], {}, "token 48 is outside the vocabulary"),
         ([[1.5]], {}, "must be text, messages or token ids"),
-        ("text", {}, "no tokenizer.json"),
-        (PROMPT, {"stop": "x"}, "no tokenizer.json"),
+        ("text", {}, "no tokenizer"),
+        (PROMPT, {"stop": "x"}, "no tokenizer"),
         (PROMPT, {"stop": [""]}, "stop must be strings"),
         (PROMPT, {"temperature": -1}, "temperature must be a finite number, at least 0"),
         (PROMPT, {"top_p": np.nan}, "top_p must be"),
