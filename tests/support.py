@@ -34,6 +34,15 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(bits), expected.view(bits))
 
 
+def without_payloads(x):
+    """Versions of XLA differ on whether a bfloat16 NaN keeps its payload."""
+    x = np.asarray(x)
+    if x.dtype != jnp.bfloat16:
+        return x
+    bits = x.view(np.uint16)
+    return np.where(bits & 0x7FFF > 0x7F80, bits & 0x8000 | 0x7FC0, bits).view(x.dtype)
+
+
 def kernels_in(compiled):
     """The jaxops kernels that a compiled program calls, once per call."""
     return re.findall(r'custom_call_target="jaxops_(\w+)"', compiled.as_text())

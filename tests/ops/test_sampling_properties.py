@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from tests.properties import Draws, by_plain_jax
-from tests.support import FLOATS, assert_close, assert_same_bits
+from tests.support import FLOATS, assert_close, assert_same_bits, without_payloads
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -119,7 +119,7 @@ def test_top_k(kernel, seed):
 
     def comparable(values, indices):
         order = np.argsort(indices, kind="stable") if not call.keywords["sorted"] else None
-        pair = map(np.asarray, (values, indices))
+        pair = map(without_payloads, (values, indices))
         return [x if order is None else np.take_along_axis(x, order, -1) for x in pair]
 
     expected = by_plain_jax(top_k_problem, seed)

@@ -7,7 +7,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.support import FLOATS, assert_same_bits, compiled, kernels_in, normal
+from tests.support import FLOATS, assert_same_bits, compiled, kernels_in, normal, without_payloads
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -37,11 +37,6 @@ def random_bits(seed, rows, n, dtype):
     return np.random.default_rng(seed).integers(0, 256, (rows, n * size), np.uint8).view(dtype)
 
 
-def without_payloads(x):
-    bits = np.asarray(x).view(np.uint16)
-    return np.where(bits & 0x7FFF > 0x7F80, bits & 0x8000 | 0x7FC0, bits).view(jnp.bfloat16)
-
-
 def hard_rows(n, dtype=np.float32):
     """Random, ascending, descending, equal, few distinct, mostly -inf and periodic rows."""
     random = normal(n, n)
@@ -57,7 +52,7 @@ def test_any_bits_match_lax_top_k(implementation, dtype):
     if jnp.issubdtype(dtype, jnp.floating):
         x[1] = np.resize(np.array([0, -0.0, np.nan, -np.nan, np.inf, -np.inf], dtype), 2500)
         x[2] = np.resize(np.array([-0.0] * 30 + [0, -1], dtype), 2500)
-    if dtype == jnp.bfloat16:  # Versions of `lax.top_k` differ on the payloads of its NaNs.
+    if dtype == jnp.bfloat16:
         values, indices = jaxops.top_k(x, 150)
         values, x = without_payloads(values), without_payloads(x)
         np.testing.assert_array_equal(indices, best_first(x)[:, :150])
