@@ -11,6 +11,7 @@ from jaxops import _gpu  # noqa: F401  (It declares what each GPU kernel can do.
 from jaxops._core.info import VERSION as __version__
 from jaxops._core.info import info
 from jaxops._core.options import options
+from jaxops._ops import fused as _fused  # noqa: F401  (`info` lists its kernels.)
 from jaxops._ops.attention import attention
 from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
 from jaxops._ops.embed import embed

@@ -25,6 +25,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns about the undefined vectors inside its own AVX-512 intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  # GCC would put off the additions of a tile's products until they spill.
+  set_source_files_properties(ops/linear/quantized.cc PROPERTIES COMPILE_OPTIONS
+                              "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fno-tree-ter>")
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
   # Only the matrix products gain from these two.

@@ -17,7 +17,12 @@ from jaxops._models.mixers import Attention, Mamba
 from jaxops._models.model import Layer, Model
 from jaxops._models.source import Source, mlp_suffix
 from jaxops._models.tensors import FLOATS, Tensor
+from jaxops._ops.fused import fuses
+from jaxops._quant import banded
 from jaxops._quant.array import QuantizedArray
+from jaxops._quant.banded import Banded
+
+_BANDED_ROWS = 16 * banded.ROWS  # At a time, so that the copy stays in the cache.
 
 
 class Assembler:
@@ -98,7 +103,7 @@ class Assembler:
     def _projection(self, *maps: str) -> Projection:
         matrices = [self._tensors[f"{at}.weight"] for at in maps]
         runs = itertools.groupby(matrices, lambda tensor: tensor.kind)
-        parts = tuple(self._stacked(list(run)) for _, run in runs)
+        parts = tuple(self._part(list(run)) for _, run in runs)
         if f"{maps[0]}.bias" not in self._tensors:
             return Projection(parts, None)
         biases = [self._small(f"{at}.bias") for at in maps]
@@ -110,28 +115,49 @@ class Assembler:
         tensor = self._tensors[name]
         return (tensor if tensor.kind in FLOATS else converted(name, tensor, "f32")).values()
 
+    def _part(self, parts: Sequence[Tensor]) -> Weight | Banded:
+        """As `_stacked`, but in bands where that is faster."""
+        data, kind = self._read(parts), parts[0].kind
+        if kind in FLOATS or data.ndim > 2 or not (fuses() and banded.fits(*data.shape)):
+            return _weight(data, parts)
+        for first in range(0, len(data), _BANDED_ROWS):
+            rows = data[first : first + _BANDED_ROWS]
+            rows[:] = banded.to_bands(rows)
+        return Banded(*_quantized_fields(data, parts))
+
     def _stacked(self, parts: Sequence[Tensor]) -> Weight:
         """Matrices of one type, one below the other. Each expert's are stacked by themselves."""
-        kind, width, experts = parts[0].kind, parts[0].width, parts[0].shape[:-2]
-        heights = [part.shape[-2] for part in parts]
+        return _weight(self._read(parts), parts)
+
+    def _read(self, parts: Sequence[Tensor]) -> np.ndarray:
+        experts, heights = parts[0].shape[:-2], [part.shape[-2] for part in parts]
         data = self._arena.empty((math.prod(experts), sum(heights), parts[0].row_bytes), np.uint8)
         for part, matrices in zip(parts, np.split(data, np.cumsum(heights[:-1]), 1), strict=True):
             for index, matrix in enumerate(matrices):
                 self._fill(matrix, part, index * len(matrix))
-        data = data.reshape(*experts, *data.shape[1:])
-        if kind in FLOATS:
-            return _on_device(data.view(FLOATS[kind]))
-        scale = None
-        if any(part.scale for part in parts):  # Each part keeps its own, so there is one per row.
-            scales = [part.row_scales(range(part.rows)).reshape(*experts, -1) for part in parts]
-            scale = _on_device(np.concatenate(scales, axis=-1))
-        return QuantizedArray(_on_device(data), scale, kind, -width % tensors.block_size(kind))
+        return data.reshape(*experts, *data.shape[1:])
 
     def _fill(self, matrix: np.ndarray, tensor: Tensor, first: int) -> None:
         for rows in tensors.chunks(len(matrix), tensor.width):
             tensor.read(first + rows.start, matrix[rows.start : rows.stop])
             self._bytes_read += len(rows) * tensor.row_bytes
             self._progress(self._bytes_read / self._bytes)
+
+
+def _weight(data: np.ndarray, parts: Sequence[Tensor]) -> Weight:
+    if parts[0].kind in FLOATS:
+        return _on_device(data.view(FLOATS[parts[0].kind]))
+    return QuantizedArray(*_quantized_fields(data, parts))
+
+
+def _quantized_fields(
+    data: np.ndarray, parts: Sequence[Tensor]
+) -> tuple[Array, Array | None, str, int]:
+    kind, experts, scale = parts[0].kind, data.shape[:-2], None
+    if any(part.scale for part in parts):  # Each part keeps its own, so there is one per row.
+        scales = [part.row_scales(range(part.rows)).reshape(*experts, -1) for part in parts]
+        scale = _on_device(np.concatenate(scales, axis=-1))
+    return _on_device(data), scale, kind, -parts[0].width % tensors.block_size(kind)
 
 
 def _on_device(values: np.ndarray) -> Array:

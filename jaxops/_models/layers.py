@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
+from jaxops._ops.fused import project
 from jaxops._quant.array import QuantizedArray
+from jaxops._quant.banded import Banded
 
 Weight = Array | QuantizedArray
 _Class = TypeVar("_Class", bound=type)
@@ -42,16 +44,31 @@ class Projection:
     Maps that are stored in the same type are stacked into one part, which is one kernel call.
     """
 
-    parts: tuple[Weight, ...]
+    parts: tuple[Weight | Banded, ...]
     bias: Array | None
 
-    def __call__(self, x: Array, experts: Array | None = None) -> Array:
-        if experts is None:
-            outputs = [jaxops.linear(x, part) for part in self.parts]
-        else:
-            outputs = [jaxops.expert_linear(x, part, experts) for part in self.parts]
+    def __call__(self, x: Array, norm: Norm | None = None, *, gated: bool = False) -> Array:
+        """Maps `norm(x)` or, if `x` is a gate and then the values, `silu(gate) * values`."""
+        steps: dict[str, Any] = {"norm": norm.weight, "eps": norm.eps} if norm else {}
+        return self._joined([project(x, part, gated=gated, **steps) for part in self.parts])
+
+    def added_to(self, h: Array, factor: float, x: Array, *, gated: bool = False) -> Array:
+        """`h + factor * self(x)`, for a single map."""
+        [weight] = self.parts
+        h = project(x, weight, gated=gated, residual=h, factor=factor)
+        return h if self.bias is None else h + factor * self.bias.astype(h.dtype)
+
+    def of_experts(self, x: Array, experts: Array) -> Array:
+        parts: Any = self.parts  # Stacks of matrices are never banded.
+        return self._joined([jaxops.expert_linear(x, part, experts) for part in parts])
+
+    def _joined(self, outputs: list[Array]) -> Array:
         y = jnp.concatenate(outputs, axis=-1)
-        return y if self.bias is None else y + self.bias.astype(y.dtype)
+        return y if self.bias is None else y + self._own_bias(self.bias.astype(y.dtype))
+
+    def _own_bias(self, bias: Array) -> Array:
+        """On a mesh, each device's term may take only a share."""
+        return bias
 
 
 @pytree
@@ -59,9 +76,12 @@ class MLP:
     gate_up: Projection
     down: Projection
 
-    def __call__(self, x: Array, experts: Array | None = None) -> Array:
-        gate, up = jnp.split(self.gate_up(x, experts), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up, experts)
+    def __call__(self, x: Array) -> Array:
+        return self.down(self.gate_up(x), gated=True)
+
+    def of_experts(self, x: Array, experts: Array) -> Array:
+        gate, up = jnp.split(self.gate_up.of_experts(x, experts), 2, axis=-1)
+        return self.down.of_experts(jax.nn.silu(gate) * up, experts)
 
 
 @pytree
@@ -76,4 +96,5 @@ class Experts:
         # Exact, since a rounded score can choose another expert.
         scores, chosen = jaxops.top_k(jaxops.linear(x, self.router, exact=True), self.active)
         copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
-        return jnp.sum(jax.nn.softmax(scores)[..., None] * self.mlps(copies, chosen), axis=-2)
+        outputs = self.mlps.of_experts(copies, chosen)
+        return jnp.sum(jax.nn.softmax(scores)[..., None] * outputs, axis=-2)

@@ -1,4 +1,7 @@
-"""The layers that mix tokens. Each makes its own state, and maps (x, state) to (y, state)."""
+"""The layers that mix tokens. Each makes its own state, and maps (norm(h), state) to (y, state).
+
+The layer applies the mixer's `output` to y, which lets that add the residual too.
+"""
 
 import dataclasses
 import itertools
@@ -13,6 +16,7 @@ from jax.typing import DTypeLike
 import jaxops
 from jaxops._models.config import AttentionConfig, MambaConfig
 from jaxops._models.layers import Norm, Projection, pytree, static
+from jaxops._ops.fused import rope_append
 from jaxops._ops.kv_cache import KVCache
 
 
@@ -47,18 +51,15 @@ class Attention:
         config = self.config
         return KVCache.create(batch, capacity, config.kv_heads, config.head_dim, dtype=dtype)
 
-    def __call__(self, x: Array, cache: KVCache, span: Span) -> tuple[Array, KVCache]:
+    def __call__(self, h: Array, norm: Norm, cache: KVCache, span: Span) -> tuple[Array, KVCache]:
         config = self.config
-        query, key, value = (
-            _in_heads(part, config.head_dim) for part in _split(self.qkv(x), *config.widths)
-        )
+        frequencies = jnp.asarray(np.array(config.frequencies, np.float32))
+        head_norms: tuple[Any, ...] = ()
         if self.query_norm and self.key_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if config.frequencies:
-            frequencies = np.array(config.frequencies, np.float32)
-            query = jaxops.rope(query, span.positions, frequencies)
-            key = jaxops.rope(key, span.positions, frequencies)
-        cache = cache.append(key, value, span.lengths)
+            head_norms = self.query_norm.weight, self.key_norm.weight, self.key_norm.eps
+        query, cache = rope_append(
+            cache, self.qkv(h, norm), span.positions, frequencies, span.lengths, *head_norms
+        )
         y = jaxops.attention(
             query,
             cache,
@@ -67,7 +68,7 @@ class Attention:
             query_seq_lengths=span.lengths,
             local_window_size=None if config.window is None else (config.window - 1, 0),
         )
-        return self.output(_joined(y)), cache
+        return _joined(y), cache
 
 
 class MambaState(NamedTuple):
@@ -115,16 +116,17 @@ class Mamba:
             jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
         )
 
-    def __call__(self, x: Array, state: Any, span: Span) -> tuple[Array, Any]:
+    def __call__(self, h: Array, norm: Norm, state: Any, span: Span) -> tuple[Array, Any]:
         """`state` is a `MambaState` or a `MambaHistory`."""
         config = self.config
-        gate, xbc, dt = _split(self.input(x), config.inner_size, config.conv_channels, config.heads)
+        widths = config.inner_size, config.conv_channels, config.heads
+        gate, xbc, dt = _split(self.input(h, norm), *widths)
         if isinstance(state, MambaHistory):
             assert span.lengths is not None  # Drafts are checked with lengths.
             y, state = jax.vmap(self._recur_in_ring)(xbc, dt, state, span.lengths)
         else:
             y, state = self._recur(xbc, dt, state, lengths=span.lengths)
-        return self.output(self.norm(y, gate, config.groups)), state
+        return self.norm(y, gate, config.groups), state
 
     def _recur(
         self, xbc: Array, dt: Array, state: MambaState, **sequences: Any

@@ -11,7 +11,7 @@ import jaxops
 from jaxops._core import checks
 from jaxops._models.cache import Cache
 from jaxops._models.config import Config
-from jaxops._models.layers import MLP, Experts, Norm, Weight, pytree, static
+from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
 from jaxops._models.mixers import Attention, Mamba, Span
 from jaxops._models.tokenizer import Tokenizer
 
@@ -27,13 +27,17 @@ class Layer:
 
     @jax.jit  # Layers that are alike are then traced and lowered once.
     def __call__(self, h: Array, state: Any, span: Span) -> tuple[Array, Any]:
-        y, state = self.mixer(self.mixer_norm(h), state, span)
-        h += self.residual_multiplier * self._complete(y)
-        if self.mlp_norm and self.mlp:
+        y, state = self.mixer(h, self.mixer_norm, state, span)
+        h = self._add(h, self.mixer.output, y)
+        if self.mlp_norm and self.mlp and self.experts:
             x = self.mlp_norm(h)
-            y = self.mlp(x) + self.experts(x) if self.experts else self.mlp(x)
-            h += self.residual_multiplier * self._complete(y)
+            h += self.residual_multiplier * self._complete(self.mlp(x) + self.experts(x))
+        elif self.mlp:
+            h = self._add(h, self.mlp.down, self.mlp.gate_up(h, self.mlp_norm), gated=True)
         return h, state
+
+    def _add(self, h: Array, projection: Projection, x: Array, gated: bool = False) -> Array:
+        return projection.added_to(h, self.residual_multiplier, x, gated=gated)
 
     def _complete(self, y: Array) -> Array:
         """On a mesh, this adds the other devices' terms."""

@@ -66,14 +66,19 @@ def _reference(
     return *stored, filled + count, overflowed | (count < wanted), *scales
 
 
-_STATE = ("cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale")
+# In the order of a `KVCache`'s fields.
+STATE = ("cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale")
+STATE_OPERANDS = (
+    "cached_key: ... k s d, cached_value: ... k s e, filled: ..., overflowed: ...,"
+    "key_scale: ... k s, value_scale: ... k s"
+)
+ALIASES = {name: result for result, name in enumerate(STATE)}
 
 _op = Op(
     "kv_cache_append",
-    "cached_key: ... k s d, cached_value: ... k s e, filled: ..., overflowed: ...,"
-    "key_scale: ... k s, value_scale: ... k s, key: ... t k d, value: ... t k e, lengths: ...?",
+    f"{STATE_OPERANDS}, key: ... t k d, value: ... t k e, lengths: ...?",
     _reference,
-    aliases={name: result for result, name in enumerate(_STATE)},
+    aliases=ALIASES,
     public_name="KVCache.append",
 )
 

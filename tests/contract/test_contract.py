@@ -57,9 +57,11 @@ def assert_matches(case, actual, expected):
 
 
 def assert_one_local_call(case, program):
-    has_kernel = PLATFORM == "cpu" or case.op in jaxops.info()["kernels"][PLATFORM]
-    assert kernels_in(program) == [case.op] * has_kernel
-    assert not (has_kernel and COLLECTIVES.search(program.as_text()))
+    if PLATFORM == "cpu" or case.op in jaxops.info()["kernels"][PLATFORM]:
+        assert kernels_in(program) == [case.op]
+        assert not COLLECTIVES.search(program.as_text())
+    else:
+        assert case.op not in kernels_in(program)
 
 
 def check(case, function, arguments, expected):

@@ -8,6 +8,7 @@ import pytest
 import jaxops
 from jaxops._models.saving import save_gguf
 from tests.models import tiny
+from tests.ops.weights import in_rows
 from tests.support import assert_close
 
 every_convention = pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
@@ -84,7 +85,7 @@ def values(codes, scales, divisor):
 def test_the_global_scale_divides_or_multiplies(tmp_path, convention):
     model = jaxops.load(write(tmp_path, convention, {DOWN: uniform((32, 64), 7, 448, 3584)}))
     assert_close(
-        jaxops.dequantize(model.layers[0].mlp.down.parts[0]), np.full((32, 64), 0.75), 1e-7
+        jaxops.dequantize(in_rows(model.layers[0].mlp.down.parts[0])), np.full((32, 64), 0.75), 1e-7
     )
 
 
@@ -101,7 +102,7 @@ def test_fused_projections_keep_their_own_global_scales(tmp_path, convention):
 def test_every_value_lands_in_its_place(tmp_path, convention, size):
     down = random(0, 32, size)
     model = jaxops.load(write(tmp_path, convention, {DOWN: down}, size=size))
-    assert_close(jaxops.dequantize(model.layers[0].mlp.down.parts[0]), values(*down), 1e-7)
+    assert_close(jaxops.dequantize(in_rows(model.layers[0].mlp.down.parts[0])), values(*down), 1e-7)
 
 
 def test_an_all_zero_matrix_with_an_infinite_divisor_is_zeros(tmp_path):
@@ -113,7 +114,7 @@ def test_an_all_zero_matrix_with_an_infinite_divisor_is_zeros(tmp_path):
 def test_a_checkpoint_becomes_gguf_without_loss(tmp_path, mix):
     down = random(1, 32, 64)
     save_gguf(write(tmp_path, "compressed-tensors", {DOWN: down}), tmp_path / "out.gguf", mix)
-    [weight] = jaxops.load(tmp_path / "out.gguf").layers[0].mlp.down.parts
+    [weight] = map(in_rows, jaxops.load(tmp_path / "out.gguf").layers[0].mlp.down.parts)
     assert_close(weight if mix == "f32" else jaxops.dequantize(weight), values(*down), 1e-7)
 
 

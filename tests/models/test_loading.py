@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import jaxops
 from jaxops._models import memory, tensors
 from tests.models import scripted, tiny
+from tests.ops.weights import in_rows
 from tests.support import assert_close, assert_same_bits
 
 
@@ -91,7 +92,7 @@ def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
     weights, types = tiny.tensors("llama"), gguf.GGMLQuantizationType
     qkv = np.concatenate([weights[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qkv"])
     for packed, values, kind in [
-        (model.layers[1].mixer.qkv.parts[0], qkv, types.Q4_0),
+        (in_rows(model.layers[1].mixer.qkv.parts[0]), qkv, types.Q4_0),
         (model.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
         (model.head, weights["lm_head.weight"], types.Q8_0),
     ]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops._quant import banded
 from jaxops._quant.formats import FORMATS
 from tests.support import f64, normal
 
@@ -36,6 +37,16 @@ def weight_and_values(kind, *shape):
         return weight, f64(weight)
     weight = random_blocks(kind, *shape)
     return weight, f64(jaxops.dequantize(weight, implementation="xla"))
+
+
+def in_bands(weight):
+    data = banded.to_bands(np.asarray(weight.to_ggml()))
+    return banded.Banded(jnp.asarray(data), weight.global_scale, weight.format, 0)
+
+
+def in_rows(part):
+    """A part of a model's projection, as the public ops take it."""
+    return part.in_rows() if isinstance(part, banded.Banded) else part
 
 
 def on_int8_grid(seed, *shape):

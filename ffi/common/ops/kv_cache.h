@@ -47,7 +47,8 @@ struct AppendArgs {
   }
 };
 
-inline AppendArgs ReadAppendArgs(Call& call) {
+// All but the new tokens.
+inline AppendArgs ReadCacheArgs(Call& call) {
   AppendArgs args{};
   const auto state = [&](std::string_view name, DTypes dtypes, Core core) {
     return call.AliasedOutput(call.Input(name, dtypes, core));
@@ -67,10 +68,15 @@ inline AppendArgs ReadAppendArgs(Call& call) {
     args.key_scale = state("key_scale", DType::kF32, {args.kv_heads, args.capacity});
     args.value_scale = state("value_scale", DType::kF32, {args.kv_heads, args.capacity});
   }
+  args.lengths = call.OptionalShared("lengths", DType::kS32, {});
+  return args;
+}
+
+inline AppendArgs ReadAppendArgs(Call& call) {
+  AppendArgs args = ReadCacheArgs(call);
   args.key = call.Input("key", kFloats, {kAny, args.kv_heads, args.key_dim});
   args.tokens = args.key.dims[0];
   args.value = call.Input("value", kFloats, {args.tokens, args.kv_heads, args.value_dim});
-  args.lengths = call.OptionalShared("lengths", DType::kS32, {});
   return args;
 }
 

@@ -8,6 +8,9 @@
 
 namespace jaxops {
 
+// The rows of a *band* take turns in memory, four bytes each, so that a vector's lanes are rows.
+constexpr int kBandRows = 16, kTurnBytes = 4 * kBandRows;
+
 // Rows of `width` values: one row, a matrix, or a stack of matrices for each row of the call.
 struct Weight {
   std::string_view format;  // Empty if the rows are dense.
@@ -16,6 +19,7 @@ struct Weight {
   Tensor rows;
   Tensor scale;  // If present, it multiplies the values. Its core broadcasts to that of `rows`.
   const uint8_t* grid = nullptr;
+  bool banded = false;  // Only for `project`: the rows lie in whole bands.
 };
 
 inline Weight ReadWeight(Call& call, int64_t width) {
@@ -73,7 +77,16 @@ JAXOPS_HOST_DEVICE inline const float* ScaleOf(const Tensor& scale, int64_t row,
       row, (scale.dims[0] == 1 ? 0 : matrix * scale.dims[1]) + (scale.dims[1] == 1 ? 0 : index));
 }
 
-// linear, and expert_linear, for which an expert that does not exist gives zeros.
+// What `project` does around its product, in this order.
+struct ProjectSteps {
+  bool gated = false;  // x is a gate and then the values, which silu(gate) multiplies.
+  Tensor norm;         // The weight of an RMS norm.
+  float eps = 0;
+  Tensor residual;  // The result is residual + factor * product.
+  float factor = 1;
+};
+
+// linear, project, and expert_linear, for which an expert that does not exist gives zeros.
 struct LinearArgs {
   Tensor x, experts, out;
   Weight weight;
@@ -87,6 +100,26 @@ inline LinearArgs ReadLinearArgs(Call& call, bool with_experts) {
   args.weight = ReadMatrices(call, args.x.dims[0], with_experts);
   args.out = call.Output(args.x.dtype, {args.weight.rows.dims[1]});
   args.exact = call.attributes().Int("exact");
+  return args;
+}
+
+inline LinearArgs ReadProjectArgs(Call& call, ProjectSteps& steps) {
+  LinearArgs args{};
+  args.x = call.Input("x", DType::kF32, {kAny});
+  steps.gated = call.attributes().Int("gated");
+  Require(!steps.gated || args.x.dims[0] % 2 == 0, "a gated x must have two halves");
+  const int64_t width = steps.gated ? args.x.dims[0] / 2 : args.x.dims[0];
+  Weight& weight = args.weight = ReadMatrices(call, width, false);
+  const int64_t out = weight.rows.dims[1];
+  weight.banded = call.attributes().Int("banded");
+  Require(!weight.banded ||
+              (!weight.format.empty() && out % kBandRows == 0 && weight.row_bytes % 4 == 0),
+          "this weight cannot lie in bands");
+  steps.norm = call.OptionalShared("norm", kFloats, {width});
+  steps.eps = call.attributes().Float("eps");
+  steps.residual = call.OptionalInput("residual", DType::kF32, {out});
+  steps.factor = call.attributes().Float("factor");
+  args.out = call.Output(DType::kF32, {out});
   return args;
 }
 

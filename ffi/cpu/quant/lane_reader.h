@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/formats.h"
+#include "common/ops/weights.h"
 #include "cpu/simd/bytes.h"
 
 namespace jaxops {
@@ -20,8 +21,8 @@ template <int kFirstLane>
 // Of each piece it gives only one of the four words.
 class LaneReader {
  public:
-  // `words[i]` holds bytes [4i, 4i + 4) of every row, and the block starts at byte `start`.
-  JAXOPS_INLINE LaneReader(const Uints* words, int start, int word, const uint8_t* grid)
+  // `words` points into a band, and the block starts at byte `start` of its rows.
+  JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int word, const uint8_t* grid)
       : words_(words), start_(start), word_(word), grid_(grid) {}
 
   struct Constant {
@@ -36,10 +37,10 @@ class LaneReader {
   JAXOPS_INLINE Uints Spread(int at) const {
     at += start_ + word_ / 2;
     if constexpr (kQuads == 1) {
-      return ((words_[at / 4] >> (at % 4 * 8 + word_ % 2 * 4) & 15) * 0x204081) & kEachByte;
+      return ((Word(at / 4) >> (at % 4 * 8 + word_ % 2 * 4) & 15) * 0x204081) & kEachByte;
     } else {
       const Uints order = ((Uints)Iota() % 4 * 4 + at % 4) * kEachByte;
-      const Uints bits = ShuffleBytes(words_[at / 4], order) & 0x08040201u << word_ % 2 * 4;
+      const Uints bits = ShuffleBytes(Word(at / 4), order) & 0x08040201u << word_ % 2 * 4;
       return (Uints)Min((jaxops::Bytes)bits, jaxops::Bytes{} + 1);
     }
   }
@@ -65,8 +66,8 @@ class LaneReader {
 
   JAXOPS_INLINE Uints Uint(int at, int size) const {
     const int index = (start_ + at) / 4, shift = (start_ + at) % 4 * 8;
-    Uints value = words_[index] >> shift;
-    if (shift + 8 * size > 32) value |= words_[index + 1] << (32 - shift);
+    Uints value = Word(index) >> shift;
+    if (shift + 8 * size > 32) value |= Word(index + 1) << (32 - shift);
     return value & ~0u >> (32 - 8 * size);
   }
 
@@ -76,7 +77,9 @@ class LaneReader {
   JAXOPS_INLINE static Floats FromBits(Uints x) { return (Floats)x; }
 
  private:
-  const Uints* words_;
+  JAXOPS_INLINE Uints Word(int i) const { return LoadBits<Uints>(words_ + i * kTurnBytes); }
+
+  const uint8_t* words_;
   int start_, word_;
   const uint8_t* grid_;
 };

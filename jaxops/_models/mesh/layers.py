@@ -38,6 +38,9 @@ class SplitModel(Model):
 
 @pytree
 class _SplitLayer(Layer):
+    def _add(self, h: Array, projection: Projection, x: Array, gated: bool = False) -> Array:
+        return h + self.residual_multiplier * self._complete(projection(x, gated=gated))
+
     def _complete(self, y: Array) -> Array:
         return lax.psum(y, MODEL)
 
@@ -46,17 +49,17 @@ class _SplitLayer(Layer):
 class _Term(Projection):
     """One term of a sum over the devices, which must add the bias only once in all."""
 
-    def __call__(self, x: Array, experts: Array | None = None) -> Array:
-        bias = None if self.bias is None else self.bias.astype(x.dtype) / lax.axis_size(MODEL)
-        return Projection(self.parts, bias)(x, experts)
+    def _own_bias(self, bias: Array) -> Array:
+        return bias / lax.axis_size(MODEL)
 
 
 @pytree
 class _OwnExperts(MLP):
     """One run of the experts. Choosing any other gives zeros."""
 
-    def __call__(self, x: Array, experts: Any = None) -> Array:
-        return super().__call__(x, experts - lax.axis_index(MODEL) * self.down.parts[0].shape[0])
+    def of_experts(self, x: Array, experts: Array) -> Array:
+        count = len(jax.tree.leaves(self.down.parts)[0])
+        return super().of_experts(x, experts - lax.axis_index(MODEL) * count)
 
 
 @pytree

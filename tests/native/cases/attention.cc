@@ -78,13 +78,10 @@ void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
   if (b.SetInt("residual", b.OneIn(2))) b.Output("residual", kF32, {s.rows, queries, heads});
 }
 
-void Append(Builder& b, DType stored, int64_t tokens) {
-  const CacheShape s = CacheShapeOf(b, 9);
+void AddState(Builder& b, const CacheShape& s, DType stored, int64_t tokens) {
   AddCache(b, s, stored);
   b.Ints("filled", {s.rows}, [&] { return b.Wild(s.capacity / 2); });
   b.Bools("overflowed", {s.rows});
-  b.Normals("key", b.FloatType(), {s.rows, tokens, s.kv_heads, s.key_dim});
-  b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
   if (b.OneIn(2)) b.Ints("lengths", {s.rows}, [&] { return b.Wild(tokens); });
   for (const char* state : {"cached_key", "cached_value", "filled", "overflowed"}) {
     b.AliasedOutput(state);
@@ -92,6 +89,27 @@ void Append(Builder& b, DType stored, int64_t tokens) {
   if (stored != kS8) return;
   b.AliasedOutput("key_scale");
   b.AliasedOutput("value_scale");
+}
+
+void Append(Builder& b, DType stored, int64_t tokens) {
+  const CacheShape s = CacheShapeOf(b, 9);
+  AddState(b, s, stored, tokens);
+  b.Normals("key", b.FloatType(), {s.rows, tokens, s.kv_heads, s.key_dim});
+  b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
+}
+
+// Keys that become int8 are left as they are, since their last bits could change a code.
+void RopeAppend(Builder& b, DType stored, int64_t tokens) {
+  CacheShape s = CacheShapeOf(b, 9);
+  const int64_t size = s.key_dim = s.value_dim = b.Pick({2, 7, 18, 64}), heads = 2 * s.kv_heads;
+  AddState(b, s, stored, tokens);
+  b.Normals("qkv", kF32, {s.rows, tokens, (heads + 2 * s.kv_heads) * size});
+  b.Ints("positions", {s.rows, tokens}, [&] { return b.Between(0, 99); });
+  b.Normals("frequencies", kF32, {stored == kS8 ? 0 : b.Between(0, size / 2)}).free_axis = 0;
+  if (b.OneIn(2)) b.Normals("query_norm", b.FloatType(), {size});
+  if (stored != kS8 && b.OneIn(2)) b.Normals("key_norm", b.FloatType(), {size});
+  b.SetFloat("eps", 1e-5);
+  b.Output("query", kF32, {s.rows, tokens, heads, size});
 }
 
 }  // namespace
@@ -112,6 +130,7 @@ void AddAttentionCases(Suite& suite) {
     add(50, 200);
     for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 5, 12}) {
       suite.Add("kv_cache_append", kExact, [&](Builder& b) { Append(b, stored, tokens); });
+      suite.Add("rope_append", kRounding, [&](Builder& b) { RopeAppend(b, stored, tokens); });
     }
   }
 }

@@ -1,4 +1,6 @@
 // The kernels that read or write weights, dense or in blocks.
+#include "common/ops/weights.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -107,6 +109,35 @@ void ExpertLinear(Builder& b, const Storage& storage) {
   b.Output("out", dtype, {tokens, rows});
 }
 
+std::string InBands(const std::string& rows, int64_t row_bytes) {
+  std::string bands;
+  for (int64_t band = 0; band < std::ssize(rows); band += kBandRows * row_bytes) {
+    for (int64_t at = 0; at < row_bytes; at += 4) {
+      for (int row = 0; row < kBandRows; ++row)
+        bands += rows.substr(band + row * row_bytes + at, 4);
+    }
+  }
+  return bands;
+}
+
+// Where x is rounded it is neither gated nor normed, since their last bits could change that.
+void Project(Builder& b, const Storage& storage, int64_t tokens) {
+  const bool dense = storage.format.empty();
+  const int64_t rows = dense ? b.Between(1, 40) : kBandRows * b.Between(1, 3);
+  const int64_t width = dense ? b.Pick({1, 15, 33, 65}) : storage.block_size * b.Pick({4, 4, 8});
+  const bool exact = storage.dtype == kF32 || storage.dtype == kF16;
+  const bool gated = b.SetInt("gated", exact && b.OneIn(2));
+  AddActivations(b, {tokens, gated ? 2 * width : width}, kF32);
+  Array& weight = storage.AddWeight(b, {rows}, width);
+  if (b.SetInt("banded", !dense)) weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
+  MaybeAddScale(b, storage, {rows});
+  if (exact && b.OneIn(2)) b.Normals("norm", b.FloatType(), {width});
+  if (b.OneIn(2)) b.Normals("residual", kF32, {tokens, rows});
+  b.SetFloat("eps", 1e-5);
+  b.SetFloat("factor", 0.25);
+  b.Output("out", kF32, {tokens, rows});
+}
+
 void Embed(Builder& b, const Storage& storage, DType dtype) {
   const int64_t width = b.SetInt("width", storage.Width(b));
   b.Ints("ids", {7}, [&] { return b.Wild(4); });
@@ -172,6 +203,9 @@ void AddProducts(Suite& suite, const Storage& storage) {
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 2, 3, 0); });
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 18, 5, 2304); });
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 1, 18, 2304); });
+  for (const int64_t tokens : {1, 3, 18}) {
+    suite.Add("project", kRounding, [&](Builder& b) { Project(b, storage, tokens); });
+  }
   suite.Add("expert_linear", kRounding, [&](Builder& b) { ExpertLinear(b, storage); });
 }
 

@@ -1,26 +1,27 @@
-// linear and expert_linear: groups the tokens by their matrix, and shares out each group's rows.
+// linear, expert_linear and project: groups the tokens by their matrix, and shares out each group's
+// rows.
 #include <algorithm>
 #include <numeric>
 
 #include "cpu/ops/linear/forecast.h"
 #include "cpu/ops/linear/product.h"
+#include "cpu/ops/rms_norm.h"
 #include "cpu/quant/decode.h"
 
 namespace jaxops {
 
-void Sink::Put(int64_t first_token, int64_t tokens, int64_t first_row, int64_t rows, float* sums,
-               int64_t stride) const {
-  for (int64_t token = 0; scales && token < tokens; ++token) {
-    float* row = sums + token * stride;
-    ForEachVector(rows, [&](int64_t i, auto lanes) {
-      const Floats scale = scale_per_row ? Load(scales + first_row + i, lanes) : Splat(*scales);
-      Store(Load(row + i, lanes) * scale, row + i, lanes);
-    });
-  }
+void Sink::Put(int64_t first_token, int64_t count, int64_t first_row, int64_t rows,
+               const float* sums, int64_t stride) const {
+  const int64_t first = column + first_row;
   WithFloat(dtype, [&]<typename T>(T*) {
-    for (int64_t token = 0; token < tokens; ++token) {
-      T* out = reinterpret_cast<T*>(outs[first_token + token]);
-      Convert(sums + token * stride, rows, out + column + first_row);
+    for (int64_t t = 0; t < count; ++t) {
+      const Token token = tokens[first_token + t];
+      ForEachVector(rows, [&](int64_t i, auto lanes) {
+        Floats y = Load(sums + t * stride + i, lanes);
+        if (scales) y *= scale_per_row ? Load(scales + first_row + i, lanes) : Splat(*scales);
+        if (token.residual) y = Load(token.residual + first + i, lanes) + factor * y;
+        Store(y, reinterpret_cast<T*>(token.out) + first + i, lanes);
+      });
     }
   });
 }
@@ -38,8 +39,9 @@ struct Group {
 
 class Multiplication {
  public:
-  Multiplication(const LinearArgs& args, int64_t rows)
+  Multiplication(const LinearArgs& args, const ProjectSteps& steps, int64_t rows)
       : args_(args),
+        steps_(steps),
         weight_(args.weight),
         decode_(args.exact && !weight_.format.empty() ? DecoderOf(weight_.format) : nullptr),
         product_(weight_.format.empty()
@@ -59,7 +61,8 @@ class Multiplication {
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
     const bool all_streamed = std::all_of(groups_.data(), groups_ + group_count_,
                                           [&](const Group& group) { return IsStreamed(group); });
-    const int64_t unit = all_streamed && !decode_ ? kStreamRows : product_.panel_rows;
+    const int64_t unit =
+        all_streamed && !decode_ ? kStreamRows : RoundUp(product_.panel_rows, kBandRows);
     const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);
     const auto multiply = [&](int64_t begin, int64_t end) {
       while (begin < end) {
@@ -113,12 +116,23 @@ class Multiplication {
   }
 
   void Prepare(int64_t begin, int64_t end) const {
-    const Scratch<float> wide(weight_.width);
+    const int64_t width = weight_.width;
+    const Scratch<float> wide(width), wide_norm(steps_.norm ? width : 0);
     for (int64_t token = begin; token < end; ++token) {
       const int64_t row = order_[token];
-      const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, weight_.width, wide);
-      product_.prepare(x, weight_.width, prepared_ + token * product_.token_bytes);
-      outs_[token] = args_.out.Row<char>(row);
+      const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, width, wide);
+      if (steps_.gated) {
+        Gate(x + width, x, width, wide);
+        x = wide;
+      }
+      if (const Tensor& norm = steps_.norm) {
+        Normalize(x, AsFloats(norm.Row(row), norm.dtype, width, wide_norm), width, steps_.eps,
+                  wide.data());
+        x = wide;
+      }
+      product_.prepare(x, width, prepared_ + token * product_.token_bytes);
+      outs_[token] = {args_.out.Row<char>(row),
+                      steps_.residual ? steps_.residual.Row<float>(row) : nullptr};
     }
   }
 
@@ -131,7 +145,8 @@ class Multiplication {
             .tokens = prepared_ + group.first * product_.token_bytes,
             .token_count = group.count,
             .token_bytes = product_.token_bytes,
-            .sink = {outs_ + group.first, args_.out.dtype, begin, scales, scale.dims[1] > 1}};
+            .sink = {outs_ + group.first, steps_.factor, args_.out.dtype, begin, scales,
+                     scale.dims[1] > 1}};
   }
 
   void Multiply(const Group& group, int64_t begin, int64_t end) const {
@@ -156,26 +171,36 @@ class Multiplication {
   }
 
   const LinearArgs& args_;
+  const ProjectSteps& steps_;
   const Weight& weight_;
   const RowDecoder decode_;  // Set if a quantised weight is to be multiplied exactly.
   const Product product_;
   const Scratch<int64_t> order_;  // The call's row of each sorted token.
-  const Scratch<char*> outs_;
+  const Scratch<Sink::Token> outs_;
   const Scratch<Group> groups_;
   const Scratch<char> prepared_;
   int64_t token_count_ = 0, group_count_ = 0;
 };
 
-void Multiply(Call& call, Threads& threads, bool with_experts) {
-  const LinearArgs args = ReadLinearArgs(call, with_experts);
-  if (args.out.row_size > 0) Multiplication(args, call.rows()).Run(threads);
+void Multiply(const LinearArgs& args, const ProjectSteps& steps, Call& call, Threads& threads) {
+  if (args.out.row_size > 0) Multiplication(args, steps, call.rows()).Run(threads);
 }
 
-void Linear(Call& call, Threads& threads) { Multiply(call, threads, false); }
-void ExpertLinear(Call& call, Threads& threads) { Multiply(call, threads, true); }
+void Linear(Call& call, Threads& threads) {
+  Multiply(ReadLinearArgs(call, false), {}, call, threads);
+}
+void ExpertLinear(Call& call, Threads& threads) {
+  Multiply(ReadLinearArgs(call, true), {}, call, threads);
+}
+
+void Project(Call& call, Threads& threads) {
+  ProjectSteps steps;
+  Multiply(ReadProjectArgs(call, steps), steps, call, threads);
+}
 
 JAXOPS_HANDLER("linear", Linear);
 JAXOPS_HANDLER("expert_linear", ExpertLinear);
+JAXOPS_HANDLER("project", Project);
 
 }  // namespace
 }  // namespace jaxops

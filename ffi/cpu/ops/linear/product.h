@@ -12,14 +12,20 @@ namespace jaxops {
 
 // Where a part's results go.
 struct Sink {
-  char* const* outs;  // For each token, its whole row of results.
+  struct Token {
+    char* out;              // Its whole row of results.
+    const float* residual;  // Null, or the row that `factor` times its sums are added to.
+  };
+
+  const Token* tokens;
+  float factor;
   DType dtype;
   int64_t column;       // Of the part's first weight row.
   const float* scales;  // Null, or what multiplies the part's first weight row.
   bool scale_per_row;
 
-  // Takes `sums[token * stride + row]`, and may overwrite it.
-  void Put(int64_t first_token, int64_t tokens, int64_t first_row, int64_t rows, float* sums,
+  // Takes `sums[token * stride + row]`.
+  void Put(int64_t first_token, int64_t count, int64_t first_row, int64_t rows, const float* sums,
            int64_t stride) const;
 };
 
@@ -47,7 +53,7 @@ Product DenseProduct(DType dtype, int64_t width, bool exact);
 Product QuantizedProduct(std::string_view format, int64_t width);
 
 // The rows that `stream` sums between two writes.
-constexpr int64_t kStreamRows = 16;
+constexpr int64_t kStreamRows = kBandRows;
 
 // Asks for weights some way ahead of their use. A prefetch cannot fault, so it may overshoot.
 class Prefetcher {

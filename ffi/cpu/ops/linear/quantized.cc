@@ -2,8 +2,7 @@
 // is multiplied as integers, and only its sum is scaled.
 #include <numeric>
 
-#include "cpu/ops/linear/product.h"
-#include "cpu/quant/lane_reader.h"
+#include "cpu/ops/linear/bands.h"
 #include "cpu/simd/int8.h"
 
 namespace jaxops {
@@ -90,55 +89,8 @@ struct Unpacked {
   Floats scales[S::kRuns * (S::kHasOffset ? 2 : 1)];  // The offsets follow the scales.
 };
 
-// The bytes of a row that are transposed at a time. Half a vector saves a round of shuffles.
-constexpr int kWindow = std::max(kVectorBytes / 2, 16), kWindowWords = kWindow / 4;
-
-JAXOPS_INLINE void TransposeWindow(const uint8_t* const (&rows)[kLanes], int64_t at, Uints* words) {
-  Uints square[kWindowWords];
-  JAXOPS_UNROLL
-  for (int r = 0; r < kWindowWords; ++r) {
-#if JAXOPS_VECTOR_BYTES > 16
-    square[r] = LoadHalves(rows[r] + at, rows[r + kWindowWords] + at);
-#else
-    square[r] = LoadBits<Uints>(rows[r] + at);
-#endif
-  }
-  Transpose(square);
-  JAXOPS_UNROLL
-  for (int i = 0; i < kWindowWords; ++i) words[i] = square[i];
-}
-
-// Gives `words` the bytes [first, first + count) of kLanes rows, as LaneReader reads them. Rows
-// past the part's last repeat it.
-[[gnu::noinline]] void TransposeRows(const Part& part, int64_t first_row, int64_t first,
-                                     int64_t count, Uints* words, Prefetcher& prefetcher) {
-  const int64_t row_bytes = part.weight->row_bytes;
-  const uint8_t* const last = part.rows + (part.row_count - 1) * row_bytes + first;
-  const uint8_t* rows[kLanes];
-  JAXOPS_UNROLL
-  for (int r = 0; r < kLanes; ++r)
-    rows[r] = part.rows + std::min(first_row + r, part.row_count - 1) * row_bytes + first;
-  // A window may reach into the next row, but not past the last.
-  const int64_t readable = last - rows[kLanes - 1] + row_bytes - first;
-  Prefetcher next = prefetcher;
-  int64_t at = 0;
-  for (const int64_t end = std::min(count, readable - kWindow + 1); at < end; at += kWindow) {
-    next.Advance<kLanes * kWindow / 2>();
-    TransposeWindow(rows, at, words + at / 4);
-  }
-  prefetcher = next;
-  if (at >= count) return;
-  uint8_t padded[kLanes][kWindow] = {};
-  const uint8_t* copies[kLanes];
-  for (int r = 0; r < kLanes; ++r) {
-    std::memcpy(padded[r], rows[r] + at, count - at);
-    copies[r] = padded[r];
-  }
-  TransposeWindow(copies, 0, words + at / 4);
-}
-
 template <typename Format>
-JAXOPS_INLINE void Unpack(const Uints* words, int start, int chunk, const uint8_t* grid,
+JAXOPS_INLINE void Unpack(const uint8_t* words, int start, int chunk, const uint8_t* grid,
                           Unpacked<ShapeOf<Format>>& out) {
   using S = ShapeOf<Format>;
   JAXOPS_UNROLL
@@ -156,7 +108,8 @@ JAXOPS_INLINE void Unpack(const Uints* words, int start, int chunk, const uint8_
 }
 
 // Calls `use(unpacked)` for each chunk of kLanes rows in turn. The rows that follow are prefetched
-// meanwhile, half while transposing and half while unpacking, so that memory is never idle.
+// meanwhile, half while transposing, if that is needed, and the rest while unpacking, so that
+// memory is never idle.
 template <typename Format, typename Use>
 JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   // A group of blocks, and a slice of groups, start on a word: all offsets are then constants.
@@ -165,18 +118,22 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 16 / kChunks * kBytes;
   const int64_t row_bytes = part.weight->row_bytes;
   const uint8_t* const grid = part.weight->grid;
-  Prefetcher next(part.rows + first_row * row_bytes, kLanes * row_bytes + kStreamAhead);
-  Uints words[RoundUp(kSliceBytes, kWindow) / 4];
+  const bool banded = part.weight->banded;
+  Prefetcher next(part.rows + first_row * row_bytes,
+                  (banded ? kBandRows - kLanes : kLanes) * row_bytes + kStreamAhead);
+  alignas(64) uint8_t words[RoundUp(kSliceBytes, kWindow) * kBandRows];
   for (int64_t first = 0; first < row_bytes; first += kSliceBytes) {
     const int64_t count = std::min<int64_t>(kSliceBytes, row_bytes - first);
-    TransposeRows(part, first_row, first, count, words, next);
-    const Uints* group = words;
-    for (int64_t left = count; left > 0; left -= kGroup * kBytes, group += kGroup * kBytes / 4) {
+    if (!banded) TransposeRows(part, first_row, first, count, words, next);
+    const uint8_t* group = banded ? BandedRows(part, first_row, first, count, words) : words;
+    for (int64_t left = count; left > 0;
+         left -= kGroup * kBytes, group += kGroup * kBytes * kBandRows) {
       JAXOPS_UNROLL
       for (int i = 0; i < kGroup * kChunks; ++i) {
         const int start = i / kChunks * kBytes;
         if (start >= left) break;
         next.Advance<kLanes * kBytes / kChunks / 2>();
+        if (banded) next.Advance<kLanes * kBytes / kChunks / 2>();
         Unpacked<ShapeOf<Format>> unpacked;
         Unpack<Format>(group, start, i % kChunks, grid, unpacked);
         use(unpacked);

@@ -1,0 +1,160 @@
+"""Runs of a decoder's ops as one call each. They are private, and only the CPU has their kernels.
+
+There, a small op between two products costs more in its call than in its work, and leaves the other
+threads idle. Each is defined by public ops, which elsewhere run one by one, on their own kernels.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.dispatch import Kernel
+from jaxops._core.op import Op
+from jaxops._ops import kv_cache
+from jaxops._ops.kv_cache import KVCache
+from jaxops._ops.linear import linear
+from jaxops._ops.linear import reference as linear_reference
+from jaxops._ops.rms_norm import rms_norm
+from jaxops._ops.rope import rope
+from jaxops._quant import weights
+from jaxops._quant.array import QuantizedArray
+from jaxops._quant.banded import Banded, from_bands
+
+
+def fuses() -> bool:
+    """It only decides the speed: either form is right on any device."""
+    return jax.default_backend() == "cpu"
+
+
+def _only_float32(*names: str) -> dict[str, Kernel]:
+    def misfit(**arguments: Any) -> str | None:
+        dtypes = {arguments[name].dtype.name for name in names if arguments[name] is not None}
+        return None if dtypes == {"float32"} else "its kernel takes only float32 activations"
+
+    return {"cpu": Kernel(misfit=misfit)}
+
+
+def _project_in_steps(
+    product: Callable[[Array], Array],
+    x: Array,
+    gated: bool,
+    norm: Array | None,
+    eps: float,
+    residual: Array | None,
+    factor: float,
+) -> Array:
+    if gated:
+        gate, x = jnp.split(x, 2, axis=-1)
+        x *= jax.nn.silu(gate)
+    y = product(x if norm is None else rms_norm(x, norm, eps=eps))
+    return y if residual is None else residual + factor * y
+
+
+def _project_reference(
+    weight: Array, scale: Array | None, grid: object, format: str | None, banded: bool, **steps: Any
+) -> Array:
+    rows = from_bands(weight) if banded else weight
+    product = functools.partial(linear_reference, weight=rows, scale=scale, format=format)
+    return _project_in_steps(product, **steps)
+
+
+_project = Op(
+    "project",
+    "x: ... i, weight: o b, scale: o?, grid: g e, norm: n, residual: ... o",
+    _project_reference,
+    kernels=_only_float32("x", "residual"),
+)
+
+
+def project(
+    x: Array,
+    weight: Array | QuantizedArray | Banded,
+    *,
+    gated: bool = False,
+    norm: Array | None = None,
+    eps: float = 0.0,
+    residual: Array | None = None,
+    factor: float = 1.0,
+) -> Array:
+    """`residual + factor * linear(rms_norm(x, norm), weight)`, less the steps that are None.
+
+    A `gated` x is a gate and then the values, and stands for `silu(gate) * values`.
+    """
+    steps: dict[str, Any] = {"x": x, "gated": gated, "norm": norm, "eps": float(eps)}
+    steps |= {"residual": residual, "factor": float(factor)}
+    if not fuses():
+        rows = weight.in_rows() if isinstance(weight, Banded) else weight
+        return _project_in_steps(functools.partial(linear, weight=rows), **steps)
+    banded = isinstance(weight, Banded)
+    if isinstance(weight, Banded):
+        weight = QuantizedArray(weight.data, weight.global_scale, weight.format)
+    return _project(**steps, **weights.arguments(weight), banded=banded, implementation=None)
+
+
+def _rope_append_in_steps(
+    cache: KVCache,
+    qkv: Array,
+    positions: Array,
+    frequencies: Array,
+    lengths: Array | None,
+    query_norm: Array | None,
+    key_norm: Array | None,
+    eps: float,
+) -> tuple[Array, KVCache]:
+    def turned(x: Array, norm: Array | None) -> Array:
+        x = x if norm is None else rms_norm(x, norm, eps=eps)
+        return rope(x, positions, frequencies) if frequencies.size else x
+
+    kv_heads, _, size = cache._key.shape[-3:]
+    count = qkv.shape[-1] // size
+    heads = qkv.reshape(*qkv.shape[:-1], count, size)
+    query, key, value = jnp.split(heads, [count - 2 * kv_heads, count - kv_heads], axis=-2)
+    return turned(query, query_norm), cache.append(turned(key, key_norm), value, lengths)
+
+
+def _rope_append_reference(**arguments: Any) -> tuple[Array, ...]:
+    cache = KVCache(*(arguments.pop(name) for name in kv_cache.STATE))
+    query, cache = _rope_append_in_steps(cache, **arguments)
+    return *jax.tree.leaves(cache), query
+
+
+_rope_append = Op(
+    "rope_append",
+    f"{kv_cache.STATE_OPERANDS}, qkv: ... t w, positions: ... t, frequencies: f, lengths: ...?,"
+    "query_norm: d, key_norm: d",
+    _rope_append_reference,
+    kernels=_only_float32("qkv"),
+    aliases=kv_cache.ALIASES,
+)
+
+
+def rope_append(
+    cache: KVCache,
+    qkv: Array,
+    positions: Array,
+    frequencies: Array,
+    lengths: Array | None,
+    query_norm: Array | None = None,
+    key_norm: Array | None = None,
+    eps: float = 0.0,
+) -> tuple[Array, KVCache]:
+    """Splits `qkv` [B, T, heads * size] into heads, and norms and turns the queries and keys.
+
+    Returns the queries, and the cache with the keys and values appended.
+    """
+    steps: dict[str, Any] = {"qkv": qkv, "positions": positions, "frequencies": frequencies}
+    steps |= {"lengths": lengths, "query_norm": query_norm, "key_norm": key_norm, "eps": float(eps)}
+    if not fuses():
+        return _rope_append_in_steps(cache, **steps)
+    *state, query = _rope_append(
+        **cache._operands(),
+        filled=cache.lengths,
+        overflowed=cache.overflowed,
+        **steps,
+        implementation=None,
+    )
+    return query, KVCache(*state)

@@ -1,0 +1,46 @@
+"""A model's quantised matrix, in the order in which the CPU's products read it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxops._quant.array import QuantizedArray
+
+ROWS = 16
+_WORD = 4
+
+
+def fits(rows: int, row_bytes: int) -> bool:
+    return rows % ROWS == 0 and row_bytes % _WORD == 0
+
+
+def to_bands(data: Any) -> Any:
+    """NumPy's bytes [rows, row bytes]. In each band of ROWS rows, they take turns word by word."""
+    words = data.view(f"u{_WORD}")
+    turns = words.reshape(len(data) // ROWS, ROWS, words.shape[1]).swapaxes(1, 2)
+    return turns.reshape(words.shape).view(data.dtype)
+
+
+def from_bands(data: Array) -> Array:
+    rows, row_bytes = data.shape
+    turns = data.reshape(rows // ROWS, row_bytes // _WORD, ROWS, _WORD)
+    return turns.swapaxes(1, 2).reshape(data.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Banded:
+    """The fields of a `QuantizedArray`, with its bytes in bands. Only `project` takes one.
+
+    A product with few tokens otherwise spends a third of its arithmetic on making that order.
+    """
+
+    data: Array
+    global_scale: Array | None
+    format: str = dataclasses.field(metadata={"static": True})
+    padding: int = dataclasses.field(metadata={"static": True})
+
+    def in_rows(self) -> QuantizedArray:
+        return QuantizedArray(from_bands(self.data), self.global_scale, self.format, self.padding)

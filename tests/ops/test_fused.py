@@ -1,0 +1,79 @@
+"""The runs of ops that a decoder makes as one call each."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._ops import fused
+from tests.ops.test_rope import frequencies_for
+from tests.ops.test_rope import oracle as rope_oracle
+from tests.ops.weights import QUANTIZED, in_bands, on_int8_grid, weight_and_values
+from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
+
+
+def normed(x, weight, eps):
+    return x if weight is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * f64(weight)
+
+
+@pytest.fixture(params=["fused", "in steps"])
+def form(request, monkeypatch):
+    monkeypatch.setattr(fused, "fuses", lambda: request.param == "fused")
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.same_kernels_on("avx512_bf16")
+def test_banded_weights_hold_the_same_values(kernel, format):
+    weight, values = weight_and_values(format, 48, 1024)
+    x = on_int8_grid(0, 19, 1024)
+    products = jax.jit(lambda x, weight: [fused.project(x[:n], weight) for n in (1, 3, 19)])
+    for y in products(x, in_bands(weight)):
+        assert_close(y, f64(x[: len(y)]) @ values.T)
+
+
+def test_bands_go_back_to_rows():
+    weight, _ = weight_and_values("q4_0", 48, 1024)
+    assert not np.array_equal(in_bands(weight).data, weight.to_ggml())
+    assert_same_bits(in_bands(weight).in_rows().to_ggml(), weight.to_ggml())
+
+
+@pytest.mark.parametrize(("tokens", "gated"), [(1, False), (2, True), (30, True)])
+@pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+def test_the_steps_around_a_product(implementation, form, tokens, gated):
+    weight, values = weight_and_values("float16", 67, 45)
+    x, residual = normal(0, tokens, 90 if gated else 45), normal(1, tokens, 67)
+    norm = normal(2, 45, dtype=jnp.bfloat16)
+    y = fused.project(x, weight, gated=gated, norm=norm, eps=0.1, residual=residual, factor=0.3)
+    h = f64(x[:, 45:]) * x[:, :45] / (1 + np.exp(-f64(x[:, :45]))) if gated else f64(x)
+    assert_close(y, residual + 0.3 * normed(h, norm, 0.1) @ values.T)
+
+
+@pytest.mark.parametrize(("pairs", "head_norms"), [(9, False), (4, True), (0, False)])
+@pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
+def test_rope_append(implementation, form, pairs, head_norms):
+    qkv, positions = normal(0, 2, 5, 10, 18), np.arange(10, dtype=np.int32).reshape(2, 5) * 70
+    norms = [normal(seed, 18) if head_norms else None for seed in (1, 2)]
+    frequencies = frequencies_for(pairs)
+    cache = jaxops.KVCache.create(2, 4, 2, 18, dtype=jnp.float32)
+    query, cache = fused.rope_append(
+        cache, qkv.reshape(2, 5, -1), positions, frequencies, np.int32([5, 2]), *norms, 0.1
+    )
+    expected_query, expected_key = (
+        rope_oracle(normed(f64(x), norm, 0.1), positions, frequencies)
+        for x, norm in zip((qkv[:, :, :6], qkv[:, :, 6:8]), norms, strict=True)
+    )
+    held = (np.arange(4) < np.array([[4], [2]]))[..., None, None]
+    key, value = cache.read()
+    assert_close(query, expected_query)
+    assert_close(key, expected_key[:, :4] * held)
+    assert_close(value, qkv[:, :4, 8:] * held)
+    assert (cache.lengths.tolist(), cache.overflowed.tolist()) == ([4, 2], [True, False])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It names the CPU's kernels")
+def test_without_fusion_each_op_takes_its_own_kernel(monkeypatch):
+    monkeypatch.setattr(fused, "fuses", lambda: False)
+    weight = in_bands(weight_and_values("q4_0", 48, 1024)[0])
+    program = compiled(lambda x: fused.project(x, weight, norm=x[0]), normal(0, 2, 1024))
+    assert kernels_in(program) == ["rms_norm", "linear"]
