@@ -1,17 +1,34 @@
-"""The Python blocks of these pages run in order, with their assertions."""
+"""The examples in the docs run, and their own assertions hold."""
 
 import re
 
 import pytest
 
+OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples"]
+DOWNLOADING = ["models", "generation", "devices"]
+PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
 
-def run(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": page.stem})
+
+def examples(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    # That one needs two hosts; tests/devices/test_processes.py does the same over loopback.
+    return "\n".join(block for block in blocks if "jax.distributed" not in block)
+
+
+def marked(name):
+    downloads = any(name == f"docs/{page}.md" for page in DOWNLOADING)
+    return pytest.param(name, marks=[pytest.mark.live] * downloads)
 
 
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.parametrize("name", ["mamba.md", "examples.md"])
+@pytest.mark.parametrize("name", [marked(page) for page in PAGES])
 def test_examples_run(pytestconfig, name):
-    run(pytestconfig.rootpath / "docs" / name)
+    code = examples(pytestconfig.rootpath / name)
+    assert code
+    exec(compile(code, name, "exec"), {"__name__": "example"})
+
+
+def test_no_page_with_examples_is_left_out(pytestconfig):
+    root = pytestconfig.rootpath
+    pages = [*root.glob("*.md"), *root.glob("docs/*.md")]
+    assert {str(page.relative_to(root)) for page in pages if examples(page)} == set(PAGES)

@@ -9,7 +9,7 @@ constexpr int kStreamedRows = 4, kStreamedTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kTileTokens = 6;
 constexpr int64_t kPanelDepth = 1024;  // Lanes of a row that are packed at a time.
-constexpr int64_t kStreamAhead = 4096;
+constexpr int64_t kStreamAhead = 2048;
 
 // A lane holds one value, widened to float32.
 struct Singles {
@@ -44,21 +44,23 @@ const W* Row(const Part& part, int64_t row) {
                                     std::min(row, part.row_count - 1) * part.weight->row_bytes);
 }
 
+// Sets out[(token * kStreamedRows + r) * kStreamRows] to the sum for row `first_row + r * spacing`.
 template <typename W, typename Lane, int kTokens>
-void StreamRows(const Part& part, int64_t first_row, int64_t first_token, float* out) {
+void StreamRows(const Part& part, int64_t first_row, int64_t spacing, int64_t first_token,
+                float* out) {
   const W* rows[kStreamedRows];
   const float* tokens[kTokens];
   JAXOPS_UNROLL
-  for (int r = 0; r < kStreamedRows; ++r) rows[r] = Row<W>(part, first_row + r);
+  for (int r = 0; r < kStreamedRows; ++r) rows[r] = Row<W>(part, first_row + r * spacing);
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) tokens[t] = Token(part, first_token + t);
-  Prefetcher ahead(rows[0], kStreamedRows * part.weight->row_bytes + kStreamAhead);
   Floats sums[kTokens][kStreamedRows] = {};
   ForEachVector(part.weight->width / Lane::kPerLane,
                 [&](int64_t i, auto lanes) __attribute__((always_inline)) {
-                  ahead.Advance<kStreamedRows * kLanes * sizeof(W)>();
                   JAXOPS_UNROLL
                   for (int r = 0; r < kStreamedRows; ++r) {
+                    if (i * sizeof(W) % 64 == 0)
+                      Prefetcher(rows[r] + i, kStreamAhead).Advance<64>();
                     const Floats w = Load(rows[r] + i, lanes);
                     JAXOPS_UNROLL
                     for (int t = 0; t < kTokens; ++t)
@@ -68,23 +70,34 @@ void StreamRows(const Part& part, int64_t first_row, int64_t first_token, float*
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     JAXOPS_UNROLL
-    for (int r = 0; r < kStreamedRows; ++r) out[t * kStreamRows + r] = Sum(sums[t][r]);
+    for (int r = 0; r < kStreamedRows; ++r) {
+      out[(t * kStreamedRows + r) * kStreamRows] = Sum(sums[t][r]);
+    }
   }
 }
 
+// The rows that are summed together come from far apart, so that each continues its own run of
+// memory. Neighbouring rows, read side by side, defeat the CPU's prefetcher.
 template <typename W, typename Lane>
 void Stream(const Part& part) {
-  for (int64_t first = 0; first < part.row_count; first += kStreamRows) {
-    const int64_t rows = std::min(kStreamRows, part.row_count - first);
-    float sums[2 * kStreamedTokens * kStreamRows];
-    for (int64_t row = 0; row < rows; row += kStreamedRows) {
+  constexpr int64_t kTokenSums = kStreamedRows * kStreamRows;
+  const int64_t spacing = CeilDiv(part.row_count, kStreamedRows);
+  for (int64_t first = 0; first < spacing; first += kStreamRows) {
+    const int64_t rows = std::min(kStreamRows, spacing - first);
+    float sums[2 * kStreamedTokens * kTokenSums];
+    for (int64_t row = 0; row < rows; ++row) {
       for (int64_t token = 0; token < part.token_count; token += kStreamedTokens) {
         WithConstant<kStreamedTokens>(part.token_count - token, [&](auto tokens) {
-          StreamRows<W, Lane, tokens>(part, first + row, token, sums + token * kStreamRows + row);
+          StreamRows<W, Lane, tokens>(part, first + row, spacing, token,
+                                      sums + token * kTokenSums + row);
         });
       }
     }
-    part.sink.Put(0, part.token_count, first, rows, sums, kStreamRows);
+    for (int r = 0; r < kStreamedRows; ++r) {
+      const int64_t start = first + r * spacing;
+      part.sink.Put(0, part.token_count, start, Clamp(part.row_count - start, 0, rows),
+                    sums + r * kStreamRows, kTokenSums);
+    }
   }
 }
 
