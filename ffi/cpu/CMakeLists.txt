@@ -30,7 +30,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
                               "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fno-tree-ter>")
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
-  # Only the matrix products gain from these two.
+  # Only the matrix products, and decoding over an int8 cache, gain from these two.
   objects_of(avx512 "/(linear/linear|quant/decode)[.]cc" shared)
   objects_of(avx512 "/linear/dense[.]cc" dense)
   add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni

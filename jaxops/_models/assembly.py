@@ -17,7 +17,7 @@ from jaxops._models.mixers import Attention, Mamba
 from jaxops._models.model import Layer, Model
 from jaxops._models.source import Source, mlp_suffix
 from jaxops._models.tensors import FLOATS, Tensor
-from jaxops._ops.fused import fuses
+from jaxops._ops.fused import reads_bands
 from jaxops._quant import banded
 from jaxops._quant.array import QuantizedArray
 from jaxops._quant.banded import Banded
@@ -118,7 +118,7 @@ class Assembler:
     def _part(self, parts: Sequence[Tensor]) -> Weight | Banded:
         """As `_stacked`, but in bands where that is faster."""
         data, kind = self._read(parts), parts[0].kind
-        if kind in FLOATS or data.ndim > 2 or not (fuses() and banded.fits(*data.shape)):
+        if kind in FLOATS or data.ndim > 2 or not (reads_bands() and banded.fits(*data.shape)):
             return _weight(data, parts)
         for first in range(0, len(data), _BANDED_ROWS):
             rows = data[first : first + _BANDED_ROWS]

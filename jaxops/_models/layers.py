@@ -56,7 +56,7 @@ class Projection:
         """`h + factor * self(x)`, for a single map."""
         [weight] = self.parts
         h = project(x, weight, gated=gated, residual=h, factor=factor)
-        return h if self.bias is None else h + factor * self.bias.astype(h.dtype)
+        return h if self.bias is None else h + factor * self._own_bias(self.bias.astype(h.dtype))
 
     def of_experts(self, x: Array, experts: Array) -> Array:
         parts: Any = self.parts  # Stacks of matrices are never banded.

@@ -53,6 +53,13 @@ class Attention:
 
     def __call__(self, h: Array, norm: Norm, cache: KVCache, span: Span) -> tuple[Array, KVCache]:
         config = self.config
+        # `rope_append` cuts the heads to fit the cache, so another model's would go unnoticed.
+        found = cache._key.shape[-3], cache._key.shape[-1]
+        if found != (config.kv_heads, config.head_dim):
+            raise ValueError(
+                f"model: cache must have {config.kv_heads} KV heads of size {config.head_dim}, "
+                f"got {found[0]} of size {found[1]}"
+            )
         frequencies = jnp.asarray(np.array(config.frequencies, np.float32))
         head_norms: tuple[Any, ...] = ()
         if self.query_norm and self.key_norm:

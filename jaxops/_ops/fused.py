@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core import native, options
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
 from jaxops._ops import kv_cache
@@ -22,12 +23,18 @@ from jaxops._ops.rms_norm import rms_norm
 from jaxops._ops.rope import rope
 from jaxops._quant import weights
 from jaxops._quant.array import QuantizedArray
-from jaxops._quant.banded import Banded, from_bands
+from jaxops._quant.banded import Banded
 
 
 def fuses() -> bool:
     """It only decides the speed: either form is right on any device."""
     return jax.default_backend() == "cpu"
+
+
+def reads_bands() -> bool:
+    """Whether `project` will run on its kernel, which alone gains from a `Banded` weight."""
+    plain = options.current().implementation == "xla"
+    return fuses() and not plain and "project" in native.backend("cpu").kernels
 
 
 def _only_float32(*names: str) -> dict[str, Kernel]:
@@ -57,8 +64,9 @@ def _project_in_steps(
 def _project_reference(
     weight: Array, scale: Array | None, grid: object, format: str | None, banded: bool, **steps: Any
 ) -> Array:
-    rows = from_bands(weight) if banded else weight
-    product = functools.partial(linear_reference, weight=rows, scale=scale, format=format)
+    product = functools.partial(
+        linear_reference, weight=weight, scale=scale, format=format, banded=banded
+    )
     return _project_in_steps(product, **steps)
 
 

@@ -9,6 +9,8 @@ from jaxops._core import checks
 from jaxops._core.op import Op
 from jaxops._core.sharding import varying_like
 from jaxops._quant import weights
+from jaxops._quant.banded import ROWS as BAND_ROWS
+from jaxops._quant.banded import from_bands
 
 # The reference decodes this many weights at a time.
 _SLAB = 1 << 22
@@ -23,12 +25,23 @@ def _product(x: Array, matrix: Array) -> Array:
 
 
 def reference(
-    x: Array, weight: Array, scale: Array | None, format: str | None, **_: object
+    x: Array,
+    weight: Array,
+    scale: Array | None,
+    format: str | None,
+    banded: bool = False,
+    **_: object,
 ) -> Array:
     out, width = weight.shape[0], x.shape[-1]
-    slab = max(_SLAB // max(width, 1), 1)
+    slab = max(_SLAB // max(width, 1) // BAND_ROWS, 1) * BAND_ROWS
+
+    def product(rows: Array, scales: Array | None) -> Array:
+        return _product(
+            x, weights.values(from_bands(rows) if banded else rows, scales, format, width)
+        )
+
     if format is None or out <= slab:
-        return _product(x, weights.values(weight, scale, format, width)).astype(x.dtype)
+        return product(weight, scale).astype(x.dtype)
 
     @jax.checkpoint  # Or the backward pass would keep every decoded slab.
     def fill(y: Array, start: Array) -> tuple[Array, None]:
@@ -36,8 +49,7 @@ def reference(
             return lax.dynamic_slice_in_dim(array, start, slab)
 
         scales = None if scale is None else rows(jnp.broadcast_to(scale, (out,)))
-        part = _product(x, weights.values(rows(weight), scales, format, width))
-        return lax.dynamic_update_slice_in_dim(y, part, start, -1), None
+        return lax.dynamic_update_slice_in_dim(y, product(rows(weight), scales), start, -1), None
 
     # The last slab is moved back to fit, and overlaps the one before it.
     y = varying_like(jnp.zeros((*x.shape[:-1], out), checks.sum_dtype(x)), x)

@@ -221,7 +221,8 @@ def test_an_endless_reply_ends_quietly(folder, caches, ending, status):
             else:
                 process.stdout.close()
             assert process.wait(60) == status
-            assert process.stderr.read().strip() == b""
+            [about_the_context] = process.stderr.read().strip().splitlines()
+            assert about_the_context.endswith(b"may be poor")
         finally:
             process.kill()
     assert any((caches / "jaxops").iterdir())

@@ -104,3 +104,11 @@ class TestInterface:
             model([[1]], empty(model))
         with pytest.raises(ValueError, match=r"lengths must be \[2\]"):
             model(rows(0, 0), empty(model), lengths=[1])
+
+
+def test_the_cache_of_another_model_is_refused(tmp_path):
+    model = jaxops.load(tiny.write(tmp_path / "own", "llama"))
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The same widths in all.
+    other = jaxops.load(tiny.write(tmp_path / "other", "llama", **heads))
+    with pytest.raises(ValueError, match="cache must have 2 KV heads of size 8, got 1 of size 16"):
+        model(tiny.TOKENS[None], other.init_cache(1, 32))

@@ -1,5 +1,7 @@
 """The runs of ops that a decoder makes as one call each."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ import jaxops
 from jaxops._ops import fused
 from tests.ops.test_rope import frequencies_for
 from tests.ops.test_rope import oracle as rope_oracle
-from tests.ops.weights import QUANTIZED, in_bands, on_int8_grid, weight_and_values
+from tests.ops.weights import QUANTIZED, in_bands, on_int8_grid, random_blocks, weight_and_values
 from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
 
 
@@ -30,6 +32,21 @@ def test_banded_weights_hold_the_same_values(kernel, format):
     products = jax.jit(lambda x, weight: [fused.project(x[:n], weight) for n in (1, 3, 19)])
     for y in products(x, in_bands(weight)):
         assert_close(y, f64(x[: len(y)]) @ values.T)
+
+
+def test_plain_jax_takes_bands_apart_a_slab_at_a_time():
+    weight, x = random_blocks("q4_0", 2096, 4096), normal(0, 1, 4096)
+    with jaxops.options(implementation="xla"):
+        ours, rows = (compiled(fused.project, x, each) for each in (in_bands(weight), weight))
+    assert_close(ours(x, in_bands(weight)), rows(x, weight))
+    extra = ours.memory_analysis().temp_size_in_bytes - rows.memory_analysis().temp_size_in_bytes
+    assert extra < 0.6 * weight.nbytes
+
+
+def test_a_global_scale_may_have_been_cast(implementation):
+    weight, x = jaxops.quantize(normal(0, 16, 64), "nvfp4"), on_int8_grid(0, 64)
+    cast = dataclasses.replace(weight, global_scale=weight.global_scale.astype(jnp.bfloat16))
+    assert_close(fused.project(x, cast), f64(jaxops.dequantize(cast)) @ x)
 
 
 def test_bands_go_back_to_rows():

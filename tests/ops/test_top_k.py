@@ -95,6 +95,17 @@ def test_every_order_of_the_data(implementation, n, k):
     check(hard_rows(n), k)
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"),
+    [(3, 3, np.int8), (64, 6, np.float32), (71, 8, np.float16), (256, 1, np.uint32)],
+)
+def test_many_short_rows(implementation, n, k, dtype):
+    x = np.concatenate([random_bits(0, 37, n, dtype), np.zeros((2, n), dtype)])
+    x[:10] = x[:10, :2].take(np.arange(n) % 2, axis=1)
+    check(x, k)
+    check(x, k, largest=False)
+
+
 @pytest.mark.parametrize(("n", "k", "dtype"), [(70, 6, np.float32), (9001, 300, jnp.bfloat16)])
 def test_unsorted_gives_the_same_set(implementation, n, k, dtype):
     check(hard_rows(n, dtype), k, sorted=False)

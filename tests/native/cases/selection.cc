@@ -114,6 +114,13 @@ void AddSelectionCases(Suite& suite) {
       suite.Add("top_k", kExact, [&](Builder& b) { TopK(b, dtype, b.Between(1, 3), n); });
     }
   }
+  for (const DType dtype : {kF32, kBF16, kS8}) {
+    for (const int64_t n : {1, 7, 8, 33, 64, 65, 255, 256}) {
+      for (const int64_t rows : {9, 35}) {
+        suite.Add("top_k", kExact, [&](Builder& b) { TopK(b, dtype, rows, n); });
+      }
+    }
+  }
   // A row long enough for the threads to share.
   suite.Add("top_k", kExact, [](Builder& b) { TopK(b, kF32, 1, 300'007); });
   AddSampling(suite, "filter_logits", FilterLogits);

@@ -55,7 +55,8 @@ JAXOPS_INLINE void TransposeWindow(const uint8_t* const (&rows)[kLanes], int64_t
 }
 
 // Bytes [first, first + count) of kLanes rows of a banded weight: where they lie or, if they start
-// in the middle of a word, moved to `words`. Rows past the part's last are those of its last band.
+// in the middle of a word, moved to `words`. The part must be whole bands; rows past its last are
+// those of its last band.
 JAXOPS_INLINE const uint8_t* BandedRows(const Part& part, int64_t first_row, int64_t first,
                                         int64_t count, uint8_t* words) {
   const int64_t place = first_row % kBandRows;

@@ -5,7 +5,8 @@
 namespace jaxops {
 namespace {
 
-constexpr int kStreamedRows = 4, kStreamedTokens = kRegisters == 32 ? 6 : 3;
+constexpr int kRuns = 4;  // Of memory, that are streamed side by side.
+constexpr int kStreamedTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kTileTokens = 6;
 constexpr int64_t kPanelDepth = 1024;  // Lanes of a row that are packed at a time.
@@ -44,21 +45,21 @@ const W* Row(const Part& part, int64_t row) {
                                     std::min(row, part.row_count - 1) * part.weight->row_bytes);
 }
 
-// Sets out[(token * kStreamedRows + r) * kStreamRows] to the sum for row `first_row + r * spacing`.
+// Sets out[(token * kRuns + r) * kStreamRows] to the sum for row `first_row + r * spacing`.
 template <typename W, typename Lane, int kTokens>
 void StreamRows(const Part& part, int64_t first_row, int64_t spacing, int64_t first_token,
                 float* out) {
-  const W* rows[kStreamedRows];
+  const W* rows[kRuns];
   const float* tokens[kTokens];
   JAXOPS_UNROLL
-  for (int r = 0; r < kStreamedRows; ++r) rows[r] = Row<W>(part, first_row + r * spacing);
+  for (int r = 0; r < kRuns; ++r) rows[r] = Row<W>(part, first_row + r * spacing);
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) tokens[t] = Token(part, first_token + t);
-  Floats sums[kTokens][kStreamedRows] = {};
+  Floats sums[kTokens][kRuns] = {};
   ForEachVector(part.weight->width / Lane::kPerLane,
                 [&](int64_t i, auto lanes) __attribute__((always_inline)) {
                   JAXOPS_UNROLL
-                  for (int r = 0; r < kStreamedRows; ++r) {
+                  for (int r = 0; r < kRuns; ++r) {
                     if (i * sizeof(W) % 64 == 0)
                       Prefetcher(rows[r] + i, kStreamAhead).Advance<64>();
                     const Floats w = Load(rows[r] + i, lanes);
@@ -70,8 +71,8 @@ void StreamRows(const Part& part, int64_t first_row, int64_t spacing, int64_t fi
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     JAXOPS_UNROLL
-    for (int r = 0; r < kStreamedRows; ++r) {
-      out[(t * kStreamedRows + r) * kStreamRows] = Sum(sums[t][r]);
+    for (int r = 0; r < kRuns; ++r) {
+      out[(t * kRuns + r) * kStreamRows] = Sum(sums[t][r]);
     }
   }
 }
@@ -80,8 +81,8 @@ void StreamRows(const Part& part, int64_t first_row, int64_t spacing, int64_t fi
 // memory. Neighbouring rows, read side by side, defeat the CPU's prefetcher.
 template <typename W, typename Lane>
 void Stream(const Part& part) {
-  constexpr int64_t kTokenSums = kStreamedRows * kStreamRows;
-  const int64_t spacing = CeilDiv(part.row_count, kStreamedRows);
+  constexpr int64_t kTokenSums = kRuns * kStreamRows;
+  const int64_t spacing = CeilDiv(part.row_count, kRuns);
   for (int64_t first = 0; first < spacing; first += kStreamRows) {
     const int64_t rows = std::min(kStreamRows, spacing - first);
     float sums[2 * kStreamedTokens * kTokenSums];
@@ -93,7 +94,7 @@ void Stream(const Part& part) {
         });
       }
     }
-    for (int r = 0; r < kStreamedRows; ++r) {
+    for (int r = 0; r < kRuns; ++r) {
       const int64_t start = first + r * spacing;
       part.sink.Put(0, part.token_count, start, Clamp(part.row_count - start, 0, rows),
                     sums + r * kStreamRows, kTokenSums);

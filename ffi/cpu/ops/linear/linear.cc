@@ -61,6 +61,7 @@ class Multiplication {
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
     const bool all_streamed = std::all_of(groups_.data(), groups_ + group_count_,
                                           [&](const Group& group) { return IsStreamed(group); });
+    // Either unit is whole bands.
     const int64_t unit =
         all_streamed && !decode_ ? kStreamRows : RoundUp(product_.panel_rows, kBandRows);
     const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);

@@ -52,7 +52,7 @@ struct Product {
 Product DenseProduct(DType dtype, int64_t width, bool exact);
 Product QuantizedProduct(std::string_view format, int64_t width);
 
-// The rows that `stream` sums between two writes.
+// The neighbouring rows whose sums `stream` writes together.
 constexpr int64_t kStreamRows = kBandRows;
 
 // Asks for weights some way ahead of their use. A prefetch cannot fault, so it may overshoot.

@@ -116,6 +116,7 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
   constexpr int kGroup = kChunks == 8 ? 1 : 4 / std::gcd(kBytes, 4);
   constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 16 / kChunks * kBytes;
+  static_assert(kSliceBytes % 2 == 0, "BandedRows takes slices that start on half a word");
   const int64_t row_bytes = part.weight->row_bytes;
   const uint8_t* const grid = part.weight->grid;
   const bool banded = part.weight->banded;

@@ -30,11 +30,34 @@ struct Cut {
   double missing;
 };
 
-// Quickselect by weight, in place. The weights are positive, and there is at least one.
-Cut FindCut(float* scores, float* weights, int64_t count, double missing) {
+// A score near the cut, below which lies about `excess` of the weight. It errs towards the middle,
+// so that the longer side is the one to go.
+float PivotNearCut(const float* scores, const float* weights, int64_t count, double excess,
+                   Pivots& pivots) {
+  constexpr int kSamples = 128, kMargin = 10;
+  std::pair<float, float> samples[kSamples];
+  for (auto& sample : samples) {
+    const int64_t place = pivots.Place(count);
+    sample = {scores[place], weights[place]};
+  }
+  std::ranges::sort(samples);
+  int rank = 0;
+  for (double left = excess * kSamples / count; rank < kSamples - 1; ++rank) {
+    if ((left -= samples[rank].second) < 0) break;
+  }
+  return samples[rank < kSamples / 2 ? rank + kMargin : rank - kMargin].first;
+}
+
+// Quickselect by weight, in place. The weights are positive, and there is at least one. Their sum
+// is at most `total`.
+Cut FindCut(float* scores, float* weights, int64_t count, double missing, double total) {
+  constexpr int64_t kMinSampled = 8192;
   Pivots pivots;
-  for (;;) {
-    const Floats pivot = Splat(pivots.MedianOfThree(scores, count));
+  double excess = total - missing;
+  for (int round = 0;; ++round) {
+    const Floats pivot = Splat(round < 3 && count >= kMinSampled
+                                   ? PivotNearCut(scores, weights, count, excess, pivots)
+                                   : pivots.MedianOfThree(scores, count));
     double above = 0, tied = 0;
     for (int64_t first = 0; first < count; first += kSumBlock) {
       Floats block_above = {}, block_tied = {};
@@ -49,7 +72,11 @@ Cut FindCut(float* scores, float* weights, int64_t count, double missing) {
     }
     const bool higher = above >= missing;
     if (!higher && above + tied >= missing) return {pivot[0], missing - above};
-    if (!higher) missing -= above + tied;
+    if (higher) {
+      excess = above - missing;
+    } else {
+      missing -= above + tied;
+    }
 
     int64_t kept = 0;
     ForEachVector(count, [&](int64_t i, auto lanes) {
@@ -135,7 +162,8 @@ void Survivors::KeepLeading(float share, bool score_is_weight, const Score& scor
     return weight;
   });
 
-  const Cut cut = FindCut(scores, weights, candidates, std::max<double>(share * total, FLT_MIN));
+  const Cut cut =
+      FindCut(scores, weights, candidates, std::max<double>(share * total, FLT_MIN), total);
   const Floats last = Splat(cut.score);
   double missing = cut.missing;
   Keep([&](Floats x, auto lanes) {

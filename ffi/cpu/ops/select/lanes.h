@@ -62,12 +62,12 @@ class Pivots {
     return std::max(std::min(a, b), std::min(std::max(a, b), c));
   }
 
- private:
   int64_t Place(int64_t count) {
     state_ = state_ * 1664525 + 1013904223;
     return state_ * static_cast<uint64_t>(count) >> 32;
   }
 
+ private:
   uint32_t state_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cpu/ops/select/selector.h"
+#include "cpu/ops/select/short_rows.h"
 #include "cpu/simd/int8.h"
 
 namespace jaxops {
@@ -135,10 +136,58 @@ void QuietNaNs(int16_t* bfloat16s, int64_t count) {
   }
 }
 
+// Writes the values of a row's first `k` indices, and fills the places that are left over.
+template <typename T>
+void Finish(const TopKArgs& args, int64_t row, int64_t k) {
+  const T* entries = args.x.Row<T>(row);
+  T* values = args.values.Row<T>(row);
+  int32_t* indices = args.indices.Row<int32_t>(row);
+  for (int64_t i = 0; i < k; ++i) values[i] = entries[indices[i]];
+  if constexpr (sizeof(T) == 2) {
+    if (args.x.dtype == DType::kBF16) QuietNaNs(values, k);
+  }
+  if (k == args.k) return;
+  std::fill(values + k, values + args.k, static_cast<T>(WorstBits(args.x.dtype, args.largest)));
+  std::fill(indices + k, indices + args.k, -1);
+}
+
+// Up to kLanes whole rows from `first`.
+template <typename T>
+void SelectInShortRows(const TopKArgs& args, Order<T> order, int64_t first) {
+  const int rows = std::min<int64_t>(kLanes, args.rows - first);
+  Ints columns[kMaxShortRow], places[kMaxShortK];
+  ForEachVector(args.n, [&](int64_t i, auto lanes) {
+    Ints square[kLanes];
+    JAXOPS_UNROLL
+    for (int r = 0; r < kLanes; ++r) {
+      const T* entries =
+          reinterpret_cast<const T*>(args.x.data) + (first + std::min(r, rows - 1)) * args.n;
+      square[r] = RowOf<T>{entries, order}.Keys(i, lanes);
+    }
+    Transpose(square);
+    std::copy_n(square, kLanes, columns + i);
+  });
+  WithConstant<kMaxShortK>(args.k, [&](auto k) { BestOfColumns<k>(columns, args.n, places); });
+  for (int r = 0; r < rows; ++r) {
+    int32_t* indices = args.indices.Row<int32_t>(first + r);
+    for (int64_t j = 0; j < args.k; ++j) indices[j] = places[j][r];
+    Finish<T>(args, first + r, args.k);
+  }
+}
+
 template <typename T>
 void TopKOf(const TopKArgs& args, const Threads& threads) {
   const Order<T> order(args.x.dtype, args.largest);
-  const T worst = WorstBits(args.x.dtype, args.largest);
+  if constexpr (sizeof(T) < 8) {
+    if (args.sorted && !args.lengths && args.n <= kMaxShortRow && args.k <= kMaxShortK &&
+        args.rows >= kLanes / 2) {
+      return threads.ForRanges(CeilDiv(args.rows, kLanes), kLanes * args.n,
+                               [&](int64_t begin, int64_t end) {
+                                 for (int64_t i = begin; i < end; ++i)
+                                   SelectInShortRows(args, order, i * kLanes);
+                               });
+    }
+  }
   // A shorter row is read in the time that waking a thread takes.
   constexpr int64_t kMinSharedRowBytes = 1 << 20;
   const bool share_row =
@@ -146,20 +195,12 @@ void TopKOf(const TopKArgs& args, const Threads& threads) {
   threads.ForRanges(args.rows, args.n / 4 + 16 * args.k, [&](int64_t begin, int64_t end) {
     Selector selector(sizeof(T) < 8 ? args.n : 0);
     for (int64_t row = begin; row < end; ++row) {
-      const T* entries = args.x.Row<T>(row);
-      T* values = args.values.Row<T>(row);
-      int32_t* indices = args.indices.Row<int32_t>(row);
       const int64_t n = args.Length(row), k = std::min(args.k, n);
       if (k > 0) {
-        Select(entries, n, k, order, args.sorted, selector, share_row ? &threads : nullptr,
-               indices);
+        Select(args.x.Row<T>(row), n, k, order, args.sorted, selector,
+               share_row ? &threads : nullptr, args.indices.Row<int32_t>(row));
       }
-      for (int64_t i = 0; i < k; ++i) values[i] = entries[indices[i]];
-      if constexpr (sizeof(T) == 2) {
-        if (args.x.dtype == DType::kBF16) QuietNaNs(values, k);
-      }
-      std::fill(values + k, values + args.k, worst);
-      std::fill(indices + k, indices + args.k, -1);
+      Finish<T>(args, row, k);
     }
   });
 }
