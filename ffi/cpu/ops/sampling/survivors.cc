@@ -35,17 +35,19 @@ struct Cut {
 float PivotNearCut(const float* scores, const float* weights, int64_t count, double excess,
                    Pivots& pivots) {
   constexpr int kSamples = 128, kMargin = 10;
-  std::pair<float, float> samples[kSamples];
+  struct {
+    float score, weight;
+  } samples[kSamples];
   for (auto& sample : samples) {
     const int64_t place = pivots.Place(count);
     sample = {scores[place], weights[place]};
   }
-  std::ranges::sort(samples);
+  std::ranges::sort(samples, {}, [](auto sample) { return sample.score; });
   int rank = 0;
   for (double left = excess * kSamples / count; rank < kSamples - 1; ++rank) {
-    if ((left -= samples[rank].second) < 0) break;
+    if ((left -= samples[rank].weight) < 0) break;
   }
-  return samples[rank < kSamples / 2 ? rank + kMargin : rank - kMargin].first;
+  return samples[rank < kSamples / 2 ? rank + kMargin : rank - kMargin].score;
 }
 
 // Quickselect by weight, in place. The weights are positive, and there is at least one. Their sum
