@@ -22,6 +22,7 @@ class Run:
         repeats: How many times one call does the work.
         reset: Runs before each call, outside the timing.
         note: Its settings, for the report.
+        bytes: As for a `Case`, where only loading the data tells.
     """
 
     call: Callable[[], Any]
@@ -29,6 +30,7 @@ class Run:
     repeats: int = 1
     reset: Callable[[], Any] = lambda: None
     note: str = ""
+    bytes: int = 0
 
 
 def relative_error(answer: np.ndarray, ours: np.ndarray) -> float:

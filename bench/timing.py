@@ -85,4 +85,5 @@ def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda:
         for name in case.contenders
     }
     notes = {name: run.note for name, run in runs.items() if run.note}
-    return Result(case.name, seconds, notes, case.bytes, case.flops, case.tokens, case.curve)
+    traffic = case.bytes or runs[OURS].bytes
+    return Result(case.name, seconds, notes, traffic, case.flops, case.tokens, case.curve)

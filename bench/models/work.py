@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxops
@@ -38,4 +39,8 @@ class Work:
         def last_logits(_: None) -> np.ndarray:
             return np.asarray(model([self._prompt + self._picked], last_only=True)[0])
 
-        return Run(generate, last_logits, note="the whole of `generate`")
+        # These models' heads are their embedding tables, so a step without experts reads all.
+        reads_all = self._steps and not model.config.experts
+        weights = sum(x.nbytes for x in jax.tree.leaves(model)) if reads_all else 0
+        note = "the whole of `generate`"
+        return Run(generate, last_logits, note=note, bytes=weights * self.tokens)
