@@ -1,6 +1,7 @@
 """Norms, projections and MLPs, each a pytree of its weights."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -97,4 +98,6 @@ class Experts:
         scores, chosen = jaxops.top_k(jaxops.linear(x, self.router, exact=True), self.active)
         copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
         outputs = self.mlps.of_experts(copies, chosen)
-        return jnp.sum(jax.nn.softmax(scores)[..., None] * outputs, axis=-2)
+        # Term by term, since XLA's sum over this axis is as slow on a CPU as the products are.
+        terms = jnp.unstack(jax.nn.softmax(scores)[..., None] * outputs, axis=-2)
+        return functools.reduce(jnp.add, terms)
