@@ -8,6 +8,8 @@ from jaxops._generation.speculation.estimate import Estimate
 
 # A draft is padded to one of these lengths, each of which is a program to compile.
 WIDTHS = (1, 3, 7, 15)
+# A draft must promise this much, since the costs leave out the host's work between rounds.
+_LEAST_SPEEDUP = 1.1
 
 
 def width_for(length: int) -> int:
@@ -26,7 +28,7 @@ class Pacer:
         """`chances` [rows, K] are those of each row's draft being accepted up to each place."""
         if self._step_seconds == math.inf:
             return 0
-        speeds = [1.0]
+        speeds = [_LEAST_SPEEDUP]
         for length, gain in enumerate(np.cumsum(chances.mean(axis=0)).tolist(), start=1):
             cost = self._verifying[width_for(length)].value + length * self._drafting.value
             speeds.append((1 + gain) / cost)

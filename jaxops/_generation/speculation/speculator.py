@@ -14,8 +14,10 @@ from jaxops._generation.stopwatch import Stopwatch
 from jaxops._generation.transcript import NO_TOKEN, Transcript, shared_length
 from jaxops._models import Model
 
-# After this many tokens without a draft, plain steps run one more at a time.
-_PATIENCE = 8
+# A return to the host costs about a sixth of a small model's step. So plain steps run one more at a
+# time for every _PATIENCE tokens that drafts did not help with.
+_PATIENCE, _LONGEST_BURST = 4, 16
+_CATCHING_UP = 8  # After this many plain tokens, a draft's time is mostly that of reading them.
 
 
 class Drafter(Protocol):
@@ -43,6 +45,7 @@ class Speculator:
         self._fixed_length = fixed_length
         self._pacer = pacer.Pacer(drafter.guessed_cost)
         self._plain_tokens = 0  # Since the last draft.
+        self._unhelped_tokens = 0  # Each accepted token halves it.
         self.runners = drafter.runners
 
     def step(
@@ -63,12 +66,14 @@ class Speculator:
         drawn = longer.since(transcript)
         self._drafter.learn(longer, drafts, drawn)
         self._pacer.fade(max(map(len, drawn)))
-        return longer, list(map(len, drafts)), list(map(shared_length, drafts, drawn))
+        accepted = list(map(shared_length, drafts, drawn))
+        self._unhelped_tokens = (self._unhelped_tokens + max(map(len, drawn))) >> max(accepted)
+        return longer, list(map(len, drafts)), accepted
 
     def _propose(self, transcript: Transcript, lengths: np.ndarray) -> list[list[int]]:
         start = self._now()
         drafts = self._drafter.propose(transcript, lengths)
-        if self._plain_tokens < _PATIENCE:  # Or the time would mostly be that of catching up.
+        if self._plain_tokens < _CATCHING_UP:
             self._pacer.drafted((self._now() - start) / max(map(len, drafts)))
         self._plain_tokens = 0
         return drafts
@@ -85,7 +90,8 @@ class Speculator:
         return longer
 
     def _decode(self, transcript: Transcript, budgets: np.ndarray, burst: int) -> Transcript:
-        start, most = self._now(), min(burst, 1 + self._plain_tokens // _PATIENCE)
+        most = min(burst, 1 + self._unhelped_tokens // _PATIENCE, _LONGEST_BURST)
+        start = self._now()
         longer = self._target.decode(transcript, np.minimum(budgets, most))
         steps = int((longer.lengths - transcript.lengths).max())
         self._pacer.decoded((self._now() - start) / steps)
