@@ -89,7 +89,7 @@ def case(kind: str, tokens: int, out: int, width: int) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    for kind in DENSE + QUANTIZED:
+    for kind in DENSE + list(FORMATS):
         yield case(kind, 1, 14336, 4096)
     for kind in "bfloat16", "q8_0", "q4_0":
         yield case(kind, 4, 14336, 4096)

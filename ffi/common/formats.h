@@ -9,7 +9,7 @@
 //     Spread(at)             a piece of the 16 bits from `at`, one to a byte
 //     Words(a, b, c, d)      a constant piece
 //     Lookup(table, piece)   each byte below 16 replaced by that byte of the table
-//     Grid(first, second)    a piece of two 8-byte entries of the format's code book
+//     Grid(indices, size)    each 16-bit half replaced by that entry of the format's code book
 //     Uint(at, size)         an unsigned integer of 1, 2 or 4 bytes
 //     Half(at)               a float16, as a float
 //     ToFloat(i), FromBits(i)    the float that has a signed integer's value, or its bits
@@ -212,21 +212,24 @@ struct IQ4_XS : Blocks<256, 136, 32, 128, 255> {
   }
 };
 
-// Each eight values are an entry of a code book, with seven stored signs.
+// Each eight values are an entry of a code book, with seven stored signs. An entry has two bits for
+// each value, which choose 8, 25 or 43: the even values in its first byte, the odd in its second.
 template <int kBytes, int kRun, int kEntries>
 struct GridBlocks : Blocks<256, kBytes, kRun, 44, 87> {
   static constexpr int kGridEntries = kEntries;
 
+  // Each half of `indices` names an entry, and the same half of `signs` has its seven.
   template <typename B, typename Uint>
-  JAXOPS_READ auto Signed(const B& b, Uint first, Uint second, Uint signs) {
-    // `signs` has seven bits in each of two bytes. The eighth makes the minus signs even.
-    Uint parity = signs ^ (signs << 4 & 0xF0F0);
-    parity ^= parity << 2 & 0xFCFC;
-    parity ^= parity << 1 & 0xFEFE;
-    const auto nibbles = ((signs | (parity & 0x8080)) >> b.Words(0, 4, 8, 12)) & 15;
-    const auto minus = (nibbles * 0x204081) & kEachByte;
-    const auto magnitudes = b.Grid(first, second);
-    return magnitudes + 44 * kEachByte - ((magnitudes & ((minus << 8) - minus)) << 1);
+  JAXOPS_READ auto Signed(const B& b, Uint indices, Uint signs) {
+    // The eighth makes the minus signs even.
+    Uint parity = signs ^ signs << 4;
+    parity ^= parity << 2;
+    parity ^= parity << 1;
+    const auto nibbles = ((signs | (parity & 0x800080)) >> b.Words(0, 4, 16, 20)) & 15;
+    const auto pairs = (b.Grid(indices, kEntries) >> b.Words(0, 4, 16, 20)) & 0x0F0F;
+    const auto levels = (pairs | pairs << 14) & (3 * kEachByte);
+    const auto minus = (nibbles * 0x810204) & (4 * kEachByte);
+    return b.Lookup(b.Words(0x574534, 0x011324, 0, 0), levels | minus);
   }
 
   template <typename B, typename Uint>
@@ -240,8 +243,8 @@ struct IQ2_XXS : GridBlocks<66, 32, 256> {
   JAXOPS_READ auto Codes(const B& b, int piece) {
     const int run = 2 + piece / 2 * 8, entry = run + piece % 2 * 2;
     const auto signs = b.Uint(run + 4, 4) >> piece % 2 * 14;
-    return Signed(b, b.Uint(entry, 1), b.Uint(entry + 1, 1),
-                  (signs & 0x7F) | (signs << 1 & 0x7F00));
+    return Signed(b, b.Uint(entry, 1) | b.Uint(entry + 1, 1) << 16,
+                  (signs & 0x7F) | (signs << 9 & 0x7F0000));
   }
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {
@@ -253,7 +256,7 @@ struct IQ2_XS : GridBlocks<74, 16, 512> {
   template <typename B>
   JAXOPS_READ auto Codes(const B& b, int piece) {
     const auto both = b.Uint(2 + 4 * piece, 4);
-    return Signed(b, both & 511, both >> 16 & 511, (both >> 9 & 0x7F) | (both >> 17 & 0x7F00));
+    return Signed(b, both & 0x1FF01FF, both >> 9 & 0x7F007F);
   }
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {

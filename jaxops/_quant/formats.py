@@ -122,7 +122,7 @@ def _choose_iq4_xs(x: Array) -> Sequence[Array]:
 def _iq2(grid: np.ndarray, d: Array, scales: Array, entries: Array, signs: Array) -> Array:
     """Each of the 32 entries is eight values, whose eighth sign makes the minus signs even."""
     signs |= (jnp.bitwise_count(signs).astype(jnp.int32) & 1) << 7
-    magnitudes = jnp.asarray(grid, jnp.float32)[entries].reshape(*entries.shape[:-1], 256)
+    magnitudes = jnp.asarray(grids.magnitudes(grid))[entries].reshape(*entries.shape[:-1], 256)
     steps = _each(d * (0.5 + scales.astype(jnp.float32)) * 0.25, 256 // scales.shape[-1])
     return steps * magnitudes * (1 - 2 * Bits(256, 1).unpack(signs))
 

@@ -1,14 +1,22 @@
 """The code books of the IQ2 formats: data from ggml, by way of the `gguf` package (MIT licence).
 
-They are chosen tables with no formula. An entry is eight magnitudes, at two bits each.
+They are chosen tables with no formula. An entry is two bytes, with two bits for each of its eight
+magnitudes: the even ones in the first byte, and the odd ones in the second, as the kernels need.
 """
 
 import numpy as np
 
+_SHIFTS = np.array([0, 8, 2, 10, 4, 12, 6, 14])
+
+
+def magnitudes(grid: np.ndarray) -> np.ndarray:
+    return np.array([8, 25, 43], np.float32)[grid.view("<u2") >> _SHIFTS & 3]
+
 
 def _grid(text: str) -> np.ndarray:
-    entries = np.frombuffer(bytes.fromhex(text), "<u2")
-    return np.array([8, 25, 43], np.uint8)[(entries[:, None] >> np.arange(0, 16, 2)) & 3]
+    """The text has each entry's magnitudes in order."""
+    levels = np.frombuffer(bytes.fromhex(text), "<u2")[:, None] >> np.arange(0, 16, 2) & 3
+    return (levels << _SHIFTS).sum(1, keepdims=True).astype("<u2").view(np.uint8)
 
 
 IQ2_XXS = _grid(

@@ -32,7 +32,7 @@ inline Weight ReadWeight(Call& call, int64_t width) {
     using Format = decltype(format);
     weight.row_bytes = CeilDiv(width, Format::kBlockSize) * Format::kBlockBytes;
     if (Format::kGridEntries == 0) return;
-    const Tensor grid = call.Shared("grid", DType::kU8, {Format::kGridEntries, 8});
+    const Tensor grid = call.Shared("grid", DType::kU8, {Format::kGridEntries, 2});
     weight.grid = reinterpret_cast<const uint8_t*>(grid.data);
   });
   return weight;

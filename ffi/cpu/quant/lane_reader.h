@@ -8,14 +8,10 @@
 
 namespace jaxops {
 
-// The 8-byte entries that half of the lanes index. Pure, so an entry's two words share the call.
-template <int kFirstLane>
-[[gnu::noinline, gnu::pure]] static Uints GridEntries(const uint8_t* grid, Uints indices) {
-  Vector<uint64_t> entries;
-  JAXOPS_UNROLL
-  for (int i = 0; i < kLanes / 2; ++i)
-    entries[i] = LoadBits<uint64_t>(grid + 8 * indices[kFirstLane + i]);
-  return (Uints)entries;
+// Pure, so that a piece's four words share the call.
+[[gnu::noinline, gnu::pure]] static Uints GridEntries(const uint8_t* grid, Uints indices,
+                                                      int size) {
+  return LookUpShorts(grid, size, indices);
 }
 
 // Of each piece it gives only one of the four words.
@@ -56,12 +52,8 @@ class LaneReader {
     return ShuffleBytes(quads, nibbles);
   }
 
-  JAXOPS_INLINE Uints Grid(Uints first, Uints second) const {
-    const Uints indices = word_ < 2 ? first : second;
-    const Uints low = GridEntries<0>(grid_, indices),
-                high = GridEntries<kLanes / 2>(grid_, indices);
-    return word_ % 2 ? Shuffle<[](int lane) { return 2 * lane + 1; }>(low, high)
-                     : Shuffle<[](int lane) { return 2 * lane; }>(low, high);
+  JAXOPS_INLINE Uints Grid(Uints indices, int size) const {
+    return GridEntries(grid_, indices, size);
   }
 
   JAXOPS_INLINE Uints Uint(int at, int size) const {

@@ -50,14 +50,14 @@ class QuadReader {
     return ShuffleBytes(table, nibbles);
   }
 
-  JAXOPS_INLINE Uints Grid(Uints first, Uints second) const {
-    Vector<uint64_t> entries;
+  JAXOPS_INLINE Uints Grid(Uints indices, int) const {
+    Uints entries = {};
     JAXOPS_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      entries[2 * q] = LoadBits<uint64_t>(grid_ + 8 * first[4 * q]);
-      entries[2 * q + 1] = LoadBits<uint64_t>(grid_ + 8 * second[4 * q]);
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      entries[lane] = LoadBits<uint16_t>(grid_ + 2 * (indices[lane] & 0xFFFF)) |
+                      uint32_t{LoadBits<uint16_t>(grid_ + 2 * (indices[lane] >> 16))} << 16;
     }
-    return (Uints)entries;
+    return Shuffle<[](int lane) { return lane & ~3; }>(entries, entries);
   }
 
   JAXOPS_INLINE Uints Uint(int at, int size) const {

@@ -33,6 +33,20 @@ JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offs
 }
 #endif
 
+// Each 16-bit half of `indices` picks one of a table's 16-bit entries. `size` is 256 or 512.
+JAXOPS_INLINE Uints LookUpShorts(const uint8_t* table, [[maybe_unused]] int size, Uints indices) {
+  const Shorts places = (Shorts)indices;
+#if JAXOPS_VECTOR_BYTES == 64
+  return (Uints)(size == 256 ? PermuteShorts<256>(table, places)
+                             : PermuteShorts<512>(table, places));
+#else
+  Shorts entries;
+  JAXOPS_UNROLL
+  for (int i = 0; i < 2 * kLanes; ++i) entries[i] = LoadBits<int16_t>(table + 2 * places[i]);
+  return (Uints)entries;
+#endif
+}
+
 // Any four bytes, in every lane.
 JAXOPS_INLINE Uints BroadcastLane(const void* from) {
 #if defined(JAXOPS_NEON)

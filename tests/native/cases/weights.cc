@@ -34,10 +34,7 @@ struct Storage {
 
   void AddFormat(Builder& b) const {
     b.SetString("format", format);
-    if (!grid_entries) return;
-    // Any code book of the three magnitudes serves.
-    Array& grid = b.RandomBits("grid", kU8, {grid_entries, 8});
-    for (char& byte : grid.bytes) byte = b.Pick({8, 25, 43});
+    if (grid_entries) b.RandomBits("grid", kU8, {grid_entries, 2});
   }
 
   // Adds the operand "weight", of `shape` before its rows of `width`.

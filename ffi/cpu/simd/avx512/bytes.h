@@ -22,6 +22,19 @@ JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   return (Uints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
+// One permutation reaches 64 of a table's 16-bit entries, and the higher bits choose among those.
+template <int kSize>
+JAXOPS_INLINE Shorts PermuteShorts(const uint8_t* table, Shorts indices) {
+  if constexpr (kSize == 64) {
+    return (Shorts)_mm512_permutex2var_epi16(LoadBits<__m512i>(table), (__m512i)indices,
+                                             LoadBits<__m512i>(table + 64));
+  } else {
+    const Shorts low = PermuteShorts<kSize / 2>(table, indices),
+                 high = PermuteShorts<kSize / 2>(table + kSize, indices);
+    return (indices & int16_t{kSize / 2}) != 0 ? high : low;
+  }
+}
+
 JAXOPS_INLINE Shorts PairProducts(Uints w, Uints x) {
   return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
 }

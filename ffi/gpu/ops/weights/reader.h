@@ -78,10 +78,9 @@ class Reader {
     return found;
   }
 
-  __device__ Piece Grid(uint32_t first, uint32_t second) const {
-    const uint2* entries = reinterpret_cast<const uint2*>(grid_);
-    const uint2 a = __ldg(entries + first), b = __ldg(entries + second);
-    return {a.x, a.y, b.x, b.y};
+  __device__ uint32_t Grid(uint32_t indices, int) const {
+    const uint16_t* entries = reinterpret_cast<const uint16_t*>(grid_);
+    return __ldg(entries + (indices & 0xFFFF)) | uint32_t{__ldg(entries + (indices >> 16))} << 16;
   }
 
   __device__ uint32_t Uint(int at, int size) const {
