@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -65,8 +65,19 @@ def _turn(run: Run) -> float:
     return statistics.median(samples) / run.repeats
 
 
+def in_turns(
+    runs: Mapping[str, Run], rounds: int, after_round: Callable[[], object] = lambda: None
+) -> dict[str, float]:
+    """The median seconds of each run. Quick ones get more than `rounds` rounds."""
+    turns: list[dict[str, float]] = []
+    deadline = time.perf_counter() + rounds * _ROUND_SECONDS
+    while len(turns) < rounds or time.perf_counter() < deadline:
+        turns.append({name: _turn(run) for name, run in runs.items()})
+        after_round()
+    return {name: statistics.median(turn[name] for turn in turns) for name in runs}
+
+
 def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda: None) -> Result:
-    """Quick cases get more than `rounds` rounds."""
     runs = _prepare(case)
     ours = _answer(runs[OURS])
     for name, run in runs.items():
@@ -75,15 +86,8 @@ def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda:
             raise RuntimeError(
                 f"{case.name}: {name} differs from {OURS} by {error:.3g}, over {case.tolerance:g}"
             )
-    turns: list[dict[str, float]] = []
-    deadline = time.perf_counter() + rounds * _ROUND_SECONDS
-    while len(turns) < rounds or time.perf_counter() < deadline:
-        turns.append({name: _turn(run) for name, run in runs.items()})
-        after_round()
-    seconds = {
-        name: statistics.median(turn[name] for turn in turns) if name in runs else None
-        for name in case.contenders
-    }
+    medians = in_turns(runs, rounds, after_round)
+    seconds = {name: medians.get(name) for name in case.contenders}
     notes = {name: run.note for name, run in runs.items() if run.note}
     traffic = case.bytes or runs[OURS].bytes
     return Result(case.name, seconds, notes, traffic, case.flops, case.tokens, case.curve)
