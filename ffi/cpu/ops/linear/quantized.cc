@@ -229,21 +229,29 @@ template <typename S>
 using Packed = Unpacked<S>;
 #endif
 
-// A chunk of weights stays in registers while each token passes it.
-template <typename Format>
-void Stream(const Part& part) {
-  const int64_t chunks = part.token_bytes / sizeof(Chunk), tokens = part.token_count;
+// A chunk of weights stays in registers while each token passes it. With room for only one, its
+// sum stays in a register too, and what the chunks of a block share is decoded once.
+template <typename Format, int kRoom>
+[[gnu::noinline]] void StreamUpTo(const Part& part) {
+  const int64_t chunks = part.token_bytes / sizeof(Chunk);
+  const int64_t tokens = kRoom == 1 ? 1 : part.token_count;
   for (int64_t row = 0; row < part.row_count; row += kLanes) {
-    Floats sums[kStreamedTokens][1][1];
+    Floats sums[kRoom][1][1];
     for (int64_t t = 0; t < tokens; ++t) sums[t][0][0] = Floats{};
     const Chunk* x = reinterpret_cast<const Chunk*>(part.tokens);
     ForEachChunk<Format>(part, row, [&](const auto& unpacked) __attribute__((always_inline)) {
       for (int64_t t = 0; t < tokens; ++t) AddChunk(&unpacked, x + t * chunks, 0, sums[t]);
       ++x;
     });
-    part.sink.Put(0, tokens, row, std::min<int64_t>(kLanes, part.row_count - row),
-                  reinterpret_cast<float*>(sums), kLanes);
+    alignas(Floats) float out[kRoom * kLanes];  // A copy, or the sums could not leave memory.
+    for (int64_t t = 0; t < tokens; ++t) Store(sums[t][0][0], out + t * kLanes);
+    part.sink.Put(0, tokens, row, std::min<int64_t>(kLanes, part.row_count - row), out, kLanes);
   }
+}
+
+template <typename Format>
+void Stream(const Part& part) {
+  (part.token_count == 1 ? StreamUpTo<Format, 1> : StreamUpTo<Format, kStreamedTokens>)(part);
 }
 
 // Fills every kPanelVectors-th entry of `panel`.
