@@ -47,16 +47,18 @@ struct Field {
     return (b.Uint(Byte(i), 1) >> Shift(i)) & kMask;
   }
 
-  // Integers 16 * piece and the 15 that follow, one to a byte.
-  template <typename B>
+  // Integers 16 * piece and the 15 that follow, one to a byte, from its bit kUp.
+  template <int kUp = 0, typename B>
   JAXOPS_READ auto Piece(const B& b, int piece) {
     const int i = 16 * piece;
     if constexpr (kWidth == 1 && kSpan == 1) {
-      return b.Spread(Byte(i));
+      return b.Spread(Byte(i)) << kUp;
     } else if constexpr (kWidth == 4 && kSpan == 8) {
-      return (b.Twice(Byte(i)) >> b.Words(0, 0, 4, 4)) & (kMask * kEachByte);
+      return ((b.Twice(Byte(i)) >> b.Words(0, 0, 4, 4)) & (kMask * kEachByte)) << kUp;
     } else {
-      return (b.Bytes(Byte(i)) >> Shift(i)) & (kMask * kEachByte);
+      const auto bytes = b.Bytes(Byte(i));
+      const int down = Shift(i) - kUp;
+      return (down < 0 ? bytes << -down : bytes >> down) & (kMask * kEachByte << kUp);
     }
   }
 };
@@ -70,7 +72,7 @@ struct Split {
   }
   template <typename B>
   JAXOPS_READ auto Piece(const B& b, int piece) {
-    return Low::Piece(b, piece) | High::Piece(b, piece) << Low::kWidth;
+    return Low::Piece(b, piece) | High::template Piece<Low::kWidth>(b, piece);
   }
 };
 
