@@ -35,10 +35,13 @@ JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offs
 
 // Each 16-bit half of `indices` picks one of a table's 16-bit entries. `size` is 256 or 512.
 JAXOPS_INLINE Uints LookUpShorts(const uint8_t* table, [[maybe_unused]] int size, Uints indices) {
-  const Shorts places = (Shorts)indices;
+  [[maybe_unused]] const Shorts places = (Shorts)indices;
 #if JAXOPS_VECTOR_BYTES == 64
   return (Uints)(size == 256 ? PermuteShorts<256>(table, places)
                              : PermuteShorts<512>(table, places));
+#elif JAXOPS_VECTOR_BYTES == 32
+  return (GatherShorts(table, indices & 0xFFFF) & 0xFFFF) | GatherShorts(table, indices >> 16)
+                                                                << 16;
 #else
   Shorts entries;
   JAXOPS_UNROLL

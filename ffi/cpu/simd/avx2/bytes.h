@@ -18,6 +18,12 @@ JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
+// The low half of each lane gets its 16-bit entry. Whole pairs are read, to stay in the table.
+JAXOPS_INLINE Uints GatherShorts(const uint8_t* table, Uints indices) {
+  const int* const pairs = reinterpret_cast<const int*>(table);
+  return (Uints)_mm256_i32gather_epi32(pairs, (__m256i)(indices >> 1), 4) >> (indices << 4 & 16);
+}
+
 JAXOPS_INLINE Shorts PairProducts(Uints w, Uints x) {
   return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
 }
