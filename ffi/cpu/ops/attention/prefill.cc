@@ -84,10 +84,10 @@ JAXOPS_INLINE void LoadLines(int64_t columns, int64_t count, Line* lines, LoadVe
 }
 
 // out[i] = out[i] * decay + the sum over j < depth of a[i * row_step + j * depth_step] * b[j],
-// for one block of rows. Without `decay`, `out` starts from zero.
+// for one block of rows. Without `decay`, `out` starts from zero. Inlined, it spills a sum.
 template <int kVectors>
-JAXOPS_INLINE void MultiplyBlock(const float* a, int64_t row_step, int64_t depth_step,
-                                 const Line* b, int64_t depth, const Floats* decay, Line* out) {
+[[gnu::noinline]] void MultiplyBlock(const float* a, int64_t row_step, int64_t depth_step,
+                                     const Line* b, int64_t depth, const Floats* decay, Line* out) {
   Floats sums[kBlockRows][kVectors] = {};
   _Pragma("GCC unroll 2") for (int64_t j = 0; j < depth; ++j, a += depth_step) {
     JAXOPS_UNROLL
