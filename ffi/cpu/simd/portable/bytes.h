@@ -6,7 +6,8 @@
 namespace jaxops {
 
 // Each byte of `indices` picks one of the same quad of `table`; those from 128 up give zero.
-JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
+// Inlined into every format, its 16 steps would take most of the time that this module compiles.
+[[gnu::noinline, gnu::const]] inline Uints ShuffleBytes(Uints table, Uints indices) {
   uint8_t from[16], picked[16];
   StoreBits(table, from);
   StoreBits(indices, picked);
