@@ -120,6 +120,16 @@ def _attribute(value: Any) -> int | float | str:
     return int(value) if isinstance(value, bool) else value
 
 
+def _expanded_layout(x: Array) -> list[int] | None:
+    """Row-major in memory, but with the axes of size 1 first, as XLA's CPU reshape puts them.
+
+    XLA copies bfloat16 between two layouts even if they differ in those axes alone.
+    """
+    if x.dtype != jnp.bfloat16:
+        return None
+    return sorted(range(x.ndim), key=lambda axis: x.shape[axis] != 1)
+
+
 def _ffi_call(call: Call, platform: str, results: Cores) -> Function:
     names = [operand.name for operand in call.operands]
     aliases = {names.index(name): i for name, i in call.op.aliases.items() if name in names}
@@ -128,13 +138,20 @@ def _ffi_call(call: Call, platform: str, results: Cores) -> Function:
     if platform == "cpu":
         attributes |= {"threads": call.options.threads, "isa": call.options.isa or ""}
     scratch = call.kernel(platform).scratch
+    expanded = call.op.expanded if platform == "cpu" else ()
 
     def on_one_device(*arrays: Array) -> tuple[Array, ...]:
         rows = call.operands[0].leading_shape(arrays[0])
         shapes = [jax.ShapeDtypeStruct(rows + core.shape, core.dtype) for core in results]
         if scratch:
             shapes.append(jax.ShapeDtypeStruct((scratch(**call.arguments(arrays)),), np.uint8))
-        kernel = jax.ffi.ffi_call(native.target(call.op.name), shapes, input_output_aliases=aliases)
+        layouts = [
+            _expanded_layout(x) if name in expanded else None
+            for name, x in zip(names, arrays, strict=True)
+        ]
+        kernel = jax.ffi.ffi_call(
+            native.target(call.op.name), shapes, input_layouts=layouts, input_output_aliases=aliases
+        )
         outputs = kernel(*arrays, **attributes)[: len(results)]
         return tuple(sharding.varying_like(y, *arrays) for y in outputs)
 

@@ -26,6 +26,7 @@ class Op:
             attributes by keyword, and returns an array or a tuple of arrays.
         kernels: What each platform's kernel can do, where that is less than the reference can.
         aliases: The operands that a kernel updates in place, with the result each becomes.
+        expanded: The large operands to which the public function adds axes of size 1.
         public_name: The function that errors name, if it is not `name`.
     """
 
@@ -39,6 +40,7 @@ class Op:
         *,
         kernels: Mapping[str, Kernel] | None = None,
         aliases: Mapping[str, int] | None = None,
+        expanded: Sequence[str] = (),
         public_name: str | None = None,
     ) -> None:
         self.name = name
@@ -46,6 +48,7 @@ class Op:
         self.reference = reference
         self.kernels = dict(kernels or {})
         self.aliases = dict(aliases or {})
+        self.expanded = tuple(expanded)
         self.public_name = public_name or name
         Op.declared[name] = self
 

@@ -56,8 +56,10 @@ _OPERANDS = (
     + arguments.OPERANDS
 )
 _reference = reference(_OPERANDS, _convolve)
-_prefill = Op("causal_conv1d", _OPERANDS, _reference, aliases=arguments.ALIASES)
-_update = Op("causal_conv1d_update", _OPERANDS, _reference, aliases=arguments.ALIASES)
+_prefill = Op("causal_conv1d", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x"])
+_update = Op(
+    "causal_conv1d_update", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x"]
+)
 
 
 def causal_conv1d(

@@ -85,7 +85,7 @@ def _dequantize(
 
 
 # Untiled, each row is a matrix of its own to these ops, so that the rows can be sharded.
-_quantize_op = Op("quantize_nvfp4", "x: ... r k, global_scale: ...?", _quantize)
+_quantize_op = Op("quantize_nvfp4", "x: ... r k, global_scale: ...?", _quantize, expanded=["x"])
 _dequantize_op = Op(
     "dequantize_nvfp4", "codes: ... r c, scales: ... s, global_scale: ...?", _dequantize
 )

@@ -19,8 +19,12 @@ _OPERANDS = (
     + arguments.OPERANDS
 )
 _reference = reference(_OPERANDS, ssm_reference.scan)
-_prefill = Op("mamba_chunk_scan", _OPERANDS, _reference, aliases=arguments.ALIASES)
-_update = Op("selective_state_update", _OPERANDS, _reference, aliases=arguments.ALIASES)
+_prefill = Op(
+    "mamba_chunk_scan", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x", "z"]
+)
+_update = Op(
+    "selective_state_update", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x", "z"]
+)
 
 
 def mamba_chunk_scan(

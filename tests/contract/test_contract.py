@@ -18,7 +18,7 @@ import jaxops
 from jaxops import _ops
 from jaxops._core.op import Op
 from tests.contract.case import all_cases
-from tests.support import assert_close, assert_same_bits, compiled, kernels_in
+from tests.support import assert_close, assert_same_bits, compiled, kernels_in, normal
 
 CASES = all_cases()
 PLATFORM = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
@@ -266,6 +266,26 @@ def test_gradients_on_an_explicit_mesh_and_in_shard_map(case):
     with jax.set_mesh(mesh):
         assert_matches(case, jax.jit(gradient)(sharded), expected)
         assert_matches(case, jax.jit(local_gradient)(*sharded), expected)
+
+
+@pytest.mark.skipif(PLATFORM != "cpu", reason="about XLA's CPU layouts")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jaxops.quantize_nvfp4(x),
+        lambda x: jaxops.causal_conv1d(x, jnp.ones((x.shape[-1], 4))),
+        lambda x: jaxops.mamba_chunk_scan(
+            x.reshape(4, 64, 2, 128),
+            jnp.ones((4, 64, 2)),
+            -jnp.ones(2),
+            *jnp.ones((2, 4, 64, 1, 4)),
+        ),
+    ],
+    ids=["nvfp4", "conv", "scan"],
+)
+def test_bfloat16_that_gains_an_axis_is_not_copied(function):
+    x = normal(0, 4, 64, 256, dtype=jnp.bfloat16)
+    assert compiled(function, x).memory_analysis().temp_size_in_bytes < x.nbytes // 2
 
 
 @for_cases(lambda case: case.state is not None)
