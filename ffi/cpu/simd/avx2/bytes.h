@@ -20,8 +20,14 @@ JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
 
 // The low half of each lane gets its 16-bit entry. Whole pairs are read, to stay in the table.
 JAXOPS_INLINE Uints GatherShorts(const uint8_t* table, Uints indices) {
-  const int* const pairs = reinterpret_cast<const int*>(table);
-  return (Uints)_mm256_i32gather_epi32(pairs, (__m256i)(indices >> 1), 4) >> (indices << 4 & 16);
+  using Table = const uint8_t[1024];
+  Uints pairs = {}, mask = ~Uints{};
+  // Not the intrinsic, since the indices must stay out of register 4: QEMU 7 reads it as zeros.
+  asm("vpgatherdd %1, (%2, %3, 4), %0"
+      : "+&x"(pairs), "+&x"(mask)
+      : "r"(table), "x"(indices >> 1), "m"(*reinterpret_cast<Table*>(table))
+      : "xmm4");
+  return pairs >> (indices << 4 & 16);
 }
 
 JAXOPS_INLINE Shorts PairProducts(Uints w, Uints x) {
