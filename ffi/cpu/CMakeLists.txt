@@ -17,6 +17,13 @@ function(objects_of isa pattern variable)
   set(${variable} "$<FILTER:$<TARGET_OBJECTS:jaxops_${isa}>,INCLUDE,${pattern}>" PARENT_SCOPE)
 endfunction()
 
+# GCC 12.2, which Debian 12 has, can overwrite the flags between two conditional moves that it makes
+# of one branch (its bug 106590). This keeps it to one move, in all that links `common`.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12.3)
+  target_compile_options(common PUBLIC
+                         $<$<COMPILE_LANGUAGE:CXX>:--param=max-rtl-if-conversion-insns=1>)
+endif()
+
 file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc quant/*.cc)
 add_isa(portable VECTOR_BYTES 16 SOURCES ${all_ops})
 
