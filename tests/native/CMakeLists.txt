@@ -50,7 +50,8 @@ target_precompile_headers(harness PRIVATE <algorithm> <cmath> <functional> <map>
 
 file(GLOB cases CONFIGURE_DEPENDS cases/*.cc)
 add_executable(record record.cc ${cases})
-add_executable(check check.cc)
+add_executable(check check.cc guarded_scratch.cc)
+set_target_properties(check PROPERTIES ENABLE_EXPORTS ON)
 foreach(program record check)
   target_link_libraries(${program} harness)
   set_target_properties(${program} PROPERTIES POSITION_INDEPENDENT_CODE OFF)

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 #include <list>
 
 #include "cpu/thread_pool.h"
@@ -149,8 +150,11 @@ std::vector<Array> Run(const Handlers<Threads>& handlers, const Case& c, int thr
   const CaseAttributes attributes(c);
   Call call(inputs, outputs, attributes);
   Threads pool(threads, RunOnPool);
-  FlushSubnormals();
-  handlers.at(c.kernel)(call, pool);
+  // A new thread has no scratch memory left from a larger case, in which an overrun could hide.
+  std::async(std::launch::async, [&] {
+    FlushSubnormals();
+    handlers.at(c.kernel)(call, pool);
+  }).get();
 
   for (const GuardedBuffer& buffer : memory) {
     if (!buffer.CanariesLive()) throw std::runtime_error("it wrote before a buffer's start");
