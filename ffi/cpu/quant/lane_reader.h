@@ -14,12 +14,20 @@ namespace jaxops {
   return LookUpShorts(grid, size, indices);
 }
 
-// Of each piece it gives only one of the four words.
+// How far into a word the pieces of a row's block begin. In a block of 32 they come last, in a
+// longer one they start on a word of it, and a code book's formats have none.
+template <typename Format>
+constexpr int SkewOf(int64_t block) {
+  return Format::kGridEntries ? 0 : (block + (Format::kBlockSize == 32)) * Format::kBlockBytes % 4;
+}
+
+// Of each piece it gives only one of the four words. A skewed piece is not shifted into place but
+// rotated, which leaves three of its words as they lie: place p has its byte (p - skew) mod 16.
 class LaneReader {
  public:
   // `words` points into a band, and the block starts at byte `start` of its rows.
-  JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int word, const uint8_t* grid)
-      : words_(words), start_(start), word_(word), grid_(grid) {}
+  JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int skew, int word, const uint8_t* grid)
+      : words_(words), start_(start), skew_(skew), word_(word), grid_(grid) {}
 
   struct Constant {
     uint32_t words[4];
@@ -27,17 +35,29 @@ class LaneReader {
     JAXOPS_INLINE friend Uints operator>>(Uints x, Constant by) { return x >> by.words[by.word]; }
   };
 
-  JAXOPS_INLINE Uints Bytes(int at) const { return Uint(at + 4 * word_, 4); }
+  JAXOPS_INLINE Uints Bytes(int at) const {
+    const Uints word = Uint(at - skew_ + 4 * word_, 4);
+    if (word_ > 0 || skew_ == 0) return word;
+    const uint32_t first = ~0u << 8 * skew_;
+    return (word & first) | (Uint(at - skew_ + 16, 4) & ~first);
+  }
   JAXOPS_INLINE Uints Twice(int at) const { return Uint(at + word_ % 2 * 4, 4); }
 
   JAXOPS_INLINE Uints Spread(int at) const {
-    at += start_ + word_ / 2;
+    const int first = (4 * word_ - skew_) & 15;
     if constexpr (kQuads == 1) {
-      return ((Word(at / 4) >> (at % 4 * 8 + word_ % 2 * 4) & 15) * 0x204081) & kEachByte;
+      const Uints bits = Uint(at, 2);
+      return (((first > 12 ? bits | bits << 16 : bits) >> first & 15) * 0x204081) & kEachByte;
     } else {
-      const Uints order = ((Uints)Iota() % 4 * 4 + at % 4) * kEachByte;
-      const Uints bits = ShuffleBytes(Word(at / 4), order) & 0x08040201u << word_ % 2 * 4;
-      return (Uints)Min((jaxops::Bytes)bits, jaxops::Bytes{} + 1);
+      at += start_;
+      uint32_t order = 0, mask = 0;
+      JAXOPS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        order |= (at % 4 + (first + i) % 16 / 8) << 8 * i;
+        mask |= 1u << ((first + i) % 8 + 8 * i);
+      }
+      const Uints bytes = ShuffleBytes(Word(at / 4), (Uints)Iota() % 4 * 4 * kEachByte + order);
+      return (Uints)Min((jaxops::Bytes)(bytes & mask), jaxops::Bytes{} + 1);
     }
   }
 
@@ -72,7 +92,7 @@ class LaneReader {
   JAXOPS_INLINE Uints Word(int i) const { return LoadBits<Uints>(words_ + i * kTurnBytes); }
 
   const uint8_t* words_;
-  int start_, word_;
+  int start_, skew_, word_;
   const uint8_t* grid_;
 };
 

@@ -71,6 +71,15 @@ void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, Chunk
   }
 }
 
+// Puts a chunk's values in the order in which LaneReader gives codes of this skew.
+JAXOPS_INLINE void Rotate(Chunk& chunk, int skew) {
+  using Piece = Vector<uint64_t, 16>;
+  for (int8_t* values : {chunk.values, chunk.values + 16}) {
+    const Piece x = LoadBits<Piece>(values);
+    StoreBits(x << 8 * skew | Piece{x[1], x[0]} >> (64 - 8 * skew), values);
+  }
+}
+
 template <typename Format>
 int64_t ChunksOf(int64_t width) {
   return RoundUp(width, Format::kBlockSize) / kChunk;
@@ -78,8 +87,12 @@ int64_t ChunksOf(int64_t width) {
 
 template <typename Format>
 void Prepare(const float* x, int64_t width, void* out) {
-  RoundToBytes<ShapeOf<Format>::kRuns>(x, width, ChunksOf<Format>(width), Format::kZero,
-                                       static_cast<Chunk*>(out));
+  Chunk* const chunks = static_cast<Chunk*>(out);
+  const int64_t count = ChunksOf<Format>(width);
+  RoundToBytes<ShapeOf<Format>::kRuns>(x, width, count, Format::kZero, chunks);
+  for (int64_t c = 0; c < count; ++c) {
+    if (const int skew = SkewOf<Format>(c * kChunk / Format::kBlockSize)) Rotate(chunks[c], skew);
+  }
 }
 
 // A chunk of kLanes rows, one in each lane: its codes four at a time, and each run's numbers.
@@ -90,15 +103,16 @@ struct Unpacked {
 };
 
 template <typename Format>
-JAXOPS_INLINE void Unpack(const uint8_t* words, int start, int chunk, const uint8_t* grid,
+JAXOPS_INLINE void Unpack(const uint8_t* words, int block, int chunk, const uint8_t* grid,
                           Unpacked<ShapeOf<Format>>& out) {
   using S = ShapeOf<Format>;
+  const int start = block * Format::kBlockBytes, skew = SkewOf<Format>(block);
   JAXOPS_UNROLL
   for (int k = 0; k < kChunk / 4; ++k) {
-    const Uints codes = Format::Codes(LaneReader(words, start, k % 4, grid), 2 * chunk + k / 4);
-    out.codes[k] = codes ^ (S::Dot::kCentre * kEachByte);
+    const LaneReader reader(words, start, skew, k % 4, grid);
+    out.codes[k] = Format::Codes(reader, 2 * chunk + k / 4) ^ (S::Dot::kCentre * kEachByte);
   }
-  const LaneReader reader(words, start, 0, grid);
+  const LaneReader reader(words, start, skew, 0, grid);
   JAXOPS_UNROLL
   for (int run = 0; run < S::kRuns; ++run) {
     out.scales[run] = Format::Scale(reader, chunk * S::kRuns + run);
@@ -114,9 +128,8 @@ template <typename Format, typename Use>
 JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   // A group of blocks, and a slice of groups, start on a word: all offsets are then constants.
   constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
-  constexpr int kGroup = kChunks == 8 ? 1 : 4 / std::gcd(kBytes, 4);
-  constexpr int kSliceBytes = kGroup * kBytes % 4 ? kBytes : 16 / kChunks * kBytes;
-  static_assert(kSliceBytes % 2 == 0, "BandedRows takes slices that start on half a word");
+  constexpr int kGroup = 4 / std::gcd(kBytes, 4), kSliceBytes = 16 / kChunks * kBytes;
+  static_assert(kSliceBytes % (kGroup * kBytes) == 0);
   const int64_t row_bytes = part.weight->row_bytes;
   const uint8_t* const grid = part.weight->grid;
   const bool banded = part.weight->banded;
@@ -126,17 +139,16 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
   for (int64_t first = 0; first < row_bytes; first += kSliceBytes) {
     const int64_t count = std::min<int64_t>(kSliceBytes, row_bytes - first);
     if (!banded) TransposeRows(part, first_row, first, count, words, next);
-    const uint8_t* group = banded ? BandedRows(part, first_row, first, count, words) : words;
+    const uint8_t* group = banded ? BandedRows(part, first_row) + first * kBandRows : words;
     for (int64_t left = count; left > 0;
          left -= kGroup * kBytes, group += kGroup * kBytes * kBandRows) {
       JAXOPS_UNROLL
       for (int i = 0; i < kGroup * kChunks; ++i) {
-        const int start = i / kChunks * kBytes;
-        if (start >= left) break;
+        if (i / kChunks * kBytes >= left) break;
         next.Advance<kLanes * kBytes / kChunks / 2>();
         if (banded) next.Advance<kLanes * kBytes / kChunks / 2>();
         Unpacked<ShapeOf<Format>> unpacked;
-        Unpack<Format>(group, start, i % kChunks, grid, unpacked);
+        Unpack<Format>(group, i / kChunks, i % kChunks, grid, unpacked);
         use(unpacked);
       }
     }
