@@ -20,13 +20,15 @@ from jaxops._models import Cache, Model
 from jaxops._models import cache as caches
 
 # Each size is one more program to compile; each gap between two is padding to compute.
-_CHUNK_SIZES = (2, 16, 32, 64, 128, 192, 256)
+_CHUNK_SIZES = (2, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
 _MAX_CHUNK_TOKENS = 2048  # Over the whole batch. It bounds the activations' memory.
+_MAX_DENSE_CHUNK = 256  # Only experts gain from longer ones, since each sees few of the tokens.
 
 
-def next_chunk(unread: int, rows: int) -> tuple[int, int]:
+def next_chunk(unread: int, rows: int, has_experts: bool) -> tuple[int, int]:
     """The size of the next chunk, and the tokens left after it, which fill whole chunks."""
-    sizes = [size for size in _CHUNK_SIZES if size * rows <= _MAX_CHUNK_TOKENS] or [1]
+    longest = min(_MAX_CHUNK_TOKENS // rows, _CHUNK_SIZES[-1] if has_experts else _MAX_DENSE_CHUNK)
+    sizes = [size for size in _CHUNK_SIZES if size <= longest] or [1]
     later = (unread - 1) // sizes[-1] * sizes[-1]
     return next(size for size in sizes if size >= unread - later), later
 
@@ -93,7 +95,7 @@ class Runner:
     def read_chunk(self, transcript: Transcript, active: np.ndarray) -> Array | None:
         """Reads on in the `active` prompts. They all end in one chunk, which gives their logits."""
         unread = self.unread(transcript, active)
-        size, later = next_chunk(int(unread.max()), len(unread))
+        size, later = next_chunk(int(unread.max()), len(unread), bool(self._model.config.experts))
         lengths = np.maximum(unread - later, 0)
         places = np.minimum(self.held[:, None] + np.arange(size), self._capacity - 1)
         tokens = np.take_along_axis(transcript.tokens, places, axis=1)

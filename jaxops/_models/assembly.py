@@ -103,7 +103,7 @@ class Assembler:
     def _projection(self, *maps: str) -> Projection:
         matrices = [self._tensors[f"{at}.weight"] for at in maps]
         runs = itertools.groupby(matrices, lambda tensor: tensor.kind)
-        parts = tuple(self._part(list(run)) for _, run in runs)
+        parts = tuple(self._stacked(list(run)) for _, run in runs)
         if f"{maps[0]}.bias" not in self._tensors:
             return Projection(parts, None)
         biases = [self._small(f"{at}.bias") for at in maps]
@@ -115,19 +115,18 @@ class Assembler:
         tensor = self._tensors[name]
         return (tensor if tensor.kind in FLOATS else converted(name, tensor, "f32")).values()
 
-    def _part(self, parts: Sequence[Tensor]) -> Weight | Banded:
-        """As `_stacked`, but in bands where that is faster."""
-        data, kind = self._read(parts), parts[0].kind
-        if kind in FLOATS or data.ndim > 2 or not (reads_bands() and banded.fits(*data.shape)):
-            return _weight(data, parts)
-        for first in range(0, len(data), _BANDED_ROWS):
-            rows = data[first : first + _BANDED_ROWS]
-            rows[:] = banded.to_bands(rows)
-        return Banded(*_quantized_fields(data, parts))
-
     def _stacked(self, parts: Sequence[Tensor]) -> Weight:
         """Matrices of one type, one below the other. Each expert's are stacked by themselves."""
-        return _weight(self._read(parts), parts)
+        data, kind = self._read(parts), parts[0].kind
+        if kind in FLOATS:
+            return _on_device(data.view(FLOATS[kind]))
+        if not (reads_bands() and banded.fits(*data.shape[-2:])):
+            return QuantizedArray(*_quantized_fields(data, parts))
+        rows = data.reshape(-1, data.shape[-1])
+        for first in range(0, len(rows), _BANDED_ROWS):
+            some = rows[first : first + _BANDED_ROWS]
+            some[:] = banded.to_bands(some)
+        return Banded(*_quantized_fields(data, parts))
 
     def _read(self, parts: Sequence[Tensor]) -> np.ndarray:
         experts, heights = parts[0].shape[:-2], [part.shape[-2] for part in parts]
@@ -142,12 +141,6 @@ class Assembler:
             tensor.read(first + rows.start, matrix[rows.start : rows.stop])
             self._bytes_read += len(rows) * tensor.row_bytes
             self._progress(self._bytes_read / self._bytes)
-
-
-def _weight(data: np.ndarray, parts: Sequence[Tensor]) -> Weight:
-    if parts[0].kind in FLOATS:
-        return _on_device(data.view(FLOATS[parts[0].kind]))
-    return QuantizedArray(*_quantized_fields(data, parts))
 
 
 def _quantized_fields(

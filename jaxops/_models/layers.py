@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops._ops.fused import project
+from jaxops._ops.fused import expert_project, project
 from jaxops._quant.array import QuantizedArray
 from jaxops._quant.banded import Banded
 
-Weight = Array | QuantizedArray
+Weight = Array | QuantizedArray | Banded
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -45,7 +45,7 @@ class Projection:
     Maps that are stored in the same type are stacked into one part, which is one kernel call.
     """
 
-    parts: tuple[Weight | Banded, ...]
+    parts: tuple[Weight, ...]
     bias: Array | None
 
     def __call__(self, x: Array, norm: Norm | None = None, *, gated: bool = False) -> Array:
@@ -59,9 +59,8 @@ class Projection:
         h = project(x, weight, gated=gated, residual=h, factor=factor)
         return h if self.bias is None else h + factor * self._own_bias(self.bias.astype(h.dtype))
 
-    def of_experts(self, x: Array, experts: Array) -> Array:
-        parts: Any = self.parts  # Stacks of matrices are never banded.
-        return self._joined([jaxops.expert_linear(x, part, experts) for part in parts])
+    def of_experts(self, x: Array, experts: Array, *, gated: bool = False) -> Array:
+        return self._joined([expert_project(x, part, experts, gated=gated) for part in self.parts])
 
     def _joined(self, outputs: list[Array]) -> Array:
         y = jnp.concatenate(outputs, axis=-1)
@@ -81,8 +80,7 @@ class MLP:
         return self.down(self.gate_up(x), gated=True)
 
     def of_experts(self, x: Array, experts: Array) -> Array:
-        gate, up = jnp.split(self.gate_up.of_experts(x, experts), 2, axis=-1)
-        return self.down.of_experts(jax.nn.silu(gate) * up, experts)
+        return self.down.of_experts(self.gate_up.of_experts(x, experts), experts, gated=True)
 
 
 @pytree
@@ -96,8 +94,7 @@ class Experts:
     def __call__(self, x: Array) -> Array:
         # Exact, since a rounded score can choose another expert.
         scores, chosen = jaxops.top_k(jaxops.linear(x, self.router, exact=True), self.active)
-        copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
-        outputs = self.mlps.of_experts(copies, chosen)
+        outputs = self.mlps.of_experts(x[..., None, :], chosen)
         # Term by term, since XLA's sum over this axis is as slow on a CPU as the products are.
         terms = jnp.unstack(jax.nn.softmax(scores)[..., None] * outputs, axis=-2)
         return functools.reduce(jnp.add, terms)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-import jaxops
 from jaxops._core import checks
 from jaxops._models.cache import Cache
 from jaxops._models.config import Config
 from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
 from jaxops._models.mixers import Attention, Mamba, Span
 from jaxops._models.tokenizer import Tokenizer
+from jaxops._ops.fused import look_up, project
 
 
 @pytree
@@ -133,10 +133,10 @@ class Model:
         return logits, Cache(tuple(states), cache.lengths + counts)
 
     def _embed(self, tokens: Array) -> Array:
-        return jaxops.embed(self.embedding, tokens)
+        return look_up(self.embedding, tokens)
 
     def _logits(self, h: Array) -> Array:
-        return jaxops.linear(h, self.embedding if self.head is None else self.head)
+        return project(h, self.embedding if self.head is None else self.head)
 
 
 def _counts(lengths: ArrayLike, batch: int, length: int) -> Array:

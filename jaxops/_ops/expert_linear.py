@@ -13,8 +13,14 @@ from jaxops._quant import weights
 _MAX_TILE = 128
 
 
-def _reference(
-    x: Array, experts: Array, weight: Array, scale: Array | None, format: str | None, **_: object
+def reference(
+    x: Array,
+    experts: Array,
+    weight: Array,
+    scale: Array | None,
+    format: str | None,
+    banded: bool = False,
+    **_: object,
 ) -> Array:
     """Sorts the rows into tiles of one expert each, so the work follows the rows chosen."""
     (count, out), rows, width = weight.shape[:2], experts.size, x.shape[-1]
@@ -38,7 +44,7 @@ def _reference(
         scales = None if scale is None else lax.dynamic_index_in_dim(scale, expert, keepdims=False)
         matrix = lax.dynamic_index_in_dim(weight, expert, keepdims=False)
         # In float32, since XLA copies a whole bfloat16 buffer to update a part of it on CPUs.
-        return linear.reference(part.astype(checks.sum_dtype(x)), matrix, scales, format)
+        return linear.reference(part.astype(checks.sum_dtype(x)), matrix, scales, format, banded)
 
     owners = jnp.sum(jnp.arange(tiles)[:, None] >= ends[None], 1)
     y = lax.map(multiply, (tiled.reshape(tiles, tile, width), owners)).reshape(tiles * tile, out)
@@ -46,7 +52,7 @@ def _reference(
 
 
 _op = Op(
-    "expert_linear", "x: ... i, experts: ..., weight: n o b, scale: n? o?, grid: g e", _reference
+    "expert_linear", "x: ... i, experts: ..., weight: n o b, scale: n? o?, grid: g e", reference
 )
 
 

@@ -16,6 +16,9 @@ from jaxops._core import native, options
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
 from jaxops._ops import kv_cache
+from jaxops._ops.embed import embed
+from jaxops._ops.expert_linear import expert_linear
+from jaxops._ops.expert_linear import reference as expert_linear_reference
 from jaxops._ops.kv_cache import KVCache
 from jaxops._ops.linear import linear
 from jaxops._ops.linear import reference as linear_reference
@@ -45,6 +48,30 @@ def _only_float32(*names: str) -> dict[str, Kernel]:
     return {"cpu": Kernel(misfit=misfit)}
 
 
+def _in_rows(weight: Array | QuantizedArray | Banded) -> Array | QuantizedArray:
+    return weight.in_rows() if isinstance(weight, Banded) else weight
+
+
+def _arguments(weight: Array | QuantizedArray | Banded) -> dict[str, Any]:
+    if isinstance(weight, Banded):
+        return weights.arguments(weight.as_it_lies()) | {"banded": True}
+    return weights.arguments(weight) | {"banded": False}
+
+
+def _gate(x: Array) -> Array:
+    gate, values = jnp.split(x, 2, axis=-1)
+    return values * jax.nn.silu(gate)
+
+
+def look_up(table: Array | QuantizedArray | Banded, ids: Array) -> Array:
+    """`embed`, for a table that may lie in bands."""
+    if not isinstance(table, Banded):
+        return embed(table, ids)
+    inside = ids.clip(0, table.shape[0] - 1)
+    places = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+    return embed(table.take(inside.ravel()), jnp.where(ids == inside, places, -1))
+
+
 def _project_in_steps(
     product: Callable[[Array], Array],
     x: Array,
@@ -54,9 +81,7 @@ def _project_in_steps(
     residual: Array | None,
     factor: float,
 ) -> Array:
-    if gated:
-        gate, x = jnp.split(x, 2, axis=-1)
-        x *= jax.nn.silu(gate)
+    x = _gate(x) if gated else x
     y = product(x if norm is None else rms_norm(x, norm, eps=eps))
     return y if residual is None else residual + factor * y
 
@@ -95,12 +120,35 @@ def project(
     steps: dict[str, Any] = {"x": x, "gated": gated, "norm": norm, "eps": float(eps)}
     steps |= {"residual": residual, "factor": float(factor)}
     if not fuses():
-        rows = weight.in_rows() if isinstance(weight, Banded) else weight
-        return _project_in_steps(functools.partial(linear, weight=rows), **steps)
-    banded = isinstance(weight, Banded)
-    if isinstance(weight, Banded):
-        weight = QuantizedArray(weight.data, weight.global_scale, weight.format)
-    return _project(**steps, **weights.arguments(weight), banded=banded, implementation=None)
+        return _project_in_steps(functools.partial(linear, weight=_in_rows(weight)), **steps)
+    return _project(**steps, **_arguments(weight), implementation=None)
+
+
+def _expert_rows(x: Array, experts: Array, gated: bool) -> Array:
+    x = _gate(x) if gated else x
+    return jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
+
+
+def _expert_project_reference(x: Array, experts: Array, gated: bool, **weight: Any) -> Array:
+    return expert_linear_reference(_expert_rows(x, experts, gated), experts, **weight)
+
+
+_expert_project = Op(
+    "expert_project",
+    "experts: ..., x: ...? i, weight: n o b, scale: n? o?, grid: g e",
+    _expert_project_reference,
+    kernels=_only_float32("x"),
+)
+
+
+def expert_project(
+    x: Array, weight: Array | QuantizedArray | Banded, experts: Array, *, gated: bool = False
+) -> Array:
+    """`expert_linear` of an `x` that broadcasts to the experts, and may be gated as above."""
+    if not fuses():
+        return expert_linear(_expert_rows(x, experts, gated), _in_rows(weight), experts)
+    arguments = _arguments(weight)
+    return _expert_project(experts=experts, x=x, gated=gated, **arguments, implementation=None)
 
 
 def _rope_append_in_steps(

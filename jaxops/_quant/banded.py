@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._quant.array import QuantizedArray
@@ -24,15 +25,18 @@ def to_bands(data: Any) -> Any:
 
 
 def from_bands(data: Array) -> Array:
-    rows, row_bytes = data.shape
-    turns = data.reshape(rows // ROWS, row_bytes // _WORD, ROWS, _WORD)
-    return turns.swapaxes(1, 2).reshape(data.shape)
+    return _turns(data).swapaxes(-3, -2).reshape(data.shape)
+
+
+def _turns(data: Array) -> Array:
+    *matrices, rows, row_bytes = data.shape
+    return data.reshape(*matrices, rows // ROWS, row_bytes // _WORD, ROWS, _WORD)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Banded:
-    """The fields of a `QuantizedArray`, with its bytes in bands. Only `project` takes one.
+    """The fields of a `QuantizedArray`, with its bytes in bands. Only fused ops take one.
 
     A product with few tokens otherwise spends a third of its arithmetic on making that order.
     """
@@ -42,5 +46,22 @@ class Banded:
     format: str = dataclasses.field(metadata={"static": True})
     padding: int = dataclasses.field(metadata={"static": True})
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.as_it_lies().shape
+
+    def as_it_lies(self) -> QuantizedArray:
+        """For its shape and its operands; its values mean nothing."""
+        return QuantizedArray(self.data, self.global_scale, self.format, self.padding)
+
     def in_rows(self) -> QuantizedArray:
         return QuantizedArray(from_bands(self.data), self.global_scale, self.format, self.padding)
+
+    def take(self, rows: Array) -> QuantizedArray:
+        """These rows of a matrix, which must exist."""
+        data = _turns(self.data)[rows // ROWS, :, rows % ROWS].reshape(
+            len(rows), self.data.shape[1]
+        )
+        scale = self.global_scale
+        scale = None if scale is None else jnp.broadcast_to(scale, len(self.data))[rows]
+        return QuantizedArray(data, scale, self.format, self.padding)

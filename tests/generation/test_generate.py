@@ -136,11 +136,12 @@ def test_there_may_be_nothing_to_generate(model):
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 255, 256, 257, 512, 8000])
-def test_chunks_and_capacities_waste_little(monkeypatch, length):
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_chunks_and_capacities_waste_little(monkeypatch, length, has_experts):
     monkeypatch.undo()
     sizes, unread = [], length
     while unread:
-        size, unread = runner.next_chunk(unread, rows=1)
+        size, unread = runner.next_chunk(unread, 1, has_experts)
         sizes.append(size)
     assert 0 <= sum(sizes) - length < 64 and len(set(sizes)) <= 2
     assert length <= engine.capacity_for(length) <= max(1.25 * length, length + 511)

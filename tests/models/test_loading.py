@@ -92,11 +92,11 @@ def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
     weights, types = tiny.tensors("llama"), gguf.GGMLQuantizationType
     qkv = np.concatenate([weights[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qkv"])
     for packed, values, kind in [
-        (in_rows(model.layers[1].mixer.qkv.parts[0]), qkv, types.Q4_0),
+        (model.layers[1].mixer.qkv.parts[0], qkv, types.Q4_0),
         (model.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
         (model.head, weights["lm_head.weight"], types.Q8_0),
     ]:
-        assert_same_bits(packed.to_ggml(), gguf.quantize(values, kind))
+        assert_same_bits(in_rows(packed).to_ggml(), gguf.quantize(values, kind))
     assert fractions == sorted(fractions) and fractions[0] < 0.1 and fractions[-1] == 1
 
 

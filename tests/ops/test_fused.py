@@ -34,6 +34,32 @@ def test_banded_weights_hold_the_same_values(kernel, format):
         assert_close(y, f64(x[: len(y)]) @ values.T)
 
 
+@pytest.mark.parametrize("format", ["q8_0", "nvfp4"])
+def test_a_table_may_lie_in_bands(format):
+    table = jaxops.quantize(normal(0, 48, 64), format)
+    ids = np.int32([[0, 17, 47], [48, -1, 31]])
+    expected = f64(jaxops.dequantize(table))[ids % 48] * ((ids >= 0) & (ids < 48))[..., None]
+    assert_close(fused.look_up(in_bands(table), ids), expected)
+
+
+def test_looking_up_copies_no_table():
+    table = in_bands(random_blocks("q8_0", 4096, 512))
+    program = compiled(fused.look_up, table, np.int32([[5, 70]]))
+    assert program.memory_analysis().temp_size_in_bytes < table.data.nbytes / 100
+
+
+@pytest.mark.parametrize(("kind", "gated"), [("q8_0", False), ("float32", True)])
+@pytest.mark.same_kernels_on("avx512_bf16")
+def test_experts_share_their_input(implementation, form, kind, gated):
+    weight, values = weight_and_values(kind, 3, 32, 64)
+    x = normal(0, 40, 1, 128) if gated else on_int8_grid(0, 40, 1, 64)
+    experts = np.random.default_rng(0).integers(-1, 4, (40, 2), np.int32)
+    y = fused.expert_project(x, weight if gated else in_bands(weight), experts, gated=gated)
+    h = f64(x[..., 64:]) * x[..., :64] / (1 + np.exp(-f64(x[..., :64]))) if gated else f64(x)
+    exists = ((experts >= 0) & (experts < 3))[..., None]
+    assert_close(y, np.einsum("ti,tkoi->tko", h[:, 0], values[experts % 3]) * exists)
+
+
 def test_plain_jax_takes_bands_apart_a_slab_at_a_time():
     weight, x = random_blocks("q4_0", 2096, 4096), normal(0, 1, 4096)
     with jaxops.options(implementation="xla"):

@@ -40,12 +40,13 @@ def weight_and_values(kind, *shape):
 
 
 def in_bands(weight):
-    data = banded.to_bands(np.asarray(weight.to_ggml()))
+    rows = np.asarray(weight.to_ggml())
+    data = banded.to_bands(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
     return banded.Banded(jnp.asarray(data), weight.global_scale, weight.format, 0)
 
 
 def in_rows(part):
-    """A part of a model's projection, as the public ops take it."""
+    """A model's weight, as the public ops take it."""
     return part.in_rows() if isinstance(part, banded.Banded) else part
 
 

@@ -19,7 +19,7 @@ struct Weight {
   Tensor rows;
   Tensor scale;  // If present, it multiplies the values. Its core broadcasts to that of `rows`.
   const uint8_t* grid = nullptr;
-  bool banded = false;  // Only for `project`: the rows lie in whole bands.
+  bool banded = false;  // Only for the fused ops: the rows lie in whole bands.
 };
 
 inline Weight ReadWeight(Call& call, int64_t width) {
@@ -86,7 +86,7 @@ struct ProjectSteps {
   float factor = 1;
 };
 
-// linear, project, and expert_linear, for which an expert that does not exist gives zeros.
+// linear and project, and their forms for experts, where one that does not exist gives zeros.
 struct LinearArgs {
   Tensor x, experts, out;
   Weight weight;
@@ -103,23 +103,26 @@ inline LinearArgs ReadLinearArgs(Call& call, bool with_experts) {
   return args;
 }
 
-inline LinearArgs ReadProjectArgs(Call& call, ProjectSteps& steps) {
+inline LinearArgs ReadProjectArgs(Call& call, bool with_experts, ProjectSteps& steps) {
   LinearArgs args{};
-  args.x = call.Input("x", DType::kF32, {kAny});
+  if (with_experts) args.experts = call.Input("experts", DType::kS32, {});
+  args.x =
+      with_experts ? call.Shared("x", DType::kF32, {kAny}) : call.Input("x", DType::kF32, {kAny});
   steps.gated = call.attributes().Int("gated");
   Require(!steps.gated || args.x.dims[0] % 2 == 0, "a gated x must have two halves");
   const int64_t width = steps.gated ? args.x.dims[0] / 2 : args.x.dims[0];
-  Weight& weight = args.weight = ReadMatrices(call, width, false);
+  Weight& weight = args.weight = ReadMatrices(call, width, with_experts);
   const int64_t out = weight.rows.dims[1];
   weight.banded = call.attributes().Int("banded");
   Require(!weight.banded ||
               (!weight.format.empty() && out % kBandRows == 0 && weight.row_bytes % 4 == 0),
           "this weight cannot lie in bands");
+  args.out = call.Output(DType::kF32, {out});
+  if (with_experts) return args;
   steps.norm = call.OptionalShared("norm", kFloats, {width});
   steps.eps = call.attributes().Float("eps");
   steps.residual = call.OptionalInput("residual", DType::kF32, {out});
   steps.factor = call.attributes().Float("factor");
-  args.out = call.Output(DType::kF32, {out});
   return args;
 }
 

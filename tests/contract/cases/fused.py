@@ -15,6 +15,15 @@ CASES = [
         shared=lambda seed: (in_bands(random_blocks("q4_0", 32, 64, seed=seed)),),
     ),
     Case(
+        "expert_project",
+        lambda x, experts, weight: fused.expert_project(x, weight, experts),
+        rows=lambda seed: (
+            on_int8_grid(seed, BATCH, 1, 64),
+            np.random.default_rng(seed).integers(-1, 4, (BATCH, 2), np.int32),
+        ),
+        shared=lambda seed: (in_bands(random_blocks("q4_0", 3, 16, 64, seed=seed)),),
+    ),
+    Case(
         "rope_append",
         lambda cache, qkv, positions, lengths, frequencies: fused.rope_append(
             cache, qkv, positions, frequencies, lengths

@@ -135,6 +135,20 @@ void Project(Builder& b, const Storage& storage, int64_t tokens) {
   b.Output("out", kF32, {tokens, rows});
 }
 
+void ExpertProject(Builder& b, const Storage& storage) {
+  const bool dense = storage.format.empty();
+  const int64_t tokens = b.Between(1, 30), rows = dense ? b.Between(1, 20) : kBandRows;
+  const int64_t width = dense ? b.Pick({1, 33}) : storage.block_size * 4;
+  const bool gated = b.SetInt("gated", storage.dtype == kF32 && b.OneIn(2));
+  AddActivations(b, {tokens, b.Pick({1, 2}), gated ? 2 * width : width}, kF32);
+  b.Ints("experts", {tokens, 2}, [&] { return b.Wild(2); });
+  Array& weight = storage.AddWeight(b, {3, rows}, width);
+  weight.free_axis = 0;
+  if (b.SetInt("banded", !dense)) weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
+  MaybeAddScale(b, storage, {3, rows});
+  b.Output("out", kF32, {tokens, 2, rows});
+}
+
 void Embed(Builder& b, const Storage& storage, DType dtype) {
   const int64_t width = b.SetInt("width", storage.Width(b));
   b.Ints("ids", {7}, [&] { return b.Wild(4); });
@@ -204,6 +218,7 @@ void AddProducts(Suite& suite, const Storage& storage) {
     suite.Add("project", kRounding, [&](Builder& b) { Project(b, storage, tokens); });
   }
   suite.Add("expert_linear", kRounding, [&](Builder& b) { ExpertLinear(b, storage); });
+  suite.Add("expert_project", kRounding, [&](Builder& b) { ExpertProject(b, storage); });
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// linear, expert_linear and project: groups the tokens by their matrix, and shares out each group's
-// rows.
+// linear and project, and their forms for experts: groups the tokens by their matrix, and shares
+// out each group's rows.
 #include <algorithm>
 #include <numeric>
 
@@ -196,12 +196,17 @@ void ExpertLinear(Call& call, Threads& threads) {
 
 void Project(Call& call, Threads& threads) {
   ProjectSteps steps;
-  Multiply(ReadProjectArgs(call, steps), steps, call, threads);
+  Multiply(ReadProjectArgs(call, false, steps), steps, call, threads);
+}
+void ExpertProject(Call& call, Threads& threads) {
+  ProjectSteps steps;
+  Multiply(ReadProjectArgs(call, true, steps), steps, call, threads);
 }
 
 JAXOPS_HANDLER("linear", Linear);
 JAXOPS_HANDLER("expert_linear", ExpertLinear);
 JAXOPS_HANDLER("project", Project);
+JAXOPS_HANDLER("expert_project", ExpertProject);
 
 }  // namespace
 }  // namespace jaxops
