@@ -8,7 +8,7 @@
 // which puts channels in the lanes of every product.
 #pragma once
 
-#include "cpu/ops/mamba/ssm_head.h"
+#include "cpu/ops/mamba/lookahead.h"
 
 namespace jaxops {
 
@@ -66,6 +66,7 @@ class ChunkedScan {
     for (position_ = 0; position_ < s.length; position_ += kChunk) {
       tokens_ = std::min<int64_t>(kChunk, s.length - position_);
       LoadGroup(head(0));
+      PlanLookahead(head(0));
       for (int64_t i = 0; i < heads_; ++i) {
         float* const state = states_ + i * head_floats_;
         if (position_ == 0) LoadState(head(i), state);
@@ -76,11 +77,11 @@ class ChunkedScan {
   }
 
  private:
-  static constexpr int kTileRows = kRegisters >= 32 ? 4 : 6;
-  static constexpr int kTileVectors = kRegisters >= 32 ? 4 : 2;
+  static constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
+  static constexpr int kTileVectors = 2;
   static constexpr int kStrip = kTileVectors * kLanes;
   // Longer chunks spend more on the triangle, and shorter ones on loading and storing S.
-  static constexpr int kChunk = kRegisters >= 32 ? 32 : 24;
+  static constexpr int kChunk = kRegisters >= 32 ? 16 : 24;
   static constexpr int kScoreRows = 8;
   static_assert(kChunk % kLanes == 0 && kChunk % kTileRows == 0 && kChunk % kScoreRows == 0);
 
@@ -111,17 +112,28 @@ class ChunkedScan {
     }
   }
 
+  // It is spread over the tiles of UpdateState, which are short and many.
+  void PlanLookahead(const Head& first) {
+    const int64_t next = position_ + kChunk, tokens = std::min<int64_t>(kChunk, first.s.length - next);
+    const int64_t tiles = heads_ * CeilDiv(pitch_, kStrip) * CeilDiv(a_.state_size, kTileRows);
+    Lookahead* lookahead = lookaheads_;
+    for (const Tensor* x : {&a_.x, &a_.y, &a_.z}) {
+      lookahead++->Plan(*x, first, heads_, next, tokens, std::max<int64_t>(tiles, 1));
+    }
+  }
+
   // Fills B_, C_ and scores_[i, j] = C[i] . B[j] for j <= i.
   void LoadGroup(const Head& head) {
     const int64_t size = a_.state_size, stride = a_.groups * size, pitch = state_pitch_;
     WidenRows(head.OfGroup(a_.B, position_), a_.B.dtype, stride, tokens_, size, B_, pitch);
     WidenRows(head.OfGroup(a_.C, position_), a_.C.dtype, stride, tokens_, size, C_, pitch);
+    TransposeMatrix(C_, pitch, kChunk, pitch, C_transposed_, kChunk);
     TransposeMatrix(B_, pitch, kChunk, pitch, B_transposed_, kChunk);
     for (int64_t i = 0; i < tokens_; i += kScoreRows) {
       for (int64_t j = 0; j < i + kScoreRows; j += kLanes) {
         Tile<kScoreRows, 1> tile = {};
         for (int64_t n = 0; n < size; ++n) {
-          tile.AddOuter(C_ + i * pitch + n, pitch, B_transposed_ + n * kChunk + j);
+          tile.AddOuter(C_transposed_ + n * kChunk + i, 1, B_transposed_ + n * kChunk + j);
         }
         tile.ForEach([&](Floats& sum, int r, int) { Store(sum, scores_ + (i + r) * kChunk + j); });
       }
@@ -173,7 +185,7 @@ class ChunkedScan {
     }
     ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
       WithConstant<kTileVectors>(width / kLanes, [&](auto vectors) {
-        ComputeOutputs<vectors>(head, strip, p);
+        ComputeOutputs<vectors>(strip, p);
         UpdateState<vectors>(strip, p);
       });
     });
@@ -181,18 +193,14 @@ class ChunkedScan {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void ComputeOutputs(const Head& head, const float* strip, int64_t p) const {
-    const int64_t size = a_.state_size, pitch = pitch_, state_pitch = state_pitch_;
+  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p) const {
+    const int64_t size = a_.state_size, pitch = pitch_;
     const float* x = inputs_ + p;
     for (int64_t i = 0; i < tokens_; i += kTileRows) {
-      if (position_ + kChunk + i < head.s.length) {
-        Prefetch(a_.x, head, i, p);
-        Prefetch(a_.y, head, i, p);
-      }
       Tile<kTileRows, kVectors> tile = {};
-      const float* C = C_ + i * state_pitch;
+      const float* C = C_transposed_ + i;
       for (int64_t n = 0; n < size; ++n) {
-        tile.AddOuter(C + n, state_pitch, strip + n * kVectors * kLanes);
+        tile.AddOuter(C + n * kChunk, 1, strip + n * kVectors * kLanes);
       }
       tile.ForEach([&](Floats& sum, int r, int) { sum *= since_start_[i + r]; });
       const float* mixing = mixing_ + i * kChunk;
@@ -208,9 +216,9 @@ class ChunkedScan {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void UpdateState(float* strip, int64_t p) const {
+  [[gnu::noinline]] void UpdateState(float* strip, int64_t p) {
     constexpr int kWidth = kVectors * kLanes;
-    const int64_t tokens = tokens_, state_pitch = state_pitch_;
+    const int64_t tokens = tokens_;
     alignas(Floats) float inputs[kChunk][kWidth];
     for (int64_t j = 0; j < tokens; ++j) {
       JAXOPS_UNROLL
@@ -220,23 +228,13 @@ class ChunkedScan {
     }
     const float decay = since_start_[tokens - 1];
     for (int64_t n = 0; n < a_.state_size; n += kTileRows) {
+      for (Lookahead& lookahead : lookaheads_) lookahead.Step();
       float* rows = strip + n * kWidth;
       Tile<kTileRows, kVectors> tile;
       tile.ForEach([&](Floats& sum, int r, int c) { sum = Load(rows + r * kWidth + c) * decay; });
-      const float* B = B_ + n;
-      for (int64_t j = 0; j < tokens; ++j) tile.AddOuter(B + j * state_pitch, 1, inputs[j]);
+      const float* B = B_transposed_ + n * kChunk;
+      for (int64_t j = 0; j < tokens; ++j) tile.AddOuter(B + j, kChunk, inputs[j]);
       tile.ForEach([&](Floats& sum, int r, int c) { Store(sum, rows + r * kWidth + c); });
-    }
-  }
-
-  // Asks for a tile's part of the next chunk. A head's tokens lie pages apart, where no hardware
-  // prefetcher follows.
-  JAXOPS_INLINE void Prefetch(const Tensor& x, const Head& head, int64_t i, int64_t p) const {
-    const int64_t size = SizeOf(x.dtype),
-                  bytes = std::min<int64_t>(kStrip, a_.head_size - p) * size;
-    const char* token = static_cast<char*>(head.Channels(x, position_ + kChunk + i)) + p * size;
-    for (int t = 0; t < kTileRows; ++t, token += head.token_stride() * size) {
-      for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(token + line, 0, 2);
     }
   }
 
@@ -247,9 +245,10 @@ class ChunkedScan {
   const int64_t head_floats_ = pitch_ * state_pitch_;
   const Scratch<float> states_{heads_ * head_floats_}, staged_{head_floats_};
   const Scratch<float> B_{kChunk * state_pitch_}, C_{kChunk * state_pitch_};
-  const Scratch<float> B_transposed_{state_pitch_ * kChunk};
+  const Scratch<float> B_transposed_{state_pitch_ * kChunk}, C_transposed_{state_pitch_ * kChunk};
   const Scratch<float> x_{kChunk * pitch_}, inputs_{kChunk * pitch_}, sums_{kChunk * pitch_};
   const OutputWriter output_{a_, kChunk, pitch_};
+  Lookahead lookaheads_[3];
   alignas(Floats) float scores_[kChunk * kChunk] = {};
   alignas(Floats) float mixing_[kChunk * kChunk] = {};
   float steps_[kChunk], since_start_[kChunk] = {}, to_end_[kChunk];
