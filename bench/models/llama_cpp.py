@@ -20,7 +20,7 @@ class _Engine:
         self._library = llama_cpp
         self._llama = llama_cpp.Llama(
             str(path),
-            n_ctx=work.tokens,
+            n_ctx=len(work.context) + work.tokens,
             n_threads=threads(),
             n_threads_batch=threads(),
             flash_attn=flash_attention,
@@ -29,9 +29,14 @@ class _Engine:
         system = llama_cpp.llama_print_system_info().decode().strip(" |")
         flash = "on" if flash_attention else "off"
         self.note = f"{llama_cpp.__version__}, {path.name}, flash attention {flash}, {system}"
+        self._llama.eval(work.context)
+        self._context_length = len(work.context)
 
     def evaluate(self, steps: Sequence[list[int]]) -> np.ndarray:
-        self._llama.reset()
+        if self._context_length:
+            self._llama.n_tokens = self._context_length  # `eval` forgets what came later.
+        else:
+            self._llama.reset()
         for tokens in steps:
             self._llama.eval(tokens)
             address = self._library.llama_get_logits_ith(self._llama.ctx, -1)

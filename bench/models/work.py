@@ -7,7 +7,12 @@ import jax
 import numpy as np
 
 import jaxops
-from bench.case import Run
+from bench.case import Run, relative_error
+
+
+def logit_error(answer: np.ndarray, ours: np.ndarray) -> float:
+    """Leaves out a shift of all logits, which changes no probability."""
+    return relative_error(answer - answer.mean(), ours - ours.mean())
 
 
 class Work:
@@ -21,6 +26,7 @@ class Work:
         self._load, self._steps = load, steps
         self._prompt = np.random.default_rng(0).integers(1000, 30000, prompt_length).tolist()
         self._picked = self._prompt[:1] * steps  # Until jaxops has run.
+        self.context: list[int] = []  # What a peer has read before its time starts.
         self.tokens = prompt_length + steps
         self.name = f"{'decode' if steps else 'prompt'} {self.tokens}"
 
@@ -36,11 +42,39 @@ class Work:
             settings = {"max_new_tokens": self._steps + 1, "ignore_eos": True}
             self._picked = jaxops.generate(model, self._prompt, **settings).tokens[:-1]
 
-        def last_logits(_: None) -> np.ndarray:
-            return np.asarray(model([self._prompt + self._picked], last_only=True)[0])
-
         # These models' heads are their embedding tables, so a step without experts reads all.
         reads_all = self._steps and not model.config.experts
         weights = sum(x.nbytes for x in jax.tree.leaves(model)) if reads_all else 0
         note = "the whole of `generate`"
-        return Run(generate, last_logits, note=note, bytes=weights * self.tokens)
+        return Run(generate, self._last_logits, note=note, bytes=weights * self.tokens)
+
+    def _last_logits(self, _: None) -> np.ndarray:
+        return np.asarray(self._load()([self._prompt + self._picked], last_only=True)[0])
+
+
+class LateWork(Work):
+    """Times only the steps, so they start from a context as long as the prompt."""
+
+    def __init__(self, load: Callable[[], Any], prompt_length: int, steps: int) -> None:
+        super().__init__(load, prompt_length, steps)
+        self.context, self.tokens = self._prompt, steps
+        self.name = f"decode {steps} after {prompt_length}"
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        return super().inputs[1:]
+
+    def ours(self) -> Run:
+        pieces: Any = None
+
+        def read_prompt() -> None:
+            nonlocal pieces
+            settings = {"max_new_tokens": self._steps + 1, "ignore_eos": True}
+            pieces = jaxops.stream(self._load(), self._prompt, **settings)
+            next(pieces)
+
+        def decode() -> None:
+            list(pieces)
+            self._picked = pieces.completion.tokens[:-1]
+
+        return Run(decode, self._last_logits, reset=read_prompt, note="`stream`, after the prompt")

@@ -7,7 +7,7 @@ from typing import Any
 import jaxops
 from bench.case import OURS, Case
 from bench.models import files, llama_cpp
-from bench.models.work import Work
+from bench.models.work import Work, logit_error
 
 # jaxops reads the first file. The checkpoints are bfloat16, but llama.cpp may be faster in float16.
 _MIXES = {"16-bit": ["bf16", "f16"], "q8_0": ["q8_0"], "q4_0": ["q4_0"], "q4_k_m": ["q4_k_m"]}
@@ -31,4 +31,5 @@ def cases() -> Iterator[Case]:
                     {OURS: work.ours, "llama.cpp": peer},
                     tokens=work.tokens,
                     tolerance=0.03 if name == "16-bit" else 0.1,  # Each rounds activations its way.
+                    error=logit_error,
                 )

@@ -8,7 +8,7 @@ from typing import Any
 import jaxops
 from bench.case import OURS, Case, Run, import_torch
 from bench.models import files, granite, llama_cpp
-from bench.models.work import Work
+from bench.models.work import Work, logit_error
 
 _MODELS = {"h-350m": granite.H_350M, "h-tiny-10-layers": granite.H_TINY_QUARTER}
 
@@ -65,4 +65,5 @@ def cases() -> Iterator[Case]:
                 {OURS: work.ours, **peers},
                 tokens=work.tokens,
                 tolerance=0.1,  # transformers' weights are not quantised.
+                error=logit_error,
             )
