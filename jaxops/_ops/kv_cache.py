@@ -1,6 +1,7 @@
 """The keys and values that a decoder keeps between steps."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,20 @@ def _quantize(x: Array) -> tuple[Array, Array]:
     usable = ((magnitude > _SMALLEST_MAGNITUDE) & (magnitude < jnp.inf))[..., None]
     codes = jnp.where(usable, jnp.round(x * (127 / magnitude)[..., None]), 0)
     return codes.astype(jnp.int8), magnitude * np.float32(1 / 127)
+
+
+# One call, since a model makes a cache for each layer before every reply.
+@functools.partial(jax.jit, static_argnums=range(4))
+def _empty_fields(
+    heads: tuple[int, int, int], head_dim: int, value_dim: int, dtype: np.dtype
+) -> tuple[Array, ...]:
+    return (
+        jnp.zeros((*heads, head_dim), dtype),
+        jnp.zeros((*heads, value_dim), dtype),
+        jnp.zeros(heads[0], jnp.int32),
+        jnp.zeros(heads[0], bool),
+        *(jnp.zeros(heads, jnp.float32) for _ in range(2 if dtype == jnp.int8 else 0)),
+    )
 
 
 def _store(stored: Array, tokens: Array, slots: Array) -> Array:
@@ -131,14 +146,7 @@ class KVCache:
                 "KVCache.create: dtype must be float32, bfloat16, float16, float64 or int8, "
                 f"got {getattr(dtype, '__name__', dtype)}"
             )
-        scales = 2 if jnp.dtype(dtype) == jnp.int8 else 0
-        return cls(
-            jnp.zeros((*heads, head_dim), dtype),
-            jnp.zeros((*heads, value_dim), dtype),
-            jnp.zeros(batch, jnp.int32),
-            jnp.zeros(batch, bool),
-            *(jnp.zeros(heads, jnp.float32) for _ in range(scales)),
-        )
+        return cls(*_empty_fields(heads, head_dim, value_dim, jnp.dtype(dtype)))
 
     @property
     def capacity(self) -> int:

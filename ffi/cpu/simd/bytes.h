@@ -10,6 +10,9 @@ constexpr int DepthInShorts(int max_code) {
   return max_code <= 16 ? 8 : max_code <= 32 ? 4 : max_code <= 64 ? 2 : max_code < 128 ? 1 : 0;
 }
 
+JAXOPS_INLINE Shorts EvenBytes(Uints x) { return (Shorts)((Vector<uint16_t>)x << 8) >> 8; }
+JAXOPS_INLINE Shorts OddBytes(Uints x) { return (Shorts)x >> 8; }
+
 }  // namespace jaxops
 
 #if JAXOPS_VECTOR_BYTES == 64

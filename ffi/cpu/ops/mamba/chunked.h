@@ -114,7 +114,8 @@ class ChunkedScan {
 
   // It is spread over the tiles of UpdateState, which are short and many.
   void PlanLookahead(const Head& first) {
-    const int64_t next = position_ + kChunk, tokens = std::min<int64_t>(kChunk, first.s.length - next);
+    const int64_t next = position_ + kChunk,
+                  tokens = std::min<int64_t>(kChunk, first.s.length - next);
     const int64_t tiles = heads_ * CeilDiv(pitch_, kStrip) * CeilDiv(a_.state_size, kTileRows);
     Lookahead* lookahead = lookaheads_;
     for (const Tensor* x : {&a_.x, &a_.y, &a_.z}) {

@@ -16,9 +16,6 @@ namespace jaxops {
   return LoadBits<Uints>(picked);
 }
 
-JAXOPS_INLINE Shorts EvenBytes(Uints x) { return (Shorts)((Vector<uint16_t>)x << 8) >> 8; }
-JAXOPS_INLINE Shorts OddBytes(Uints x) { return (Shorts)x >> 8; }
-
 // The sums of two neighbouring products of signed bytes; `x` is never -128.
 JAXOPS_INLINE Shorts SignedPairProducts(Uints w, Uints x) {
   return EvenBytes(w) * EvenBytes(x) + OddBytes(w) * OddBytes(x);
