@@ -84,6 +84,11 @@ template <typename V>
 JAXOPS_INLINE V Min(V a, V b) {
   return a < b ? a : b;
 }
+#if JAXOPS_VECTOR_BYTES == 32
+// Given a constant, GCC would compare and blend.
+JAXOPS_INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+JAXOPS_INLINE Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#endif
 
 JAXOPS_INLINE Floats Abs(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
 

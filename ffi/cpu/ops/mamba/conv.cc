@@ -5,6 +5,7 @@
 
 #include "cpu/kernel.h"
 #include "cpu/ops/mamba/padding.h"
+#include "cpu/simd/bytes.h"
 
 namespace jaxops {
 namespace {
@@ -16,6 +17,16 @@ constexpr int kUsualTaps = 4;
 
 // Turns [kLanes, kUsualTaps] into a vector per tap.
 JAXOPS_INLINE std::array<Floats, kUsualTaps> LoadTaps(const float* weight) {
+#if JAXOPS_VECTOR_BYTES == 32
+  // AVX2 shuffles quickly only within halves, so the loads cross them.
+  const auto part = [&](int i) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(weight + i * kUsualTaps);
+    return (Floats)LoadHalves(bytes, bytes + 2 * kVectorBytes);
+  };
+  std::array taps = {part(0), part(1), part(2), part(3)};
+  TransposeQuads(taps[0], taps[1], taps[2], taps[3]);
+  return taps;
+#else
   constexpr auto kEven = [](int i) { return 2 * i; };
   constexpr auto kOdd = [](int i) { return 2 * i + 1; };
   const auto part = [&](int i) { return Load(weight + i * kLanes); };
@@ -23,6 +34,7 @@ JAXOPS_INLINE std::array<Floats, kUsualTaps> LoadTaps(const float* weight) {
   const Floats odd[] = {Shuffle<kOdd>(part(0), part(1)), Shuffle<kOdd>(part(2), part(3))};
   return {Shuffle<kEven>(even[0], even[1]), Shuffle<kEven>(odd[0], odd[1]),
           Shuffle<kOdd>(even[0], even[1]), Shuffle<kOdd>(odd[0], odd[1])};
+#endif
 }
 
 // Turns [count, taps] into a row per tap. For a few tokens, doing so by scalars would cost more
@@ -109,14 +121,15 @@ class BlockConvolver {
   // Decoding in one pass, so that the arithmetic hides the wait for the state.
   template <typename T>
   void Step(const Sequence& s) {
-    LoadBias(s.row);
+    if (!a_.bias) LoadBias(s.row);
     const T* from = static_cast<T*>(Column(s, s.source, a_.HistoryColumn(s)));
     T* to = static_cast<T*>(Column(s, a_.sequences.Destination(s), 0));
-    const float *weight = Weights(s.row), *bias = bias_;
+    const float* weight = Weights(s.row);
+    const float* bias =
+        a_.bias ? AsFloats(a_.bias.Row(s.row, first_), a_.bias.dtype, count_, bias_) : bias_;
     float* const row = weights_;  // Holds x if it has to be widened, and then y.
     const float* x = AsFloats(Token(a_.x, s, 0), a_.x.dtype, count_, row);
     const int64_t count = count_, stride = a_.channels;
-    const bool silu = a_.silu;
     for (int64_t c = 0; c < count; c += kLanes) {
       const auto taps = LoadTaps(weight + c * kUsualTaps);
       Floats sum = Load(bias + c);
@@ -128,9 +141,16 @@ class BlockConvolver {
         if (k > 0) Store(input, to + (k - 1) * stride + c);
         sum = MulAdd(input, taps[k], sum);
       }
-      Store(silu ? Silu(sum) : sum, row + c);
+      Store(sum, row + c);
     }
-    Narrow(row, count, a_.y.dtype, Token(a_.y, s, 0));
+    // On its own, since one long chain for each vector would fill the processor's queues.
+    WithFloat(a_.y.dtype, [&]<typename Y>(Y*) {
+      Y* const y = static_cast<Y*>(Token(a_.y, s, 0));
+      const bool silu = a_.silu;
+      for (int64_t c = 0; c < count; c += kLanes) {
+        Store(silu ? Silu(Load(row + c)) : Load(row + c), y + c);
+      }
+    });
   }
 
   // The block's [count_, taps], which may lie in inputs_.

@@ -30,36 +30,10 @@ struct Cut {
   double missing;
 };
 
-// A score near the cut, below which lies about `excess` of the weight. It errs towards the middle,
-// so that the longer side is the one to go.
-float PivotNearCut(const float* scores, const float* weights, int64_t count, double excess,
-                   Pivots& pivots) {
-  constexpr int kSamples = 128, kMargin = 10;
-  struct {
-    float score, weight;
-  } samples[kSamples];
-  for (auto& sample : samples) {
-    const int64_t place = pivots.Place(count);
-    sample = {scores[place], weights[place]};
-  }
-  std::ranges::sort(samples, {}, [](auto sample) { return sample.score; });
-  int rank = 0;
-  for (double left = excess * kSamples / count; rank < kSamples - 1; ++rank) {
-    if ((left -= samples[rank].weight) < 0) break;
-  }
-  return samples[rank < kSamples / 2 ? rank + kMargin : rank - kMargin].score;
-}
-
-// Quickselect by weight, in place. The weights are positive, and there is at least one. Their sum
-// is at most `total`.
-Cut FindCut(float* scores, float* weights, int64_t count, double missing, double total) {
-  constexpr int64_t kMinSampled = 8192;
-  Pivots pivots;
-  double excess = total - missing;
-  for (int round = 0;; ++round) {
-    const Floats pivot = Splat(round < 3 && count >= kMinSampled
-                                   ? PivotNearCut(scores, weights, count, excess, pivots)
-                                   : pivots.MedianOfThree(scores, count));
+// Quickselect by weight, in place. The weights are positive, and there is at least one.
+Cut SelectCut(float* scores, float* weights, int64_t count, double missing) {
+  for (Pivots pivots;;) {
+    const Floats pivot = Splat(pivots.MedianOfThree(scores, count));
     double above = 0, tied = 0;
     for (int64_t first = 0; first < count; first += kSumBlock) {
       Floats block_above = {}, block_tied = {};
@@ -74,11 +48,7 @@ Cut FindCut(float* scores, float* weights, int64_t count, double missing, double
     }
     const bool higher = above >= missing;
     if (!higher && above + tied >= missing) return {pivot[0], missing - above};
-    if (higher) {
-      excess = above - missing;
-    } else {
-      missing -= above + tied;
-    }
+    if (!higher) missing -= above + tied;
 
     int64_t kept = 0;
     ForEachVector(count, [&](int64_t i, auto lanes) {
@@ -90,6 +60,48 @@ Cut FindCut(float* scores, float* weights, int64_t count, double missing, double
     if (kept == 0) return {pivot[0], kInfinity};  // Rounding left the target just out of reach.
     count = kept;
   }
+}
+
+// Two scores that nearly always enclose the cut, below which lies about `excess` of the weight.
+std::pair<float, float> GuessBounds(const float* scores, const float* weights, int64_t count,
+                                    double excess) {
+  constexpr int kSamples = 256, kMargin = 22;
+  std::pair<float, float> samples[kSamples];
+  Pivots pivots;
+  for (auto& sample : samples) {
+    const int64_t place = pivots.Place(count);
+    sample = {scores[place], weights[place]};
+  }
+  std::ranges::sort(samples, {}, [](auto sample) { return sample.first; });
+  int rank = 0;
+  for (double left = excess * kSamples / count; rank < kSamples; ++rank) {
+    if ((left -= samples[rank].second) < 0) break;
+  }
+  return {rank >= kMargin ? samples[rank - kMargin].first : -kInfinity,
+          rank + kMargin < kSamples ? samples[rank + kMargin].first : kInfinity};
+}
+
+// As SelectCut, but a long list is first narrowed in one pass. Its weight is at most `total`.
+Cut FindCut(float* scores, float* weights, int64_t count, double missing, double total) {
+  constexpr int64_t kMinSampled = 8192;
+  if (count < kMinSampled) return SelectCut(scores, weights, count, missing);
+  const auto [low, high] = GuessBounds(scores, weights, count, total - missing);
+  const Scratch<float> near_score_list(count + kSlack), near_weight_list(count + kSlack);
+  float *const near_scores = near_score_list, *const near_weights = near_weight_list;
+  int64_t near = 0;
+  const double above = SumOver(weights, count, [&](int64_t i, auto lanes) {
+    const Floats score = Load(scores + i), weight = Padded(Load(weights + i), 0.0f, lanes);
+    const uint32_t outside = GreaterBits(score, Splat(high)) | GreaterBits(Splat(low), score);
+    Append(score, ~outside & BitsOf(lanes), near_scores + near);
+    near += Append(weight, ~outside & BitsOf(lanes), near_weights + near);
+    return score > high ? weight : Floats{};
+  });
+  const double between = SumOver(near_weights, near, [&](int64_t i, auto lanes) {
+    return Padded(Load(near_weights + i), 0.0f, lanes);
+  });
+  return above < missing && missing <= above + between && near < count / 2
+             ? FindCut(near_scores, near_weights, near, missing - above, between)
+             : SelectCut(scores, weights, count, missing);
 }
 
 }  // namespace
@@ -156,13 +168,24 @@ void Survivors::KeepLeading(float share, bool score_is_weight, const Score& scor
   // That leaves few of a peaked row.
   const Floats light = Splat(score_is_weight ? (1 - std::max(share, 0.0f)) / 2 / count_ : 0.0f);
   int64_t candidates = 0;
-  const double total = SumOver(logits, count_, [&](int64_t i, auto lanes) {
-    const Floats x = LoadLogits(logits + i, lanes), weight = weigh(x);
-    const uint32_t bits = GreaterBits(weight, light);
-    Append(score(x), bits, scores + candidates);
-    candidates += Append(weight, bits, weights + candidates);
-    return weight;
-  });
+  double total = 0;
+  for (int64_t first = 0; first < count_; first += kSumBlock) {
+    // Two passes, since the processor overlaps short chains better than one long one.
+    float block[kSumBlock];
+    const float sum = BlockSum(logits, first, count_, [&](int64_t i, auto lanes) {
+      const Floats weight = weigh(LoadLogits(logits + i, lanes));
+      Store(weight, block + (i - first));
+      return weight;
+    });
+    if (sum == 0) continue;
+    total += sum;
+    ForEachVector(std::min(kSumBlock, count_ - first), [&](int64_t i, auto lanes) {
+      const Floats weight = Load(block + i);
+      const uint32_t bits = GreaterBits(weight, light);
+      Append(score(LoadLogits(logits + first + i, lanes)), bits, scores + candidates);
+      candidates += Append(weight, bits, weights + candidates);
+    });
+  }
 
   const Cut cut =
       FindCut(scores, weights, candidates, std::max<double>(share * total, FLT_MIN), total);
