@@ -18,6 +18,7 @@ _DENSE_TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 # What ggml interleaves at load on x86, as llama.cpp has it do.
 _REPACKED = {"q4_0", "q4_k", "iq4_nl", "mxfp4"}
+_INTERLEAVED_ROWS = 8
 
 
 class _InitParams(ctypes.Structure):
@@ -67,7 +68,8 @@ def matrix_products(x: np.ndarray, matrices: Sequence[np.ndarray], kind: str) ->
         _pointers("build_forward_expand", graph, product)
 
     plain = _pointers("backend_cpu_buffer_type")
-    layouts = [_repacking_buffer_type() if kind in _REPACKED else plain, plain]
+    is_repacked = kind in _REPACKED and out % _INTERLEAVED_ROWS == 0
+    layouts = [_repacking_buffer_type() if is_repacked else plain, plain]
     buffers = [
         _pointers("backend_alloc_ctx_tensors_from_buft", context, layout)
         for context, layout in zip(contexts, layouts, strict=True)
