@@ -65,7 +65,7 @@ def case(kind: str, tokens: int, out: int, width: int) -> Case:
         def chain(x: jax.Array, weights: list[Any]) -> jax.Array:
             for weight in weights:  # Each waits for the last, as a model's layers do.
                 y = jaxops.linear(x, weight)
-                x += 0 * y[:, :1]
+                x = jax.lax.dynamic_update_slice(x, x[:1, :1] + 0 * y[:1, :1], (0, 0))
             return y
 
         return jax_run(chain, x, weights, implementation="native", repeats=copies)

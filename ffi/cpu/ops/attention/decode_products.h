@@ -9,8 +9,11 @@
 namespace jaxops::attention {
 
 constexpr int64_t kTileTokens = 128;
-// Each column takes four sums and one factor, which must stay in registers.
-constexpr int kMaxShare = kRegisters == 32 ? 4 : 3;
+
+// Each column takes four sums and one factor, which must stay in registers. int8 costs more to
+// widen, so it takes four columns at once even if that leaves each only two sums.
+template <typename T>
+constexpr int kMaxShare = kRegisters == 32 || sizeof(T) == 1 ? 4 : 3;
 
 // Where the tokens of a tile lie.
 struct Addresses {
@@ -125,20 +128,24 @@ JAXOPS_INLINE V SumAcrossQuads(const V* x) {
 template <typename T, int kColumns, typename A = Arithmetic<T>>
 void ScoreKeys(const typename A::Factor* queries, const Addresses& keys, int64_t count,
                int64_t width, const Addresses& next, float* scores) {
+  constexpr int kKeys = 5 * kColumns < kRegisters ? 4 : 2;
   for (int64_t first = 0; first < count; first += kLanes) {
     typename A::Sums quads[kColumns][kQuads];
     for (int quad = 0; quad < kQuads; ++quad) {
       const int64_t i = first + 4 * quad;
       typename A::Sums sums[kColumns][4] = {};
-      for (int64_t channel = 0; channel < width; channel += kLanes * A::kPerLane) {
-        PrefetchLines<4>(next, i, channel * sizeof(T));
-        JAXOPS_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          auto key = A::Widen(keys.At<T>(i + k) + channel);
+      JAXOPS_UNROLL
+      for (int part = 0; part < 4; part += kKeys) {
+        for (int64_t channel = 0; channel < width; channel += kLanes * A::kPerLane) {
+          PrefetchLines<kKeys>(next, i + part, channel * sizeof(T));
           JAXOPS_UNROLL
-          for (int c = 0; c < kColumns; ++c) {
-            const auto query = LoadBits<decltype(key)>(queries + c * width + channel);
-            sums[c][k] = A::Add(key, query, sums[c][k]);
+          for (int k = part; k < part + kKeys; ++k) {
+            auto key = A::Widen(keys.At<T>(i + k) + channel);
+            JAXOPS_UNROLL
+            for (int c = 0; c < kColumns; ++c) {
+              const auto query = LoadBits<decltype(key)>(queries + c * width + channel);
+              sums[c][k] = A::Add(key, query, sums[c][k]);
+            }
           }
         }
       }
@@ -234,9 +241,14 @@ JAXOPS_INLINE void WeighChannels(const typename A::Factor* weights, const Addres
                                  int64_t count, int64_t channel, const Addresses& next,
                                  const Weighted out) {
   typename A::Sums sums[kColumns][kVectors] = {};
+  // Where a line takes several passes, each fetches it for some of the tokens.
+  constexpr int kPassBytes = kVectors * kLanes * sizeof(T);
+  constexpr int kPasses = CeilDiv(kCacheLine, kPassBytes);
+  const uint64_t pass = channel * sizeof(T) / kPassBytes % kPasses;
+  const int64_t line = channel * sizeof(T) - pass * kPassBytes;
   SumProducts<A>(weights, kTileTokens, count, sums, [&](int64_t i, int v) {
-    if (v * kLanes * sizeof(T) % kCacheLine == 0) {  // Known when compiling.
-      PrefetchLines<A::kPerLane>(next, i, (channel + v * kLanes) * sizeof(T));
+    if (const int at = v * kLanes * sizeof(T); at % kCacheLine == 0) {  // Known when compiling.
+      PrefetchLines<CeilDiv(A::kPerLane, kPasses)>(next, (pass * count + i) / kPasses, line + at);
     }
     if constexpr (A::kPerLane == 2) {
       return PairedChannels(values.At<T>(i) + channel, values.At<T>(i + 1) + channel, v);

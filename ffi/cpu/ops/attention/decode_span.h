@@ -96,13 +96,14 @@ class Source {
 };
 
 // Calls `f(count, first)` for even shares of the columns, with the count as a constant.
-template <typename F>
+template <typename T, typename F>
 void ForEachShare(int64_t columns, F f) {
-  for (int64_t first = 0, left = CeilDiv(columns, kMaxShare); left > 0; --left) {
-    const int64_t share = columns - first > (kMaxShare - 1) * left ? kMaxShare
-                          : left == 1                              ? columns - first
-                                                                   : kMaxShare - 1;
-    WithConstant<kMaxShare>(share, [&](auto count) { f(count, first); });
+  constexpr int kMost = kMaxShare<T>;
+  for (int64_t first = 0, left = CeilDiv(columns, kMost); left > 0; --left) {
+    const int64_t share = columns - first > (kMost - 1) * left ? kMost
+                          : left == 1                          ? columns - first
+                                                               : kMost - 1;
+    WithConstant<kMost>(share, [&](auto count) { f(count, first); });
     first += share;
   }
 }
@@ -207,7 +208,7 @@ class SpanKernel {
     const int64_t width = keys_.width();
 #if defined(JAXOPS_HAS_HALF_DOT)
     if (keeps_halves()) {
-      return ForEachShare(columns_, [&](auto share, int64_t c) {
+      return ForEachShare<Half>(columns_, [&](auto share, int64_t c) {
         ScoreKeys<Half, share, HalfArithmetic>(rounded_queries_ + c * width, keys, count, width,
                                                next, ScoresOf(c));
       });
@@ -220,7 +221,7 @@ class SpanKernel {
           ScoreTransposed(i);
         }
       } else {
-        ForEachShare(columns_, [&](auto share, int64_t c) {
+        ForEachShare<T>(columns_, [&](auto share, int64_t c) {
           const auto* queries = FactorsFor<T>(queries_, rounded_queries_) + c * width;
           ScoreKeys<T, share>(queries, keys, count, width, next, ScoresOf(c));
         });
@@ -231,7 +232,7 @@ class SpanKernel {
 
   void ScoreTransposed(int64_t first_key) {
     const int64_t width = keys_.width();
-    ForEachShare(columns_, [&](auto share, int64_t c) {
+    ForEachShare<float>(columns_, [&](auto share, int64_t c) {
       ScoreTransposedKeys<share>(queries_ + c * width, transposed_, width, ScoresOf(c) + first_key);
     });
   }
@@ -300,7 +301,7 @@ class SpanKernel {
     const Addresses& values = values_.Read(count);
     const int64_t width = values_.width();
     WithElement(values_.dtype(), [&]<typename T>(T*) {
-      ForEachShare(columns_, [&](auto share, int64_t c) {
+      ForEachShare<T>(columns_, [&](auto share, int64_t c) {
         const auto* weights = FactorsFor<T>(scores_, rounded_weights_) + c * kTileTokens;
         const Weighted out = {weighted + c * width, width, decays_ + c, weight_scales_ + c};
         WeighValues<T, share>(weights, values, count, next, out);
