@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kTileTokens = kVectorBytes > 16 ? 6 : 4;
-constexpr int kStreamedTokens = 16;
+constexpr int kStreamedTokens = kVectorBytes == 32 ? 7 : 16;
 constexpr int64_t kStreamAhead = 4096;
 
 template <typename Format>
