@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,19 @@ def test_each_filter_is_applied_and_compiles_nothing(model, narrow, caplog):
     with jax.log_compiles():
         assert jaxops.generate(model, PROMPT, temperature=5.0, **narrow, **EXACT).tokens == greedy
     assert "XLA compilation" not in caplog.text
+
+
+def test_a_program_compiles_once_and_off_the_stopwatch(model, caplog, monkeypatch):
+    ticks = itertools.count()
+
+    def clock():
+        return 1000 * caplog.text.count("XLA compilation") + next(ticks) / 1000
+
+    monkeypatch.setattr(engine.mesh, "clock_for", lambda *models: clock)
+    with jax.log_compiles():  # No other test has this batch, so the programs are new.
+        stats = jaxops.generate(model, [PROMPT] * 7, **EXACT)[0].stats
+    assert stats["prompt_seconds"] + stats["decode_seconds"] < 1
+    assert caplog.text.count("XLA compilation of jit(decode)") == 1
 
 
 def test_temperature_last_filters_the_unscaled_logits(model):

@@ -82,6 +82,16 @@ def test_top_p_of_a_large_vocabulary_is_exact_to_a_millionth(implementation):
         assert share - 1e-6 < p[survivors].sum() < share + p[survivors].min() + 1e-6
 
 
+def test_a_long_row_is_cut_rightly_where_a_sample_of_it_misleads(implementation):
+    logits = normal(0, 4, 20011)
+    logits[0], logits[1] = 0, np.round(logits[1])  # No two scores enclose few tokens.
+    logits[2, :3], logits[3, :3] = 8, 10  # The least typical have much of the weight.
+    for setting in {"top_p": 0.3}, {"top_p": 0.999}, {"typical_p": 0.21}, {"typical_p": 0.61}:
+        actual = np.asarray(jaxops.filter_logits(logits, **setting)) > -np.inf
+        expected = np.stack([filtered(row, **setting) for row in logits]) > -np.inf
+        assert (actual != expected).sum(axis=1).max() <= 1  # Rounding may move the last.
+
+
 def test_temperature_comes_first_and_min_p_compares_probabilities(implementation):
     logits = np.log([0.5, 0.3, 0.15, 0.05])
     assert kept(logits, temperature=2, top_p=0.7) == [0, 1, 2]
