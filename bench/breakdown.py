@@ -23,7 +23,7 @@ def _labels(program: jax.stages.Compiled) -> dict[str, str]:
         kernel = re.search(r'custom_call_target="jaxops_(\w+)"', rest)
         labels[name] = kernel[1] if kernel else "XLA's own ops"
         if labels[name].endswith(("linear", "project")):
-            weight = re.search(r"operand_layout_constraints=.*?, (\w+\[\d+,\d+\])", rest)
+            weight = re.search(r"operand_layout_constraints=.*?, (\w+\[\d+(,\d+)+\])", rest)
             labels[name] += f" {weight[1] if weight else result}"
     return labels
 

@@ -1,4 +1,4 @@
-"""Shapes and thread counts that nothing was tuned on, to show whether the gains are general."""
+"""Shapes and thread counts beside the other suites', to show whether the gains are general."""
 
 import dataclasses
 import functools
@@ -41,7 +41,8 @@ def _on_threads(count: int, prepare: Callable[[], Run]) -> Run:
 
 
 def _model_case(work: Work, count: int, label: str = "") -> Case:
-    engines = {OURS: work.ours, "llama.cpp": functools.partial(llama_cpp.prepare, [_path], work)}
+    peer = functools.partial(llama_cpp.prepare, [_path], work)
+    engines: dict[str, Callable[[], Run]] = {OURS: work.ours, "llama.cpp": peer}
     return Case(
         f"SmolLM2-135M q4_0, {work.name}{label}",
         {name: functools.partial(_on_threads, count, engine) for name, engine in engines.items()},
@@ -52,7 +53,7 @@ def _model_case(work: Work, count: int, label: str = "") -> Case:
 
 
 def _crowded_case(work: Work) -> Case:
-    counts = {OURS: 4 * threads(), "the usual threads": threads()}
+    counts = {OURS: 4 * threads(), "jaxops on the usual threads": threads()}
     return Case(
         f"SmolLM2-135M q4_0, {work.name}, four times the threads",
         {name: functools.partial(_on_threads, count, work.ours) for name, count in counts.items()},

@@ -101,6 +101,8 @@ class _MeshRunner(Runner):
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
         return jax.device_get(super()._run(_spread(program, **static), threads, *inputs))
 
-    def _call(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
+    def _compiled(
+        self, program: Any, threads: int | None, *inputs: Any, **static: Any
+    ) -> jax.stages.Compiled:
         program = _rewind_on(self._model.mesh) if program is caches.rewound else program
-        return super()._call(program, threads, *inputs, **static)
+        return super()._compiled(program, threads, *inputs, **static)

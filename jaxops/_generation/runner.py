@@ -1,7 +1,6 @@
 """One model with its cache, which follows a transcript."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,13 +33,22 @@ def next_chunk(unread: int, rows: int, has_experts: bool) -> tuple[int, int]:
     return next(size for size in sizes if size >= unread - later), later
 
 
-@functools.lru_cache(64)
-def _compiled_before(structure: Any, *kinds: Any) -> set[Any]:
-    """The programs of all runners that are alike, since even finding one compiled takes a while.
+@jax.tree_util.register_static
+class _Shelf:
+    def __init__(self) -> None:
+        self.programs: dict[Any, jax.stages.Compiled] = {}
 
-    It only keeps compiling off the stopwatch. If it is out of date, `jit` compiles in any case.
-    """
-    return set()
+
+def _compile(program: Any, *inputs: Any, **static: Any) -> jax.stages.Compiled:
+    """Shares programs between replies, since even lowering what JAX has cached is slow."""
+    # JAX traces `_Shelf` anew when a setting or an option changes, and when its caches are cleared.
+    programs = jax.eval_shape(_Shelf).programs
+    arrays, structure = jax.tree.flatten(inputs)
+    kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in arrays)
+    key = program, *static.values(), structure, *kinds
+    if (compiled := programs.get(key)) is None:
+        compiled = programs[key] = program.lower(*inputs, **static).compile()
+    return compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Runner:
         self._setup = setup
         self._cache: Cache
         self._capacity = 0
-        self._programs: set[Any] = set()
+        self._programs: dict[Any, jax.stages.Compiled] = {}
         self.held = np.zeros(0, np.int32)
 
     def resume(self, transcript: Transcript, shared: np.ndarray) -> None:
@@ -90,16 +98,14 @@ class Runner:
                 cache = self._rebuilt(caches.grown, self._cache, cache)
             elif depth := self._setup.undo_depth:
                 cache = self._rebuilt(lambda cache: caches.with_history(cache, depth), cache)
-        self._cache, self._capacity = cache, capacity
-        arrays, structure = jax.tree.flatten((self._model, cache, self._setup.sampler))
-        kinds = ((np.shape(x), getattr(x, "dtype", None)) for x in arrays)
-        self._programs = _compiled_before(structure, capacity, *self._options.values(), *kinds)
+        self._cache, self._capacity, self._programs = cache, capacity, {}
 
     def rewind(self, lengths: np.ndarray) -> None:
         """Keeps at most `lengths` tokens of each row."""
         if (lengths < self.held).any():
             self.held = np.minimum(self.held, lengths)
-            self._cache = self._call(caches.rewound, None, self._cache, self.held)
+            inputs = self._cache, self.held
+            self._cache = self._compiled(caches.rewound, None, *inputs)(*inputs)
 
     def unread(self, transcript: Transcript, active: np.ndarray) -> np.ndarray:
         return np.where(transcript.in_every_row(active), transcript.lengths - self.held, 0)
@@ -117,7 +123,7 @@ class Runner:
 
     def draw(self, logits: Array, transcript: Transcript, active: np.ndarray) -> Transcript:
         inputs = self._setup.sampler, logits, transcript, active
-        return jax.device_get(self._call(programs.draw, self._threads.batch, *inputs))
+        return jax.device_get(self._compiled(programs.draw, self._threads.batch, *inputs)(*inputs))
 
     def decode(
         self, transcript: Transcript, budgets: np.ndarray, undoable: bool = False
@@ -147,15 +153,18 @@ class Runner:
 
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
         inputs = self._model, self._cache, *inputs
-        result, self._cache = self._call(program, threads, *inputs, **static)
+        result, self._cache = self._compiled(program, threads, *inputs, **static)(*inputs)
         return jax.block_until_ready(result)
 
-    def _call(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
-        shapes = (x.shape for x in inputs if isinstance(x, np.ndarray))
-        key = program, threads, *static.values(), *shapes
-        with jaxops.options(**self._options), jaxops.options(threads=threads):
-            if key not in self._programs:
-                with self._setup.stopwatch.paused():
-                    program.lower(*inputs, **static).compile()
-                self._programs.add(key)
-            return program(*inputs, **static)
+    def _compiled(
+        self, program: Any, threads: int | None, *inputs: Any, **static: Any
+    ) -> jax.stages.Compiled:
+        key = program, *static.values(), *(x.shape for x in inputs if isinstance(x, np.ndarray))
+        if key not in self._programs:
+            with (
+                self._setup.stopwatch.paused(),
+                jaxops.options(**self._options),
+                jaxops.options(threads=threads),
+            ):
+                self._programs[key] = _compile(program, *inputs, **static)
+        return self._programs[key]

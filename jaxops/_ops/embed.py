@@ -1,33 +1,35 @@
 """Rows of a dense or quantised table."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
 from jaxops._core.op import Op
 from jaxops._quant import weights
+from jaxops._quant.banded import take_from_bands
 
 
-def _reference(
+def reference(
     ids: Array,
     weight: Array,
     scale: Array | None,
     grid: Array | None,
     format: str | None,
     width: int,
-    dtype: np.dtype,
+    dtype: DTypeLike,
+    banded: bool = False,
 ) -> Array:
     count = weight.shape[0]
     if count == 0:
         return jnp.zeros((*ids.shape, width), dtype)
     row_scales = None if scale is None else jnp.take(scale, ids, mode="clip")
-    rows = weights.values(jnp.take(weight, ids, axis=0, mode="clip"), row_scales, format, width)
+    stored = take_from_bands(weight, ids) if banded else jnp.take(weight, ids, axis=0, mode="clip")
+    rows = weights.values(stored, row_scales, format, width)
     return jnp.where(((ids >= 0) & (ids < count))[..., None], rows.astype(dtype), 0)
 
 
-_op = Op("embed", "ids: ..., weight: v b, scale: v?, grid: g e", _reference)
+_op = Op("embed", "ids: ..., weight: v b, scale: v?, grid: g e", reference)
 
 
 def embed(

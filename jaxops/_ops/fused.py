@@ -17,6 +17,7 @@ from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
 from jaxops._ops import kv_cache
 from jaxops._ops.embed import embed
+from jaxops._ops.embed import reference as embed_reference
 from jaxops._ops.expert_linear import expert_linear
 from jaxops._ops.expert_linear import reference as expert_linear_reference
 from jaxops._ops.kv_cache import KVCache
@@ -63,13 +64,19 @@ def _gate(x: Array) -> Array:
     return values * jax.nn.silu(gate)
 
 
+_look_up = Op(
+    "look_up",
+    "ids: ..., weight: v b, scale: v?, grid: g e",
+    functools.partial(embed_reference, dtype=jnp.float32, banded=True),
+)
+
+
 def look_up(table: Array | QuantizedArray | Banded, ids: Array) -> Array:
     """`embed`, for a table that may lie in bands."""
     if not isinstance(table, Banded):
         return embed(table, ids)
-    inside = ids.clip(0, table.shape[0] - 1)
-    places = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-    return embed(table.take(inside.ravel()), jnp.where(ids == inside, places, -1))
+    arguments = weights.arguments(table.as_it_lies())
+    return _look_up(ids=ids, **arguments, width=table.shape[-1], implementation=None)
 
 
 def _project_in_steps(

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._quant.array import QuantizedArray
@@ -26,6 +25,12 @@ def to_bands(data: Any) -> Any:
 
 def from_bands(data: Array) -> Array:
     return _turns(data).swapaxes(-3, -2).reshape(data.shape)
+
+
+def take_from_bands(data: Array, rows: Array) -> Array:
+    """The bytes of these rows of a matrix, or of the nearest that exist."""
+    rows = rows.clip(0, len(data) - 1)
+    return _turns(data)[rows // ROWS, :, rows % ROWS].reshape(*rows.shape, data.shape[1])
 
 
 def _turns(data: Array) -> Array:
@@ -56,12 +61,3 @@ class Banded:
 
     def in_rows(self) -> QuantizedArray:
         return QuantizedArray(from_bands(self.data), self.global_scale, self.format, self.padding)
-
-    def take(self, rows: Array) -> QuantizedArray:
-        """These rows of a matrix, which must exist."""
-        data = _turns(self.data)[rows // ROWS, :, rows % ROWS].reshape(
-            len(rows), self.data.shape[1]
-        )
-        scale = self.global_scale
-        scale = None if scale is None else jnp.broadcast_to(scale, len(self.data))[rows]
-        return QuantizedArray(data, scale, self.format, self.padding)

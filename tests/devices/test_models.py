@@ -69,7 +69,7 @@ def test_a_device_holds_its_share_and_only_sums_and_logits_travel(wide):
     assert bytes_on_a_device(split) < 0.52 * bytes_on_a_device(whole)
     assert bytes_on_a_device(cache) < 0.26 * bytes_on_a_device(whole.init_cache(2, 64))
 
-    kernels = {"embed", "linear", "project", "expert_project", "rope_append", "attention"}
+    kernels = {"look_up", "linear", "project", "expert_project", "rope_append", "attention"}
     kernels |= {"causal_conv1d", "mamba_chunk_scan"}
     assert kernels <= set(kernels_in(program))
     *sums, (last, logits) = collectives(program)

@@ -74,6 +74,20 @@ def test_a_program_compiles_once_and_off_the_stopwatch(model, caplog, monkeypatc
     assert caplog.text.count("XLA compilation of jit(decode)") == 1
 
 
+def test_replies_share_programs_only_under_the_same_options(model, monkeypatch):
+    compiled, compile = [], runner._compile
+
+    def record(*inputs, **static):
+        compiled.append(compile(*inputs, **static))
+        return compiled[-1]
+
+    monkeypatch.setattr(runner, "_compile", record)
+    for threads in 1, 1, 2:
+        jaxops.generate(model, PROMPT, max_new_tokens=1, threads=threads)
+    first, again, other = compiled[::2]  # Each reads the prompt, and draws.
+    assert first is again and first is not other
+
+
 def test_temperature_last_filters_the_unscaled_logits(model):
     def tokens(**settings):
         return jaxops.generate(

@@ -174,20 +174,16 @@ def test_the_draft_length_follows_acceptance_and_cost(
     ],
 )
 def test_each_phase_runs_on_its_own_threads(model, load, monkeypatch, settings, expected):
-    used, call = {}, runner.Runner._call
+    used, compiled = {}, runner.Runner._compiled
 
     def record(self, program, *arguments, **static):
+        executable = compiled(self, program, *arguments, **static)
         phase = self._model.config.model_type, program is programs.decode
+        counts = re.findall(r"threads = (\d+)", executable.as_text())
+        used.setdefault(phase, set()).update(map(int, counts))
+        return executable
 
-        def inspected(*inputs, **static):
-            counts = re.findall(r"threads = (\d+)", program.lower(*inputs, **static).as_text())
-            used.setdefault(phase, set()).update(map(int, counts))
-            return program(*inputs, **static)
-
-        inspected.lower = program.lower
-        return call(self, inspected, *arguments, **static)
-
-    monkeypatch.setattr(runner.Runner, "_call", record)
+    monkeypatch.setattr(runner.Runner, "_compiled", record)
     with jaxops.options(threads=5):
         for count in 2, 3:  # The second token is decoded if it is the last, and else verified.
             settings = settings | {

@@ -64,6 +64,12 @@ inline Weight ReadMatrices(Call& call, int64_t width, bool stacked) {
   return weight;
 }
 
+inline void RequireBands(const Weight& weight) {
+  Require(
+      !weight.format.empty() && weight.rows.dims[1] % kBandRows == 0 && weight.row_bytes % 4 == 0,
+      "this weight cannot lie in bands");
+}
+
 // The address of row `index` of a matrix, for the call's row `row`.
 JAXOPS_HOST_DEVICE inline const uint8_t* RowOf(const Tensor& rows, int64_t row, int64_t matrix,
                                                int64_t index) {
@@ -114,9 +120,7 @@ inline LinearArgs ReadProjectArgs(Call& call, bool with_experts, ProjectSteps& s
   Weight& weight = args.weight = ReadMatrices(call, width, with_experts);
   const int64_t out = weight.rows.dims[1];
   weight.banded = call.attributes().Int("banded");
-  Require(!weight.banded ||
-              (!weight.format.empty() && out % kBandRows == 0 && weight.row_bytes % 4 == 0),
-          "this weight cannot lie in bands");
+  if (weight.banded) RequireBands(weight);
   args.out = call.Output(DType::kF32, {out});
   if (with_experts) return args;
   steps.norm = call.OptionalShared("norm", kFloats, {width});

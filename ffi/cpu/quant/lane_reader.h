@@ -14,8 +14,8 @@ namespace jaxops {
   return LookUpShorts(grid, size, indices);
 }
 
-// How far into a word the pieces of a row's block begin. In a block of 32 they come last, in a
-// longer one they start on a word of it, and a code book's formats have none.
+// The place within a word of the row at which the block's 16-byte pieces of codes begin. They end a
+// block of 32, and lie whole words into a longer one. Formats with a code book have no pieces.
 template <typename Format>
 constexpr int SkewOf(int64_t block) {
   return Format::kGridEntries ? 0 : (block + (Format::kBlockSize == 32)) * Format::kBlockBytes % 4;

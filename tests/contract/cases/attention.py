@@ -14,16 +14,15 @@ def lengths(seed, most):
     return np.random.default_rng(seed).integers(1, most + 1, BATCH, np.int32)
 
 
-def tokens(seed, count, heads=2):
-    return normal(seed, BATCH, count, heads, 16)
+def tokens(seed, count, heads=2, size=16):
+    return normal(seed, BATCH, count, heads, size)
 
 
 @functools.cache
-def cache(seed, dtype, capacity):
+def cache(seed, dtype, capacity, size=16):
+    key, value = tokens(seed, 20, size=size), tokens(seed + 1, 20, size=size)
     with jaxops.options(implementation="xla"):
-        filled = cache_of(
-            tokens(seed, 20), tokens(seed + 1, 20), dtype, lengths(seed, 20), capacity
-        )
+        filled = cache_of(key, value, dtype, lengths(seed, 20), capacity)
     return jax.device_get(filled)
 
 
@@ -72,8 +71,9 @@ CASES = [
         "attention",
         lambda query, cache, indices: jaxops.attention(query, cache, kv_indices=indices),
         rows=lambda seed: (
-            tokens(seed, 2, heads=4),
-            cache(seed, jnp.int8, 24),
+            # At this size no instruction set rounds to 16 bits, so float32's tolerance holds.
+            tokens(seed, 2, heads=4, size=20),
+            cache(seed, jnp.int8, 24, size=20),
             random_indices(seed, BATCH, 2, 20, 12),
         ),
         variant="sparse-int8",

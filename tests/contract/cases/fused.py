@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
+import jaxops
 from jaxops._ops import fused
 from tests.contract.case import BATCH, Case
 from tests.contract.cases.attention import cache, lengths
@@ -8,6 +9,12 @@ from tests.ops.weights import in_bands, on_int8_grid, random_blocks
 from tests.support import normal
 
 CASES = [
+    Case(
+        "look_up",
+        lambda ids, table: fused.look_up(table, ids),
+        rows=lambda seed: (np.random.default_rng(seed).integers(-1, 34, (BATCH, 3), np.int32),),
+        shared=lambda seed: (in_bands(jaxops.quantize(normal(seed, 32, 64), "nvfp4")),),
+    ),
     Case(
         "project",
         lambda x, residual, weight: fused.project(x, weight, residual=residual, factor=0.5),

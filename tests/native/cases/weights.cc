@@ -157,6 +157,15 @@ void Embed(Builder& b, const Storage& storage, DType dtype) {
   b.Output("out", dtype, {7, width});
 }
 
+void LookUp(Builder& b, const Storage& storage) {
+  const int64_t width = b.SetInt("width", storage.block_size * 4), rows = 2 * kBandRows;
+  b.Ints("ids", {7}, [&] { return b.Wild(rows - 1); });
+  Array& weight = storage.AddWeight(b, {rows}, width);
+  weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
+  MaybeAddScale(b, storage, {rows});
+  b.Output("out", kF32, {7, width});
+}
+
 void Dequantize(Builder& b, const Storage& storage, DType dtype) {
   const int64_t rows = b.Between(1, 5), width = b.SetInt("width", storage.Width(b));
   storage.AddWeight(b, {rows}, width);
@@ -229,6 +238,8 @@ void AddWeightCases(Suite& suite) {
   for (const char* name : kFormatNames) storages.push_back(Quantized(suite, name));
   for (const Storage& storage : storages) {
     AddProducts(suite, storage);
+    if (!storage.format.empty())
+      suite.Add("look_up", kExact, [&](Builder& b) { LookUp(b, storage); });
     for (const DType dtype : kFloatTypes) {
       suite.Add("embed", kExact, [&](Builder& b) { Embed(b, storage, dtype); });
       if (storage.format.empty()) continue;

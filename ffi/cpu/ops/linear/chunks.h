@@ -33,7 +33,7 @@ using ShapeOf = Shape<ByteDotFor<Format::kMaxCode>, Format::kRun, Format::kHasOf
 
 // AVX2 multiplies codes of eight bits sooner in 16 bits, once a panel has widened them.
 template <typename S>
-constexpr bool kWidens = kVectorBytes == kChunk && S::Dot::kCentre != 0;
+constexpr bool kWidens = kVectorBytes == 32 && S::Dot::kCentre != 0;
 
 struct WideChunk : Chunk {
   int16_t even[kChunk / 2], odd[kChunk / 2];  // The values again.

@@ -118,10 +118,10 @@ class BlockConvolver {
            a_.sequences.Destination(s) != kNoSlot;
   }
 
-  // Decoding in one pass, so that the arithmetic hides the wait for the state.
+  // Decoding reads the state where it lies, so that the arithmetic hides the wait for the state.
   template <typename T>
   void Step(const Sequence& s) {
-    if (!a_.bias) LoadBias(s.row);
+    if (!a_.bias) std::fill_n(bias_.data(), count_, 0.0f);
     const T* from = static_cast<T*>(Column(s, s.source, a_.HistoryColumn(s)));
     T* to = static_cast<T*>(Column(s, a_.sequences.Destination(s), 0));
     const float* weight = Weights(s.row);

@@ -89,6 +89,7 @@ Cut FindCut(float* scores, float* weights, int64_t count, double missing, double
   const Scratch<float> near_score_list(count + kSlack), near_weight_list(count + kSlack);
   float *const near_scores = near_score_list, *const near_weights = near_weight_list;
   int64_t near = 0;
+  // SumOver skips no block, since no weight is -inf.
   const double above = SumOver(weights, count, [&](int64_t i, auto lanes) {
     const Floats score = Load(scores + i), weight = Padded(Load(weights + i), 0.0f, lanes);
     const uint32_t outside = GreaterBits(score, Splat(high)) | GreaterBits(Splat(low), score);
