@@ -97,15 +97,15 @@ JAXOPS_INLINE void AddChunk(const Packed<S>* weights, const ChunkOf<S>* x, int64
 #elif JAXOPS_VECTOR_BYTES == 32
 template <typename S>
 struct Widened {
-  Shorts even[kChunk / 4], odd[kChunk / 4];
+  Shorts codes[kChunk / 2];  // In the order of WideChunk::wide.
   Floats scale;
 
   JAXOPS_INLINE Widened(const Unpacked<S>& chunk) : scale(chunk.scales[0]) {
     static_assert(S::kRuns == 1 && !S::kHasOffset);
     JAXOPS_UNROLL
     for (int k = 0; k < kChunk / 4; ++k) {
-      even[k] = EvenBytes(chunk.codes[k]);
-      odd[k] = OddBytes(chunk.codes[k]);
+      codes[k] = EvenBytes(chunk.codes[k]);
+      codes[kChunk / 4 + k] = OddBytes(chunk.codes[k]);
     }
   }
 };
@@ -118,12 +118,9 @@ JAXOPS_INLINE void AddChunk(const Widened<S>* weights, const WideChunk* x, int64
   for (int step = 0; step < kChunk / 2; ++step) {
     JAXOPS_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const WideChunk& chunk = x[t * stride];
-      const Shorts pair = (Shorts)BroadcastLane((step % 2 ? chunk.odd : chunk.even) + step / 2 * 2);
+      const Shorts pair = (Shorts)BroadcastLane(x[t * stride].wide + 2 * step);
       JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        dots[t][v] += PairProducts((step % 2 ? weights[v].odd : weights[v].even)[step / 2], pair);
-      }
+      for (int v = 0; v < kVectors; ++v) dots[t][v] += PairProducts(weights[v].codes[step], pair);
     }
   }
   JAXOPS_UNROLL

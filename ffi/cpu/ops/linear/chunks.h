@@ -36,7 +36,7 @@ template <typename S>
 constexpr bool kWidens = kVectorBytes == 32 && S::Dot::kCentre != 0;
 
 struct WideChunk : Chunk {
-  int16_t even[kChunk / 2], odd[kChunk / 2];  // The values again.
+  int16_t wide[kChunk];  // The even values, and then the odd ones.
 };
 
 template <typename S>
@@ -100,8 +100,8 @@ void Prepare(const float* x, int64_t width, void* out) {
   for (int64_t c = 0; c < count; ++c) {
     if (const int skew = SkewOf<Format>(c * kChunk / Format::kBlockSize)) Rotate(chunks[c], skew);
     if constexpr (kWidens<S>) {
-      StoreBits(EvenBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].even);
-      StoreBits(OddBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].odd);
+      StoreBits(EvenBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide);
+      StoreBits(OddBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide + kChunk / 2);
     }
   }
 }
