@@ -36,7 +36,10 @@ def main(address, process, folder):
 
     model = jaxops.load(folder, mesh=jax.make_mesh((2, 2), ("model", "data")))
     logits, _ = model(np.stack([tiny.TOKENS] * 2), model.init_cache(2, 19, dtype="float32"))
-    completions = jaxops.generate(model, PROMPTS, **SETTINGS)
+    with jaxops.options(threads=1):
+        jaxops.generate(model, PROMPTS, **SETTINGS)
+    with jaxops.options(threads=1 + int(process)):  # Only one of them has to compile again.
+        completions = jaxops.generate(model, PROMPTS, **SETTINGS)
     results = {
         "logits": multihost_utils.process_allgather(logits, tiled=True).tolist(),
         "tokens": [completion.tokens for completion in completions],
