@@ -120,7 +120,9 @@ JAXOPS_INLINE void AddChunk(const Widened<S>* weights, const WideChunk* x, int64
     for (int t = 0; t < kTokens; ++t) {
       const Shorts pair = (Shorts)BroadcastLane(x[t * stride].wide + 2 * step);
       JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) dots[t][v] += PairProducts(weights[v].codes[step], pair);
+      for (int v = 0; v < kVectors; ++v) {
+        dots[t][v] = MulAddPairs(weights[v].codes[step], pair, dots[t][v]);
+      }
     }
   }
   JAXOPS_UNROLL

@@ -87,7 +87,7 @@ class BlockConvolver {
 
     if (IsPlainStep(s)) return WithFloat(a_.state.dtype, [&]<typename T>(T*) { Step<T>(s); });
     SplitTaps(Weights(s.row), count_, a_.taps, weights_);
-    LoadBias(s.row);
+    const float* const bias = Bias(s.row);
     if (piece == 0) {
       LoadHistory(s);
       StoreState(s);
@@ -99,7 +99,7 @@ class BlockConvolver {
       const int64_t tokens = std::min(kWindow, end - t);
       for (int64_t i = 0; i < tokens; ++i) {
         LoadTokens(s, t + i, 1, Input(past_ + i));
-        Emit(Input(i), Token(a_.y, s, t + i));
+        Emit(Input(i), bias, Token(a_.y, s, t + i));
       }
     }
   }
@@ -121,12 +121,9 @@ class BlockConvolver {
   // Decoding reads the state where it lies, so that the arithmetic hides the wait for the state.
   template <typename T>
   void Step(const Sequence& s) {
-    if (!a_.bias) std::fill_n(bias_.data(), count_, 0.0f);
     const T* from = static_cast<T*>(Column(s, s.source, a_.HistoryColumn(s)));
     T* to = static_cast<T*>(Column(s, a_.sequences.Destination(s), 0));
-    const float* weight = Weights(s.row);
-    const float* bias =
-        a_.bias ? AsFloats(a_.bias.Row(s.row, first_), a_.bias.dtype, count_, bias_) : bias_;
+    const float *weight = Weights(s.row), *bias = Bias(s.row);
     float* const row = weights_;  // Holds x if it has to be widened, and then y.
     const float* x = AsFloats(Token(a_.x, s, 0), a_.x.dtype, count_, row);
     const int64_t count = count_, stride = a_.channels;
@@ -159,12 +156,11 @@ class BlockConvolver {
     return AsFloats(weight, a_.weight.dtype, count_ * a_.taps, inputs_);
   }
 
-  void LoadBias(int64_t row) {
-    if (a_.bias) {
-      Widen(a_.bias.Row(row, first_), a_.bias.dtype, count_, bias_);
-    } else {
-      std::fill_n(bias_.data(), count_, 0.0f);
-    }
+  // The block's bias or zeros, which may lie in bias_.
+  const float* Bias(int64_t row) const {
+    if (a_.bias) return AsFloats(a_.bias.Row(row, first_), a_.bias.dtype, count_, bias_);
+    std::fill_n(bias_.data(), count_, 0.0f);
+    return bias_;
   }
 
   void LoadHistory(const Sequence& s) {
@@ -195,10 +191,10 @@ class BlockConvolver {
     }
   }
 
-  void Emit(const float* inputs, void* y) const {
+  void Emit(const float* inputs, const float* bias, void* y) const {
     WithFloat(a_.y.dtype, [&]<typename T>(T*) {
       const auto with = [&](auto taps) {
-        Convolve(inputs, weights_, bias_, taps, a_.silu, count_, static_cast<T*>(y));
+        Convolve(inputs, weights_, bias, taps, a_.silu, count_, static_cast<T*>(y));
       };
       a_.taps == kUsualTaps ? with(std::integral_constant<int, kUsualTaps>{}) : with(a_.taps);
     });

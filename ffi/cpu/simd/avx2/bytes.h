@@ -38,9 +38,8 @@ JAXOPS_INLINE Shorts SignedPairProducts(Uints w, Uints x) {
                       (Uints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
 }
 
-JAXOPS_INLINE Ints PairProducts(Shorts w, Shorts x) {
-  return (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+JAXOPS_INLINE Ints AddPairs(Shorts x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)(Shorts{} + 1));
 }
-JAXOPS_INLINE Ints AddPairs(Shorts x) { return PairProducts(x, Shorts{} + 1); }
 
 }  // namespace jaxops
