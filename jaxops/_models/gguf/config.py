@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
 from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jaxops._models.gguf import rotary, tokenizer
+from jaxops._models.gguf import rotary, token_ids
 from jaxops._models.tensors import Tensor
 
 _FAMILIES = {
@@ -52,7 +52,7 @@ class _Reader:
             mlp_size=0 if self._architecture == "mamba2" else self._height(mlp),
             norm_eps=self._fields.positive(self._key("attention.layer_norm_rms_epsilon")),
             tied="output.weight" not in self._tensors,
-            end_tokens=tokenizer.end_tokens(self._fields),
+            end_tokens=token_ids.ends(self._fields),
             mlp_bias="ffn_up.bias" in self._leaves,
             experts=experts,
             **{name: self._scale(key, 1.0) for name, key in multipliers.items()},

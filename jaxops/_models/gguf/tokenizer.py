@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxops._models.fields import Fields
-from jaxops._models.gguf import splitting
+from jaxops._models.gguf import splitting, token_ids
 from jaxops._models.tokenizer import Tokenizer
 
 AT = "tokenizer.ggml"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
-END_KEYS = ("eos", "eot", "eom")
 # What templates call the tokens that have these keys.
 NAMED_KEYS = {
     "bos_token": "bos",
@@ -26,20 +25,6 @@ _MAX_ADDED_CHARACTERS = 1 << 18
 _MAX_PIECE_CUTS = 1 << 21
 _MAX_MERGES = 1 << 19
 _MAX_PIECE_LENGTH = 128
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-# GGUF keeps no list of end tokens, so llama.cpp knows them by their spellings.
-_END_SPELLINGS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "</s>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-}
 
 
 class Kind(enum.IntEnum):
@@ -54,12 +39,6 @@ class Kind(enum.IntEnum):
 _ADDED = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
 
 
-def end_tokens(fields: Fields) -> tuple[int, ...]:
-    spelled = [index for index, text, _ in _added(fields) if text in _END_SPELLINGS]
-    ids = [*(_token_id(fields, key) for key in END_KEYS), *spelled]
-    return tuple(index for index in dict.fromkeys(ids) if index is not None)
-
-
 def read(fields: Fields) -> Tokenizer | None:
     model = fields.text(f"{AT}.model", "none")
     if model in ("none", "no_vocab"):
@@ -70,7 +49,7 @@ def read(fields: Fields) -> Tokenizer | None:
         )
     tokens, kinds = _tokens(fields)
     vocabulary = {text: i for i, text in enumerate(tokens) if text and kinds[i] != Kind.UNUSED}
-    ids = {name: _token_id(fields, key) for name, key in NAMED_KEYS.items()}
+    ids = {name: token_ids.named(fields, key) for name, key in NAMED_KEYS.items()}
     named = {name: (tokens[i], i) for name, i in ids.items() if i is not None and i < len(tokens)}
 
     parts, adds_bos = (_byte_level if model == "gpt2" else _sentencepiece)(fields, vocabulary)
@@ -102,14 +81,6 @@ def _added(fields: Fields) -> list[tuple[int, str, int]]:
     return [(index, text, kind) for index, text, kind in rows if kind in _ADDED and text]
 
 
-def _token_id(fields: Fields, name: str) -> int | None:
-    key = f"{AT}.{name}_token_id"
-    if fields.get(key) is None:
-        return _SENTENCEPIECE_IDS.get(name) if fields.get(f"{AT}.model") == "llama" else None
-    index = fields.count(key, least=-1, most=2**32 - 1)
-    return None if index in (-1, 2**32 - 1) else index
-
-
 def _added_tokens(fields: Fields) -> list[dict[str, Any]]:
     added = _added(fields)
     if sum(len(text) for _, text, _ in added) > _MAX_ADDED_CHARACTERS:
@@ -119,7 +90,7 @@ def _added_tokens(fields: Fields) -> list[dict[str, Any]]:
     literal = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return [
         {"id": index, "content": text, **literal}
-        | {"special": kind != Kind.USER_DEFINED or text in _END_SPELLINGS}
+        | {"special": kind != Kind.USER_DEFINED or text in token_ids.END_SPELLINGS}
         for index, text, kind in added
     ]
 
@@ -182,7 +153,7 @@ def _sentencepiece(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str
     if fields.flag(f"{AT}.add_space_prefix", True):
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    unknown = _token_id(fields, "unknown")
+    unknown = token_ids.named(fields, "unknown")
     model = {
         "type": "BPE",
         "vocab": vocabulary,

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from jaxops._models.config import Config
-from jaxops._models.gguf import splitting, tokenizer
+from jaxops._models.gguf import splitting, token_ids, tokenizer
 from jaxops._models.gguf.container import Container, Value
 from jaxops._models.gguf.tokenizer import AT, Kind
 from jaxops._models.tokenizer import Tokenizer, frame
@@ -23,7 +23,7 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
     if given is None:
-        return _ids({}, config) | {f"{AT}.model": "none"}
+        return token_ids.describe({}, config) | {f"{AT}.model": "none"}
     definition = json.loads(given.definition)
     model = definition["model"]
     if not isinstance(model.get("vocab"), dict) or "merges" not in model:
@@ -58,26 +58,13 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
         if name in tokenizer.NAMED_KEYS and text in vocabulary
     }
     named |= {"bos": before[0]} if before else {}
-    metadata = _ids(named, config) | {f"{AT}.{key}": value for key, value in keys.items()}
+    metadata = token_ids.describe(named, config) | {f"{AT}.{key}": value for key, value in keys.items()}
     if given.template is not None:
         metadata["tokenizer.chat_template"] = given.template
     copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
     if copy is None or copy.encode(_PROBE) != given.encode(_PROBE):
         raise ValueError("GGUF cannot hold this tokenizer: it would give other tokens")
     return metadata
-
-
-def _ids(named: dict[str, int], config: Config) -> dict[str, Value]:
-    # Templates write the tokenizer's own EOS, so the model's other end tokens make way for it.
-    ends = dict.fromkeys(
-        [named["eos"], *config.end_tokens] if "eos" in named else config.end_tokens
-    )
-    ids = named | dict(zip(tokenizer.END_KEYS, ends, strict=False))
-    return {
-        f"{AT}.{name}_token_id": np.uint32(index)
-        for name, index in ids.items()
-        if 0 <= index < config.vocab_size
-    }
 
 
 def _tokens(engine: Any, count: int) -> tuple[list[str], np.ndarray]:
