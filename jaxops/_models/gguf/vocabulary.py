@@ -58,7 +58,8 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
         if name in tokenizer.NAMED_KEYS and text in vocabulary
     }
     named |= {"bos": before[0]} if before else {}
-    metadata = token_ids.describe(named, config) | {f"{AT}.{key}": value for key, value in keys.items()}
+    metadata = token_ids.describe(named, config)
+    metadata |= {f"{AT}.{key}": value for key, value in keys.items()}
     if given.template is not None:
         metadata["tokenizer.chat_template"] = given.template
     copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
