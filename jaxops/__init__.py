@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout finds the source folder first; the binaries are in the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxops import _process
+
+if _process.is_command():  # Its Ctrl-C must work during the imports below, which are slow.
+    _process.take_over()
+
 from jaxops import _gpu  # noqa: F401  (It declares what each GPU kernel can do.)
 from jaxops._core.info import VERSION as __version__
 from jaxops._core.info import info

@@ -5,8 +5,12 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from jaxops._cli import generate, output
+from jaxops._cli import generate, output, text_file, texts
+
+if TYPE_CHECKING:
+    from jaxops._generation.conversation import Conversation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,34 +20,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from jaxops._generation.conversation import Conversation
 
+    system = texts.join(arguments.system, arguments.escape)
     model, settings = generate.prepare(arguments)
     if model.tokenizer and model.tokenizer.template is None:
         raise ValueError(f"{arguments.model} has no chat template")
-    conversation = Conversation(model, arguments.system_prompt, **settings)
-    for message in _messages():
-        with _on_ctrl_c(conversation.interrupt):
-            output.show_reply(conversation.reply_to(message))
+    conversation = Conversation(model, system, **settings)
+    is_typed = sys.stdin.isatty()
+    for message in filter(None, _typed_messages() if is_typed else text_file.stdin_lines()):
+        if message.strip() in ("/exit", "/quit"):
+            return
+        if message.strip() == "/clear":
+            conversation.clear()
+            continue
+        try:
+            pieces = conversation.reply_to(texts.join([message], arguments.escape))
+        except ValueError as error:
+            if not is_typed:
+                raise
+            output.report(error)
+            continue
+        if count := conversation.dropped_turns:
+            turns = "turn was" if count == 1 else f"{count} turns were"
+            output.note(f"The context (-c) is full, so the oldest {turns} dropped.")
+        # Someone who types may stop a reply before it begins, and still has a chat to lose.
+        with _stopped_by_ctrl_c(conversation, lambda: is_typed or conversation.has_text):
+            output.show_reply(pieces)
         assert conversation.completion
-        output.show_speed(conversation.completion.stats, has_draft="draft" in settings)
+        output.show_ending(conversation.completion, model, settings)
 
 
-def _messages() -> Iterator[str]:
-    is_typed = sys.stdin.isatty() and sys.stdout.isatty()
-    if is_typed:
-        import readline  # noqa: F401  # Importing it gives `input` line editing and history.
+def _typed_messages() -> Iterator[str]:
+    from jaxops._cli import line_editor  # Slow to import, and only a terminal needs it.
 
-        print("Ctrl-C stops a reply, and Ctrl-D ends the chat.", file=sys.stderr)
-    with contextlib.suppress(EOFError):
-        while True:
-            line = input("> " if is_typed else "")
-            if message := line.removeprefix("\N{BYTE ORDER MARK}").removesuffix("\r"):
-                yield message
+    output.note("Alt-Enter adds a line, Ctrl-C stops a reply, and /exit or Ctrl-D ends the chat.")
+    return line_editor.messages()
 
 
 @contextlib.contextmanager
-def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    """An exception could come between a program's taking of the cache and its return."""
-    previous = signal.signal(signal.SIGINT, lambda *_: action())
+def _stopped_by_ctrl_c(
+    conversation: "Conversation", may_stop: Callable[[], bool]
+) -> Iterator[None]:
+    """The first Ctrl-C lets the running program end, which has the cache. A second ends all."""
+    previous = signal.getsignal(signal.SIGINT)
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, previous)
+        if may_stop():
+            conversation.interrupt()
+        else:
+            signal.raise_signal(number)
+
+    if previous != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, stop)
     try:
         yield
     finally:

@@ -2,24 +2,29 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxops
-from jaxops._cli import loading, output, settings, text_file
+from jaxops._cli import loading, output, settings, text_file, texts
 
 if TYPE_CHECKING:
     from jaxops._models import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("-p", "--prompt", metavar="TEXT", help="the user's message")
-    add("-f", "--file", type=Path, help="or a file that holds it")
     add = parser.add_argument
-    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add_part = functools.partial(add, dest="prompt", action="append", default=[])
+    add_part("-p", "--prompt", metavar="TEXT", help="the user's message, or a part of it")
+    add_part("-f", "--file", metavar="FILE", type=Path, help="a file that holds one; - is stdin")
+    add(
+        *("--raw", "-no-cnv", "--no-conversation"),
+        action="store_true",
+        help="continue the prompt, without the chat template",
+    )
     add("--json", action="store_true", help="print the completion as one JSON object")
     add_shared_arguments(parser)
 
@@ -27,9 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     """Those that `chat` has too."""
     add = parser.add_argument
-    add("-sys", "--system-prompt", metavar="TEXT", help="the chat's system message")
+    add_part = functools.partial(add, dest="system", action="append", default=[])
+    add_part("-sys", "--system-prompt", metavar="TEXT", help="the chat's system message")
+    add_part(
+        "-sysf", "--system-prompt-file", metavar="FILE", type=Path, help="a file that holds it"
+    )
+    add("-e", "--escape", action="store_true", help=r"read \n, \t, \xNN and the like as escapes")
+    add("--no-escape", dest="escape", action="store_false", help="leave them (the default)")
+    add = parser.add_mutually_exclusive_group().add_argument
     add(
-        "-md", "--model-draft", metavar="DRAFT", help="a smaller model, or ngram, to speculate with"
+        *("-md", "--model-draft", "--spec-draft-model"),
+        metavar="DRAFT",
+        help="a smaller model, or ngram, to speculate with",
+    )
+    add(
+        *("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf"),
+        dest="model_draft",
+        metavar="REPO[:TYPE]",
+        help="or its hub id",
     )
     loading.add_arguments(parser)
     settings.add_arguments(parser)
@@ -37,29 +57,32 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
     """The model, which has a tokenizer, and the settings with their draft."""
-    chosen = settings.read(arguments)
-    model = loading.load(arguments)
-    if model.tokenizer is None:
-        raise ValueError(f"{arguments.model} has no tokenizer")
-    if arguments.model_draft == "ngram":
-        chosen["draft"] = "ngram"
-    elif arguments.model_draft is not None:
-        chosen["draft"] = loading.load(arguments, arguments.model_draft)
+    chosen = {"max_new_tokens": settings.DEFAULT_NEW_TOKENS} | settings.read(arguments)
+    with jaxops.options(threads=chosen.get("threads_batch", chosen.get("threads"))):
+        model = loading.load(arguments)
+        if model.tokenizer is None:
+            raise ValueError(f"{arguments.model} has no tokenizer")
+        if arguments.model_draft == "ngram":
+            chosen["draft"] = "ngram"
+        elif arguments.model_draft is not None:
+            chosen["draft"] = loading.load(arguments, arguments.model_draft)
     return model, chosen
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.raw and arguments.system_prompt:
+    system = texts.join(arguments.system, arguments.escape)
+    if arguments.raw and system:
         raise ValueError("-sys needs the chat template, which --raw leaves out")
-    prompt: Any = text_file.read(arguments.file) if arguments.file else arguments.prompt
+    if not arguments.prompt and sys.stdin.isatty():
+        raise ValueError("give a prompt with -p or -f, or pipe one in")
+    prompt: Any = texts.join(arguments.prompt or [text_file.STDIN], arguments.escape, required=True)
     model, chosen = prepare(arguments)
     has_template = model.tokenizer and model.tokenizer.template is not None
-    chosen["chat"] = bool(not arguments.raw and (has_template or arguments.system_prompt))
-    if arguments.system_prompt:
-        messages = {"system": arguments.system_prompt, "user": prompt}
-        prompt = [{"role": role, "content": content} for role, content in messages.items()]
+    chosen["chat"] = bool(not arguments.raw and (has_template or system))
+    if system:
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     elif not arguments.raw and not has_template:
-        print("The model has no chat template, so it continues the prompt.", file=sys.stderr)
+        output.note("The model has no chat template, so it continues the prompt.")
 
     if arguments.json:
         completion = jaxops.generate(model, prompt, **chosen)
@@ -68,4 +91,8 @@ def run(arguments: argparse.Namespace) -> None:
         pieces = jaxops.stream(model, prompt, **chosen)
         output.show_reply(pieces)
         completion = pieces.completion
-    output.show_speed(completion.stats, has_draft="draft" in chosen)
+    output.show_ending(completion, model, chosen)
+    if text_file.stdin_has_unread_text():
+        output.report(
+            "the text on stdin was not read; add `-f -` to put it in the prompt", "warning"
+        )

@@ -1,8 +1,24 @@
-"""Shows a reply as it is written, and how fast that was."""
+"""Shows a reply as it is written, and on stderr how that went."""
 
+import contextlib
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxops._generation import Completion
+    from jaxops._models import Model
+
+
+def note(line: str) -> None:
+    """A stderr that cannot be written is no reason to lose a reply."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr)
+
+
+def report(problem: object, kind: str = "error") -> None:
+    note(f"jaxops: {kind}: {problem}".replace("\n", " "))
 
 
 def show_reply(pieces: Iterable[str]) -> None:
@@ -13,7 +29,21 @@ def show_reply(pieces: Iterable[str]) -> None:
     print(flush=True)
 
 
-def show_speed(stats: dict[str, float], has_draft: bool) -> None:
+def show_ending(completion: "Completion", model: "Model", settings: Mapping[str, Any]) -> None:
+    """What cut the reply, if anything did, and its speed."""
+    if completion.finish_reason == "length":
+        note(_why_cut(len(completion.tokens), model, settings))
+    note(_speed(completion.stats, has_draft="draft" in settings))
+
+
+def _why_cut(tokens: int, model: "Model", settings: Mapping[str, Any]) -> str:
+    if tokens >= settings["max_new_tokens"]:
+        return f"The reply was cut at {tokens} tokens; -n sets that limit, and -n -1 lifts it."
+    size = settings.get("context_size") or model.config.context_size
+    return f"The reply was cut by the context size of {size} tokens, not by -n; -c sets that size."
+
+
+def _speed(stats: dict[str, float], has_draft: bool) -> str:
     parts = []
     for phase in "prompt", "decode":
         tokens, seconds = stats[f"{phase}_tokens"], stats[f"{phase}_seconds"]
@@ -21,4 +51,4 @@ def show_speed(stats: dict[str, float], has_draft: bool) -> None:
         parts.append(f"{phase}: {tokens} tokens{speed}")
     if has_draft:
         parts.append(f"drafted: {stats['drafted']} tokens, {stats['accepted']} accepted")
-    print("; ".join(parts), file=sys.stderr)
+    return "; ".join(parts)

@@ -6,12 +6,12 @@ import json
 from pathlib import Path
 
 import jaxops
-from jaxops._cli import loading, progress, settings, text_file
+from jaxops._cli import loading, progress, settings, texts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-f", "--file", required=True, type=Path, metavar="FILE", help="the text, in UTF-8")
+    add("-f", "--file", required=True, action="append", type=Path, help="the text; - is stdin")
     add("-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)")
     add("--chunks", type=int, default=-1, metavar="N", help="stop after N chunks; -1: read all")
     add("-t", "--threads", type=int, metavar="N", help="0 or less means every available CPU")
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = Settings(
         context_size=arguments.ctx_size, threads=arguments.threads, **settings.read(arguments)
     )
-    text = text_file.read(arguments.file).removesuffix("\n")  # As llama.cpp does.
+    text = texts.join(arguments.file)
     with jaxops.options(threads=chosen.threads):
         model = loading.load(arguments)
         with progress.bar("Scoring") as show:

@@ -11,15 +11,16 @@ def bar(title: str) -> Iterator[Callable[[float], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    display = Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    )
+    console = Console(stderr=True)
+    is_shown = sys.stderr.isatty() and console.is_interactive
+    display = Progress(console=console, transient=True, disable=not is_shown)
     task = display.add_task(title, total=1.0)
 
     def show(fraction: float) -> None:
         # Not before: a download draws its own bars.
-        if not display.live.is_started:
+        if is_shown and not display.live.is_started:
             display.start()
+            console.show_cursor()  # A signal would leave it hidden.
         display.update(task, completed=fraction)
 
     try:

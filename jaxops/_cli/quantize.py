@@ -2,15 +2,12 @@
 
 import argparse
 import collections
-import contextlib
 import math
-import signal
-import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxops import _process
 from jaxops._cli import progress
 
 if TYPE_CHECKING:
@@ -26,21 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from jaxops._models import saving
 
-    with _unwinding_on_signals(), progress.bar("Quantising") as show:
+    with _process.tidy_when_killed(), progress.bar("Quantising") as show:
         written = saving.save_gguf(arguments.model, arguments.output, arguments.mix, show)
     print(*_summary(written, arguments.output), sep="\n")
-
-
-@contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """These would end the process at once, and leave the unfinished file behind."""
-    is_main = threading.current_thread() is threading.main_thread()
-    fatal = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
-    with contextlib.ExitStack() as stack:
-        for number in fatal if is_main else []:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 def _summary(written: "Written", path: Path) -> Iterator[str]:

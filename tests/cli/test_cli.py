@@ -2,28 +2,14 @@ import io
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
 
 import huggingface_hub.constants
 import pytest
 
 import jaxops
-from jaxops import _cli
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
-
-# `python -m jaxops`, with Ctrl-C restored: a shell's background jobs start with it ignored.
-LAUNCH = (
-    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-    "runpy.run_module('jaxops', run_name='__main__')"
-)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return str(scripted.write(tmp_path_factory.mktemp("a model")))
 
 
 def test_text_goes_to_stdout_as_it_is_and_speed_to_stderr(run, folder):
@@ -47,7 +33,7 @@ def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
     monkeypatch.setattr(jaxops, "generate", generate)
     flags = (
         "--json --raw -n 5 -c 99 -r a --stop b --ignore-eos --temp 0.5 --top-k 3 --typical 0.6 "
-        "--top-p 0.7 --min-p 0.1 --temp-last -s 4 -l 7+1.5 -l 8-2 -t 1 -tb 2 -ctk bf16 "
+        "--top-p 0.7 --min-p 0.1 --temp-last -s 4 -l 7+1.5 -l 8-2 -t 1 -tb 2 -ctk bf16 -ctv bf16 "
         "--quantize q4_0 --repeat-penalty 1.1 --frequency-penalty 0.2 --presence-penalty -0.3 "
         "--repeat-last-n 64 --mirostat 2 --mirostat-ent 4 --mirostat-lr 0.25 --cfg-scale 1.5 "
         "--cfg-negative-prompt no --draft-max 6 -td 3 -tbd -1"
@@ -87,56 +73,63 @@ def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
     }
 
 
+@pytest.mark.parametrize(
+    ("flags", "setting", "value"),
+    [
+        ("--predict 7", "max_new_tokens", 7),
+        ("--n_predict=7", "max_new_tokens", 7),
+        ("-n -2", "max_new_tokens", sys.maxsize),
+        ("--top_k 3", "top_k", 3),
+        ("--top-k -1", "top_k", 0),
+        ("--reverse-prompt --- -r a_b=c", "stop", ["---", "a_b=c"]),
+        ("--presence-penalty -1e-3", "presence_penalty", -0.001),
+        ("--repeat-last-n -1", "penalty_window", sys.maxsize),
+        ("-l 7+1.5 -l 7+1", "logit_bias", {7: 2.5}),
+        ("--spec-draft-model ngram", "draft", "ngram"),
+        ("--spec-draft-threads 1", "threads_draft", 1),
+        ("-no-cnv", "chat", False),
+        ("-ctk f16", "cache_dtype", "f16"),
+    ],
+)
+def test_a_flag_means_what_it_does_in_llama_cpp(request_of, flags, setting, value):
+    assert request_of("-p", "hi", *flags.split())[setting] == value
+
+
+@pytest.mark.parametrize("command", ["generate -p hi", "chat", f"perplexity -f {__file__}"])
+def test_hf_names_the_model_which_loads_on_the_threads_given(run, monkeypatch, command):
+    def load(source, **_):
+        raise ValueError(f"{source} on {jaxops.info()['threads']}")
+
+    monkeypatch.setattr(jaxops, "load", load)
+    ending = run(*command.split(maxsplit=2), "-hf", "a/b:Q4_K_M", "-t", "7")
+    assert ending == (1, "", "jaxops: error: a/b:Q4_K_M on 7\n")
+
+
+@pytest.mark.parametrize("command", ["", "generate", "chat", "perplexity", "quantize", "info"])
+def test_an_unknown_flag_is_named(run, command):
+    for flag in "-ngl", "-mli", "-fa", "-hff", "-cnv", "-sp", "-tx", "--top", "--no_mmap":
+        status, out, err = run(*command.split(), flag, "0")
+        assert (status, out) == (2, "")
+        assert re.fullmatch(rf"jaxops: error: unrecognized arguments: {flag} \(.*\)\n", err)
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        ("-l 122+99", "cut at 256 tokens; -n sets"),
+        ("-n 3 --json", "cut at 3 tokens; -n sets"),
+        ("-c 24", "cut by the context size of 24 tokens, not by -n; -c sets"),
+    ],
+)
+def test_a_reply_that_is_cut_says_by_which_flag(run, folder, flags, notice):
+    status, _, err = run("generate", "-m", folder, "-p", "hi", *flags.split())
+    assert status == 0 and notice in err
+
+
 def test_drafts_are_counted(run, folder):
     flags = "--raw", "-p", f":{REPLY}:", "-md", "ngram", "--draft-max", "3"
     _, out, err = run("generate", "-m", folder, *flags)
     assert out == REPLY + "\n" and err.endswith("; drafted: 18 tokens, 15 accepted\n")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_prompt_file_is_read_as_people_save_it(run, folder, tmp_path, monkeypatch, encoding):
-    def generate(model, prompt, **settings):
-        raise ValueError(json.dumps([prompt, settings["negative_prompt"]]))
-
-    monkeypatch.setattr(jaxops, "generate", generate)
-    path = tmp_path / "a prompt.txt"
-    path.write_bytes("é 日\r\n[b]\r\n".encode(encoding))
-    flags = "-f", str(path), "--cfg-negative-prompt-file", str(path), "-sys", "{x}", "--json"
-    _, _, err = run("generate", "-m", folder, *flags)
-    messages = [{"role": "system", "content": "{x}"}, {"role": "user", "content": "é 日\n[b]\n"}]
-    assert json.loads(err.removeprefix("jaxops: error: ")) == [messages, "é 日\n[b]\n"]
-
-
-def test_a_bad_prompt_file_gets_one_line(run, folder, tmp_path):
-    path = tmp_path / "prompt"
-    assert re.fullmatch(r".*No such file.*prompt'\n", run("generate", "-f", str(path))[2])
-    path.write_bytes("café au lait".encode("latin-1"))
-    status, _, err = run("generate", "-f", str(path))
-    assert (status, err) == (1, f"jaxops: error: {path} is not UTF-8 text: see byte 3\n")
-
-
-def test_chat_answers_each_line_and_keeps_its_cache(run, folder, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\N{BYTE ORDER MARK}[b]{x}\r\n\r\n<|eot|>\n"))
-    status, out, err = run("chat", "-m", folder)
-    assert (status, out) == (0, f"{REPLY}\n" * 2)
-    # The template names the reply's role as it began it. The end token's spelling is seven bytes.
-    assert re.findall(r"prompt: (\d+)", err) == ["25", "26"]
-
-
-def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(run, folder, monkeypatch):
-    show_reply = _cli.output.show_reply
-
-    def interrupted(pieces):
-        yield next(pieces)
-        signal.raise_signal(signal.SIGINT)
-        yield from pieces
-
-    handler = signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(_cli.output, "show_reply", lambda pieces: show_reply(interrupted(pieces)))
-    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
-    status, out, _ = run("chat", "-m", folder, "-l", "122+99")
-    assert status == 0 and re.fullmatch(r"(z{1,2}\n){2}", out)
-    assert signal.getsignal(signal.SIGINT) == handler
 
 
 def test_a_model_without_a_template_continues_the_prompt(run, tmp_path):
@@ -154,12 +147,16 @@ def test_a_model_without_a_template_continues_the_prompt(run, tmp_path):
         (["--top-p", "2"], "--top-p: top_p must be"),
         (["--temp", "nan"], "--temp: temperature must be"),
         (["--mirostat", "3"], "--mirostat: mirostat must be"),
-        (["-f", __file__], "not allowed with"),
         (["--raw", "-sys", "x"], "-sys needs the chat template"),
         (["-n", "many"], "invalid int value: 'many'"),
         (["-l", "5"], "198+1.5"),
         (["-ctk", "f16", "-ctv", "f32"], "-ctk and -ctv must be the same"),
-        (["--colour"], "unrecognized arguments: --colour"),
+        (["-ctk", "q8_0"], "got -ctk q8_0 and -ctv f16"),
+        (["-ctv", "q8_0"], "got -ctk f16 and -ctv q8_0"),
+        (["-hf", "a/b"], "not allowed with argument -m"),
+        (["-sys", "--raw"], "-sys needs a value"),
+        (["-n"], "-n needs a value"),
+        (["-e", "-r", r"\xff"], "are not UTF-8"),
     ],
 )
 def test_a_mistake_gets_one_line(run, folder, flags, message):
@@ -181,6 +178,13 @@ def test_a_full_disk_gets_one_line(run, folder, monkeypatch):
     assert (status, err) == (1, "jaxops: error: [Errno 28] No space left on device\n")
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+def test_a_full_stderr_does_not_cost_the_reply(run, folder, monkeypatch):
+    with open("/dev/full", "w", buffering=1) as full:
+        monkeypatch.setattr(sys, "stderr", full)
+        assert run("generate", "-m", folder, "-p", "hi")[:2] == (0, REPLY + "\n")
+
+
 def test_no_network_gets_one_line(run, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     status, _, err = run("generate", "-m", "nobody/nothing", "-p", "hi")
@@ -196,33 +200,3 @@ def test_output_that_lacks_a_character_gets_a_question_mark(run, folder, monkeyp
 def test_info(run):
     assert json.loads(run("info", "--json")[1]) == jaxops.info()
     assert re.search(r"^cpu kernels .*rms_norm", run("info")[1], re.M)
-
-
-@pytest.fixture(scope="module")
-def caches(tmp_path_factory):
-    return tmp_path_factory.mktemp("caches")
-
-
-@pytest.mark.parametrize(("ending", "status"), [("closed pipe", 141), ("Ctrl-C", 130)])
-def test_an_endless_reply_ends_quietly(folder, caches, ending, status):
-    environment = os.environ | {"XDG_CACHE_HOME": str(caches), "JAX_PLATFORMS": "cpu"}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    command = ["generate", "-m", folder, "--raw", "-p", "z", "-n", "-1", "-c", "1000000"]
-    with subprocess.Popen(
-        [sys.executable, "-c", LAUNCH, *command],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=environment,
-    ) as process:
-        try:
-            assert process.stdout.read(3) == b"zzz"
-            if ending == "Ctrl-C":
-                process.send_signal(signal.SIGINT)
-            else:
-                process.stdout.close()
-            assert process.wait(60) == status
-            [about_the_context] = process.stderr.read().strip().splitlines()
-            assert about_the_context.endswith(b"may be poor")
-        finally:
-            process.kill()
-    assert any((caches / "jaxops").iterdir())

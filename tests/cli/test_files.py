@@ -1,8 +1,5 @@
 import json
-import os
 import signal
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -67,8 +64,14 @@ def test_a_text_as_windows_saves_it_scores_the_same(score, text, encoding):
     assert score() == expected
 
 
+def test_a_piped_text_scores_the_same(score, run, folder, pipe_in):
+    pipe_in(TEXT.encode())
+    _, out, _ = run("perplexity", "-m", str(folder), "-f", "-", "--ctx_size", str(SIZE), "--json")
+    assert json.loads(out) == score()
+
+
 def test_the_cache_type_is_used(score):
-    usual, int8 = score()["perplexity"], score("-ctk", "q8_0")["perplexity"]
+    usual, int8 = score()["perplexity"], score("-ctk", "q8_0", "-ctv", "q8_0")["perplexity"]
     assert usual != int8 == pytest.approx(usual, rel=0.05)
 
 
@@ -90,6 +93,7 @@ def test_quantize_sums_up_sizes_and_fallbacks(run, tmp_path):
         ("perplexity -m MODEL -f TEXT --chunks 0", "--chunks must be at least 1"),
         ("perplexity -m MODEL -f absent.txt", "No such file or directory: 'absent.txt'"),
         ("perplexity -m MODEL -f MODEL/model.safetensors", "is not UTF-8 text"),
+        ("perplexity -m MODEL -f TEXT -ctk q8_0", "-ctk and -ctv must be the same"),
         ("perplexity -m TEXT -f TEXT", "is not a GGUF file"),
         ("quantize MODEL MODEL/out.gguf iq2_xs", "must be one of f32, f16"),
         ("quantize MODEL MODEL/absent/out.gguf q8_0", "absent does not exist"),
@@ -109,6 +113,12 @@ ENDINGS = {
         128 + signal.SIGTERM,
         "",
     ),
+    "Ctrl-C where no exception gets out": (
+        "Dying = type('Dying', (), {'__del__': lambda _: signal.raise_signal(2)});"
+        "cli.progress.bar = lambda _: contextlib.nullcontext(lambda _: Dying())",
+        128 + signal.SIGINT,
+        "",
+    ),
     "disk full": (
         "resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))",
         1,
@@ -118,16 +128,11 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_write_that_is_cut_off_leaves_only_the_earlier_file(folder, tmp_path, ending):
+def test_a_write_that_is_cut_off_leaves_only_the_earlier_file(launch, folder, tmp_path, ending):
     setup, status, message = ENDINGS[ending]
     program = f"import contextlib, resource, signal, jaxops._cli as cli; {setup}; exit(cli.main())"
     path = tmp_path / "out.gguf"
     path.write_bytes(b"earlier")
-    done = subprocess.run(
-        [sys.executable, "-c", program, "quantize", folder, path, "f32"],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (status, message)
+    process = launch("-c", program, "quantize", folder, path, "f32")
+    assert (process.stderr.read().decode(), process.wait()) == (message, status)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]

@@ -47,3 +47,22 @@ def test_tokens_that_the_template_drops_are_forgotten(load, name, read):
     replies = ["".join(conversation.reply_to(text)) for text in "AB"]
     assert replies[1] == jaxops.generate(model, "A!B!", **settings).text
     assert conversation.completion.stats["prompt_tokens"] == read
+
+
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_message(load, name):
+    model = with_letters(load(name))
+    settings = EXACT | {"temperature": 0.5, "max_new_tokens": 4, "context_size": 32}
+    conversation = Conversation(model, "AB", **settings)
+    history, drops = [], []
+    for text in "CDEFGH":
+        with pytest.raises(ValueError, match="context size"):
+            conversation.reply_to("I" * 30)
+        reply = "".join(conversation.reply_to(text))
+        drops.append(conversation.dropped_turns)
+        history = [*history[2 * drops[-1] :], {"role": "user", "content": text}]
+        messages = [{"role": "system", "content": "AB"}, *history]
+        assert reply == jaxops.generate(model, messages, chat=True, **settings).text
+        assert len(reply) == 4
+        history.append({"role": "assistant", "content": reply})
+    assert drops == [0, 0, 0, 0, 2, 0]

@@ -1,0 +1,82 @@
+"""What only a process of its own shows: signals, closed streams and the compile cache."""
+
+import os
+import signal
+
+import pytest
+
+from tests.models.scripted import REPLY
+
+
+def interrupt_at(process, sign):
+    """Sends Ctrl-C once stderr has shown the `sign`, and gives what stderr shows after."""
+    assert any(sign in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    rest = process.stderr.read()
+    assert process.wait(120) == 130
+    return rest
+
+
+@pytest.mark.parametrize("start", ["module", "script"])
+def test_ctrl_c_while_importing(launch, folder, tmp_path, start):
+    script = tmp_path / "jaxops"
+    script.write_text("from jaxops._cli import main; exit(main())")
+    program = ["-m", "jaxops"] if start == "module" else [script]
+    process = launch("-X", "importtime", *program, "generate", "-m", folder, "-p", "hi")
+    assert b"Traceback" not in interrupt_at(process, b"numpy")
+
+
+def test_ctrl_c_while_compiling(launch, folder):
+    noisy = {"JAX_LOG_COMPILES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    process = launch("-m", "jaxops", "generate", "-m", folder, "-p", "hi", env=noisy)
+    assert b"Traceback" not in interrupt_at(process, b"MLIR module conversion jit(read)")
+
+
+def test_the_library_leaves_ctrl_c_alone(launch, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__init__.py").write_text("import jaxops")
+    check = "import signal; print(signal.getsignal(2) is signal.default_int_handler)"
+    (tmp_path / "app" / "__main__.py").write_text(check)
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert launch("-m", "app", "jaxops", env={"PYTHONPATH": path}).stdout.read() == b"True\n"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("closed pipe", 141), ("Ctrl-C", 130)])
+def test_an_endless_reply_ends_quietly(launch, folder, ending, status):
+    flags = "-m", folder, "--raw", "-p", "z", "-n", "-1", "-c", "1000000"
+    process = launch("-m", "jaxops", "generate", *flags)
+    assert process.stdout.read(3) == b"zzz"
+    if ending == "Ctrl-C":
+        process.send_signal(signal.SIGINT)
+    else:
+        process.stdout.close()
+    assert process.wait(120) == status
+    [about_the_context] = process.stderr.read().splitlines()
+    assert about_the_context.endswith(b"may be poor")
+
+
+def test_closed_streams_are_no_obstacle(launch, folder):
+    command = "-m", "jaxops", "generate", "-m", folder, "-p", "hi"
+    process = launch(*command, shell="exec <&- 2>&-")
+    assert (process.stdout.read().decode(), process.wait()) == (REPLY + "\n", 0)
+    process = launch("-m", "jaxops", "info", shell="exec >&-")
+    assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_the_compile_cache_heals_and_is_bounded(launch, folder, tmp_path):
+    def log_of(shell="", **settings):
+        command = "-m", "jaxops", "generate", "-m", folder, "-p", "hi"
+        process = launch(*command, shell=shell, env={"XDG_CACHE_HOME": str(tmp_path)} | settings)
+        out, err = process.communicate()
+        assert (process.returncode, out.decode()) == (0, REPLY + "\n")
+        return err.decode()
+
+    (tmp_path / "jaxops").mkdir()
+    with open(tmp_path / "jaxops" / "jit_old-0-cache", "wb") as old:
+        old.truncate(64 << 20)
+    assert log_of("ulimit -f 8").startswith("prompt:")
+    sizes = [file.stat().st_size for file in (tmp_path / "jaxops").iterdir()]
+    assert max(sizes) in (4096, 8192)  # The old entry has gone, and a new one was cut short.
+    assert log_of().startswith("prompt:")
+    log = log_of(JAX_LOG_COMPILES="1", JAX_EXPLAIN_CACHE_MISSES="1")
+    assert "cache hit for 'jit_decode'" in log and "COMPILATION CACHE MISS" not in log
