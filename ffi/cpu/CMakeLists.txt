@@ -27,7 +27,14 @@ endif()
 file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc quant/*.cc)
 add_isa(portable VECTOR_BYTES 16 SOURCES ${all_ops})
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# The compiler is asked, as in isa.cc: each system has its own name for a processor, and the
+# compiler may not be building for it.
+include(CheckCXXSymbolExists)
+foreach(macro __x86_64__ __aarch64__ __powerpc64__ __LITTLE_ENDIAN__)
+  check_cxx_symbol_exists(${macro} "" has${macro})
+endforeach()
+
+if(has__x86_64__)
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt -mtune=skylake)
   # GCC 12 warns about the undefined vectors inside its own AVX-512 intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
@@ -47,7 +54,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   objects_of(avx512_vnni "/quantized[.]cc" quantized)
   add_isa(avx512_bf16 VECTOR_BYTES 64 FLAGS ${avx512} -mavx512bf16
           SOURCES ops/linear/dense.cc ${shared} ${quantized})
-elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+elseif(has__aarch64__)
   # Scheduling before registers are allocated hoists loads until the sums spill.
   set(neon -DJAXOPS_NEON $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_isa(neon VECTOR_BYTES 16 FLAGS ${neon} SOURCES ${all_ops})
@@ -59,9 +66,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
           SOURCES ops/attention/decode.cc ${attention})
   add_isa(neon_i8mm VECTOR_BYTES 16 FLAGS ${neon} -march=armv8.2-a+dotprod+i8mm
           SOURCES ops/linear/quantized.cc ${products})
-elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "ppc64le")
+elseif(has__powerpc64__ AND has__LITTLE_ENDIAN__)
   set(vsx -DJAXOPS_VSX)
   add_isa(vsx VECTOR_BYTES 16 FLAGS ${vsx} -mcpu=power8 SOURCES ${all_ops})
   # Every kernel gains: float16 conversions, and loads that need no swap and take an offset.
   add_isa(vsx_power9 VECTOR_BYTES 16 FLAGS ${vsx} -mcpu=power9 SOURCES ${all_ops})
+else()
+  message(WARNING "jaxops has no SIMD kernels for this architecture, only portable ones")
 endif()

@@ -1,7 +1,11 @@
 #include "cpu/isa.h"
 
 #include <dlfcn.h>
-#if defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -17,12 +21,26 @@ struct Candidate {
   bool preferred = true;  // To those before it.
 };
 
+#if defined(__x86_64__)
+// clang's __builtin_cpu_supports does not know it before version 19.
+bool HasF16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#elif defined(__APPLE__)
+bool SystemReports(const char* feature) {
+  int value = 0;
+  size_t size = sizeof(value);
+  return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+#endif
+
 // Each extends the one before it, and takes from it the kernels that it does not build itself.
 std::vector<Candidate> Candidates() {
   std::vector<Candidate> candidates = {{"portable", true}};
 #if defined(__x86_64__)
 #define HAS(feature) (__builtin_cpu_supports(feature) != 0)
-  const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c") && HAS("bmi") && HAS("bmi2");
+  const bool avx2 = HAS("avx2") && HAS("fma") && HasF16c() && HAS("bmi") && HAS("bmi2");
   candidates.push_back({"avx2", avx2});
   candidates.push_back(
       {"avx512", HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")});
@@ -30,15 +48,23 @@ std::vector<Candidate> Candidates() {
   // Intel's bf16 dot product is slower than its two float32 multiply-adds.
   candidates.push_back({"avx512_bf16", HAS("avx512bf16"), __builtin_cpu_is("amd") != 0});
 #undef HAS
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__aarch64__)
   candidates.push_back({"neon", true});
+  // Sums must be float32, so neon_fp16 needs more than plain half-precision arithmetic.
+#if defined(__APPLE__)
+  candidates.push_back({"neon_dotprod", SystemReports("hw.optional.arm.FEAT_DotProd")});
+  candidates.push_back({"neon_fp16", SystemReports("hw.optional.arm.FEAT_FHM")});
+  candidates.push_back({"neon_i8mm", SystemReports("hw.optional.arm.FEAT_I8MM")});
+#elif defined(__linux__)
   candidates.push_back({"neon_dotprod", (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0});
-  // Sums must be float32, so plain half-precision arithmetic (ASIMDHP) is not enough.
   candidates.push_back({"neon_fp16", (getauxval(AT_HWCAP) & HWCAP_ASIMDFHM) != 0});
   candidates.push_back({"neon_i8mm", (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0});
-#elif defined(__powerpc64__) && defined(__LITTLE_ENDIAN__) && defined(__linux__)
+#endif
+#elif defined(__powerpc64__) && defined(__LITTLE_ENDIAN__)
   candidates.push_back({"vsx", true});
+#if defined(__linux__)
   candidates.push_back({"vsx_power9", (getauxval(AT_HWCAP2) & PPC_FEATURE2_ARCH_3_00) != 0});
+#endif
 #endif
   return candidates;
 }
@@ -51,6 +77,8 @@ std::vector<Candidate> Runnable() {
 }
 
 }  // namespace
+
+bool IsKnownArchitecture() { return Candidates().size() > 1; }
 
 std::vector<std::string_view> RunnableIsas() {
   std::vector<std::string_view> names;

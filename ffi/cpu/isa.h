@@ -16,6 +16,9 @@ struct Isa {
   Handlers<Threads> handlers;
 };
 
+// Whether any library but the portable one is written for this architecture.
+bool IsKnownArchitecture();
+
 // The instruction sets that this CPU runs, each after those that it extends.
 std::vector<std::string_view> RunnableIsas();
 

@@ -55,7 +55,7 @@ void Encode(Values x, Writer<Format>& out) {
 template <bool kTiesToEven>
 Ints Fp4Code(Floats y) {
   const Ints magnitude = E2M1Magnitude<kTiesToEven>(y);
-  return (y < 0) & (magnitude > 0) ? magnitude + 8 : magnitude;
+  return ((y < 0) & (magnitude > 0)) ? magnitude + 8 : magnitude;
 }
 
 template <OneOf<MXFP4> Format>

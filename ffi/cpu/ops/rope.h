@@ -60,12 +60,14 @@ void TurnHalves(const T* x, const Rotation* table, int64_t pairs, T* out) {
   });
 }
 
+constexpr int Neighbour(int lane) { return lane ^ 1; }
+
 template <typename T>
 void TurnNeighbours(const T* x, const Rotation* table, int64_t pairs, T* out) {
   ForEachVector(2 * pairs, [&](int64_t i, auto lanes) {
     const auto [cos, sin] = table[i / kLanes];
     const Floats own = Load(x + i, lanes);
-    const Floats partner = Shuffle<[](int lane) { return lane ^ 1; }>(own, own);
+    const Floats partner = Shuffle<Neighbour>(own, own);
     Store(MulAdd(own, cos, partner * sin), out + i, lanes);
   });
 }

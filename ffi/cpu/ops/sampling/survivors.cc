@@ -1,5 +1,7 @@
 #include "cpu/ops/sampling/survivors.h"
 
+#include <tuple>
+
 #include "cpu/ops/select/selector.h"
 
 namespace jaxops {
@@ -85,7 +87,8 @@ std::pair<float, float> GuessBounds(const float* scores, const float* weights, i
 Cut FindCut(float* scores, float* weights, int64_t count, double missing, double total) {
   constexpr int64_t kMinSampled = 8192;
   if (count < kMinSampled) return SelectCut(scores, weights, count, missing);
-  const auto [low, high] = GuessBounds(scores, weights, count, total - missing);
+  float low, high;  // Before clang 16, a lambda cannot capture a structured binding.
+  std::tie(low, high) = GuessBounds(scores, weights, count, total - missing);
   const Scratch<float> near_score_list(count + kSlack), near_weight_list(count + kSlack);
   float *const near_scores = near_score_list, *const near_weights = near_weight_list;
   int64_t near = 0;

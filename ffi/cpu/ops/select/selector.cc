@@ -34,7 +34,7 @@ void SortByRank(const int32_t* keys, const int32_t* indices, int count, int32_t*
     Ints earlier = {}, later = {};
     for (int j = 0; j < first; ++j) earlier = keys[j] >= x ? earlier + 1 : earlier;
     for (int j = first; j < last; ++j) {
-      earlier = (keys[j] == x) & (j < own) ? earlier + 1 : earlier;
+      earlier = ((keys[j] == x) & (j < own)) ? earlier + 1 : earlier;
     }
     for (int j = first; j < count; ++j) later = keys[j] > x ? later + 1 : later;
     int32_t places[kLanes];
