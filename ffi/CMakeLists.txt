@@ -40,7 +40,7 @@ function(add_platform_module name)
 endfunction()
 
 find_package(Threads REQUIRED)
-add_platform_module(_cpu cpu/module.cc cpu/isa.cc cpu/thread_pool.cc)
+add_platform_module(_cpu cpu/module.cc cpu/available_cpus.cc cpu/isa.cc cpu/thread_pool.cc)
 target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(_cpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY cpu)
 add_subdirectory(cpu)

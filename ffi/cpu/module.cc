@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/xla.h"
+#include "cpu/available_cpus.h"
 #include "cpu/isa.h"
 #include "cpu/thread_pool.h"
 
@@ -45,6 +46,10 @@ NB_MODULE(_cpu, m) {
   using namespace jaxops;
   m.def("load_isas", [](const std::string& folder) {
     if (isas.empty()) isas = LoadIsas(folder);
+    // CMake says so too, but pip hides what it prints.
+    if (IsKnownArchitecture()) return;
+    const char* warning = "jaxops has no SIMD kernels for this architecture, only portable ones";
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, warning, 1)) throw nanobind::python_error();
   });
   m.def("isas", [] {
     std::vector<std::string_view> names;
@@ -57,5 +62,6 @@ NB_MODULE(_cpu, m) {
     return names;
   });
   m.def("available_cpus", [] { return kAvailableCpus; });
+  m.def("available_cpus_under", AvailableCpus);
   m.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(kHandler)); });
 }

@@ -3,17 +3,18 @@
 // only for workers that have started, so a sleeping or descheduled one delays nobody.
 #include "cpu/thread_pool.h"
 
-#include <sched.h>
-
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "common/tensor.h"
+#include "cpu/available_cpus.h"
 
 namespace jaxops {
 namespace {
@@ -41,7 +42,7 @@ class Job {
     fegetenv(&environment_);
     const int64_t grains = CeilDiv(loop.count, loop.grain);
     for (int i = 0; i < share_count_; ++i) {
-      shares_[i].next = grains * i / share_count_ * loop.grain;
+      shares_[i].next.store(grains * i / share_count_ * loop.grain, std::memory_order_relaxed);
       shares_[i].end = std::min(grains * (i + 1) / share_count_ * loop.grain, loop.count);
     }
   }
@@ -73,17 +74,17 @@ class Job {
   static constexpr int kMaxShares = 128;
 
   struct alignas(64) Share {
-    int64_t next, end;
+    std::atomic<int64_t> next;
+    int64_t end;
   };
 
   bool RunRange(Share& share) {
-    const std::atomic_ref next(share.next);
-    int64_t begin = next.load(std::memory_order_relaxed), end;
+    int64_t begin = share.next.load(std::memory_order_relaxed), end;
     do {
       if (begin >= share.end) return false;
       const int64_t size = loop_.long_first ? CeilDiv(share.end - begin, 2) : 1;
       end = std::min(begin + RoundUp(size, loop_.grain), share.end);
-    } while (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed));
+    } while (!share.next.compare_exchange_weak(begin, end, std::memory_order_relaxed));
     try {
       loop_.body(loop_.context, begin, end);
     } catch (...) {
@@ -176,14 +177,6 @@ class alignas(64) Worker {
 };
 
 }  // namespace
-
-int AvailableCpus() {
-#if defined(__linux__)
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
-#endif
-  return std::clamp<int>(std::thread::hardware_concurrency(), 1, kMaxThreads);
-}
 
 void RunOnPool(const Loop& loop, int threads) {
   const int wanted = std::min<int64_t>(threads, CeilDiv(loop.count, loop.grain)) - 1;

@@ -6,9 +6,6 @@ namespace jaxops {
 
 constexpr int kMaxThreads = 1024;
 
-// The CPUs that this process may run on.
-int AvailableCpus();
-
 // Runs `loop` on the calling thread and on up to `threads - 1` idle workers, and rethrows what its
 // body throws. Any number of threads may call it at once.
 void RunOnPool(const Loop& loop, int threads);

@@ -36,7 +36,7 @@ foreach(library ${libraries})
 endforeach()
 
 find_package(Threads REQUIRED)
-add_library(pool STATIC ${ffi}/cpu/thread_pool.cc)
+add_library(pool STATIC ${ffi}/cpu/available_cpus.cc ${ffi}/cpu/thread_pool.cc)
 target_link_libraries(pool PUBLIC common Threads::Threads)
 add_executable(stress_pool stress_pool.cc)
 target_link_libraries(stress_pool pool)
