@@ -3,14 +3,16 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jax.sharding import Mesh
 
-from jaxops._models import gguf, huggingface, mixes
+from jaxops._models import gguf, huggingface, mixes, reading
 from jaxops._models import mesh as meshes
 from jaxops._models.assembly import Assembler
+from jaxops._models.gguf import splits
+from jaxops._models.huggingface import layout
 from jaxops._models.model import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -37,20 +39,25 @@ def load(
 
     Raises:
         FileNotFoundError: The model, or a file of it, is missing.
-        ValueError: It is damaged or not supported, the mix is unknown, or the mesh does not
-            divide it.
+        ValueError: It is damaged or not supported, a file of it changes while it is read, the mix
+            is unknown, or the mesh does not divide it.
     """
     mix = None if quantize is None else mixes.find(quantize)
     if mesh is not None:
         meshes.check(mesh)
     path = locate(source)
-    stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
-    if mix:
-        tensors = mixes.apply(mixes.plan(mix, stored.config), stored.tensors)
-        stored = dataclasses.replace(stored, tensors=tensors)
-    if mesh is not None:
-        return meshes.assemble(stored, mesh, progress)
-    return Assembler(stored, progress).model()
+    with reading.guarded(files_of(path)):
+        stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
+        if mix:
+            tensors = mixes.apply(mixes.plan(mix, stored.config), stored.tensors)
+            stored = dataclasses.replace(stored, tensors=tensors)
+        if mesh is not None:
+            return meshes.assemble(stored, mesh, progress)
+        return Assembler(stored, progress).model()
+
+
+def files_of(model: Path) -> Iterable[Path]:
+    return layout.files(model) if model.is_dir() else splits.files(model)
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

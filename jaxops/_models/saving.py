@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxops._models import huggingface, mixes
+from jaxops._models import huggingface, mixes, reading
 from jaxops._models.config import Config
 from jaxops._models.conversion import converted
 from jaxops._models.gguf import container, export, reader, splits
 from jaxops._models.gguf.container import Container
-from jaxops._models.loading import locate
+from jaxops._models.loading import files_of, locate
 from jaxops._models.tensors import Tensor
 
 _QUANTIZATION_VERSION = 2
@@ -41,35 +42,26 @@ def save_gguf(
     mix = mixes.find(quantize)
     with _replacing(path) as file:
         origin = locate(source)
-        if path.exists() and any(map(path.samefile, _files_of(origin))):
+        if path.exists() and any(map(path.samefile, _belongings(origin))):
             raise ValueError(f"{path} is the model itself; write to another file")
-        config, old = _as_gguf(origin, name=Path(source).name)
-        choices = mixes.plan(mix, config)
-        tensors = {}
-        for name, tensor in mixes.apply(choices, old.tensors).items():
-            tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
-            if scale := tensors[name].scale:
-                tensors[reader.scale_name(name)] = converted(name, scale, "f32")
-        if mix.base == "nvfp4" and config.model_type.startswith(("qwen2", "granite")):
-            warnings.warn(
-                "this file needs a recent llama.cpp: b9222 ignores NVFP4's global scales in "
-                "Qwen2 and Granite models, and gives wrong results",
-                stacklevel=1,
-            )
-        labels = {
-            "general.file_type": np.uint32(mix.file_type),
-            "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),
-        }
-        container.write(file, Container(old.metadata | labels, tensors), progress)
-    return Written(tensors, choices, sum(tensor.nbytes for tensor in old.tensors.values()))
+        with reading.guarded(files_of(origin)):
+            config, old = _as_gguf(origin, name=Path(source).name)
+            choices = mixes.plan(mix, config)
+            if mix.base == "nvfp4" and config.model_type.startswith(("qwen2", "granite")):
+                warnings.warn(
+                    "this file needs a recent llama.cpp: b9222 ignores NVFP4's global scales in "
+                    "Qwen2 and Granite models, and gives wrong results",
+                    stacklevel=1,
+                )
+            new = _in_mix(old, mix, choices)
+            container.write(file, new, progress)
+    return Written(new.tensors, choices, sum(tensor.nbytes for tensor in old.tensors.values()))
 
 
-def _files_of(model: Path) -> list[Path]:
+def _belongings(model: Path) -> list[Path]:
     if model.is_dir():
-        files = [file for file in model.iterdir() if file.suffix != ".gguf"]
-    else:
-        files = [model.with_name(name) for name in splits.names(model.name)]
-    return [file for file in files if file.exists()]
+        return [file for file in model.iterdir() if file.suffix != ".gguf" and file.exists()]
+    return [file for file in splits.files(model) if file.exists()]
 
 
 def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
@@ -82,11 +74,27 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
     return config, Container(stored.metadata, tensors)
 
 
+def _in_mix(old: Container, mix: mixes.Mix, choices: dict[str, mixes.Choice]) -> Container:
+    tensors = {}
+    for name, tensor in mixes.apply(choices, old.tensors).items():
+        tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
+        if scale := tensors[name].scale:
+            tensors[reader.scale_name(name)] = converted(name, scale, "f32")
+    labels = {
+        "general.file_type": np.uint32(mix.file_type),
+        "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),
+    }
+    return Container(old.metadata | labels, tensors)
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """As with `open`, a link's target is written, and a file keeps its permissions."""
+    if path.is_symlink():
+        path = Path(os.path.realpath(path))
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
-    if path.exists() and not path.is_file():
+    if os.path.lexists(path) and not path.is_file():
         raise ValueError(f"{path} exists, and is not a regular file")
     with tempfile.TemporaryDirectory(prefix=".jaxops-", dir=path.parent) as folder:
         unfinished = Path(folder, "unfinished")
@@ -94,4 +102,6 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, unfinished)
         unfinished.replace(path)

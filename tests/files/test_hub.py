@@ -2,8 +2,11 @@
 
 import hashlib
 import http.server
+import io
 import json
+import logging
 import os
+import sys
 import threading
 import urllib.parse
 
@@ -12,14 +15,14 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 import jaxops
+from jaxops._models import hub as client
 from tests.files import samples
-from tests.models import tiny
-
-COMMIT = "a" * 40
+from tests.models import scripted, tiny
+from tests.models.test_loading import write_shards
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folder `server.repo` as owner/name."""
+    """Serves the folder `server.repo` as owner/name. `server.trouble` may answer instead."""
 
     def do_GET(self):
         repo, path = self.server.repo, urllib.parse.unquote(self.path.split("?")[0])
@@ -27,18 +30,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         name = path.split("/", 5)[-1]
         if "/owner/name" not in path:
             self.answer(b"", 404, "RepoNotFound")
-        elif "/tree/" in path:
-            files = [
-                {"type": "file", "path": x, "size": (repo / x).stat().st_size, "oid": COMMIT}
-                for x in names
-            ]
-            self.answer(json.dumps(files).encode())
+        elif trouble := self.server.trouble(path):
+            self.answer(b"", *trouble)
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in names]
-            self.answer(
-                json.dumps({"id": "owner/name", "sha": COMMIT, "siblings": siblings}).encode()
-            )
-        elif name in names:
+            info = {"id": "owner/name", "sha": self.server.commit, "siblings": siblings}
+            self.answer(json.dumps(info).encode())
+        elif name in names and f"/{self.server.commit}/" in path:
             self.server.fetched.add(name)
             self.answer((repo / name).read_bytes())
         else:
@@ -46,12 +44,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def answer(self, body, status=200, error=""):
+    def answer(self, body, status=200, error="", message=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
+        if message:
+            self.send_header("X-Error-Message", message)
+        if self.server.notice:
+            self.send_header("X-HF-Warning", self.server.notice)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -60,10 +62,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def reset_client():
+    """So that it reads its settings again."""
+    (getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions)()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repo, server.fetched = tmp_path / "repo", set()
+        server.repo, server.fetched, server.commit = tmp_path / "repo", set(), "a" * 40
+        server.trouble, server.notice = lambda path: None, None
         server.repo.mkdir()
         address = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
@@ -76,18 +84,29 @@ def hub(tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", address)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)
-        huggingface_hub.close_session()
+        reset_client()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
-        huggingface_hub.close_session()
+        reset_client()
+
+
+@pytest.fixture
+def go_offline(monkeypatch):
+    def switch():
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        reset_client()
+
+    return switch
 
 
 def publish(hub, *names):
     """Each file's context size is its place in the list."""
     for index, name in enumerate(names, 1):
+        (hub.repo / name).parent.mkdir(exist_ok=True)
         samples.write(hub.repo / name, keys={"llama.context_length": index})
 
 
@@ -102,12 +121,12 @@ NAMES = [
 
 
 @pytest.mark.parametrize(("tag", "index"), [(":f16", 1), (":Q6_K", 3), (":Q4_K_M", 4), ("", 4)])
-def test_a_tag_fetches_one_file_which_then_loads_offline(hub, monkeypatch, tag, index):
+def test_a_tag_fetches_one_file_which_then_loads_offline(hub, go_offline, tag, index):
     publish(hub, *NAMES)
     (hub.repo / "config.json").write_text("{}")
     assert jaxops.load(f"owner/name{tag}").config.context_size == index + 1
     assert hub.fetched == {NAMES[index]}
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     assert jaxops.load(f"owner/name{tag}").config.context_size == index + 1
 
 
@@ -119,7 +138,6 @@ def test_a_download_that_breaks_off_is_a_connection_error(hub, monkeypatch):
 
     answer = Hub.answer
     monkeypatch.setattr(Hub, "answer", cut_short)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
     publish(hub, "m-F16.gguf")
     with pytest.raises(ConnectionError, match="the download of owner/name failed"):
         jaxops.load("owner/name")
@@ -156,11 +174,136 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert hub.fetched == {"config.json"}
 
 
-def test_what_cannot_be_found_is_named(hub, monkeypatch):
+def test_what_cannot_be_found_is_named(hub, go_offline):
     with pytest.raises(FileNotFoundError, match=r"no config\.json and no GGUF file"):
         jaxops.load("owner/name")
     with pytest.raises(FileNotFoundError, match="neither a folder nor a model on the hub"):
         jaxops.load("owner/other:Q8_0")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     with pytest.raises(FileNotFoundError, match="could not be fetched from the hub"):
         jaxops.load("owner/other:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        (
+            ":Q8_0",
+            ["m-it-Q8_0.gguf", *(f"{x}-m-Q8_0.gguf" for x in ("eagle3", "dflash", "dspark"))],
+        ),
+        ("", ["x-it-Q8_0.gguf", "mtp-x-Q4_K_M.gguf", "imatrix-Q4_K_M.gguf"]),
+        ("", ["imatrix/m-Q4_K_M.gguf", "imatrix/imatrix.gguf"]),
+        (":Q4_0", ["m-Q4_0.gguf", "a-Q8_0_Q4_0.gguf"]),
+        (":m-Q2_K-imatrix", ["m-Q2_K-imatrix.gguf", "m-Q2_K.gguf"]),
+    ],
+)
+def test_the_model_is_picked_and_not_what_is_published_beside_it(hub, tag, names):
+    publish(hub, *names)
+    assert jaxops.load(f"owner/name{tag}").config.context_size == 1
+    assert hub.fetched == {names[0]}
+
+
+def test_the_shards_are_those_that_the_index_names(hub, go_offline):
+    write_shards(hub.repo, "llama")
+    wanted = set(os.listdir(hub.repo))
+    (hub.repo / "model-00001-of-00001.safetensors").write_text("left over")
+    expected = jaxops.load("owner/name")
+    assert hub.fetched == wanted
+    go_offline()
+    samples.assert_same_model(jaxops.load("owner/name"), expected)
+
+
+def test_each_cached_file_is_found_at_the_last_commit_that_it_was_fetched_from(hub, go_offline):
+    for commit, tag, names in [
+        ("c", "Q8_0", ["m-Q8_0.gguf", "m-Q4_K_M.gguf"]),
+        ("c", "Q4_K_M", []),
+        ("b", "Q4_K_M", ["x", "y", "m-Q4_K_M.gguf"]),
+    ]:
+        hub.commit = commit * 40
+        publish(hub, *names)
+        jaxops.load(f"owner/name:{tag}")
+    go_offline()
+    assert [jaxops.load(f"owner/name:{x}").config.context_size for x in ("Q8_0", "Q4_K_M")] == [
+        1,
+        3,
+    ]
+    assert "b" * 40 in huggingface_hub.try_to_load_from_cache("owner/name", "m-Q4_K_M.gguf")
+
+
+def test_another_branch_in_the_cache_is_not_taken_for_the_model(hub, go_offline, tmp_path):
+    publish(hub, "m-Q8_0.gguf")
+    jaxops.load("owner/name")
+    refs = tmp_path / "cache" / "models--owner--name" / "refs"
+    (refs / "main").rename(refs / "experiment")
+    go_offline()
+    with pytest.raises(FileNotFoundError, match="could not be fetched"):
+        jaxops.load("owner/name")
+
+
+def test_an_update_that_breaks_off_leaves_the_cached_model(hub, go_offline):
+    write_shards(hub.repo, "llama")
+    expected = jaxops.load("owner/name")
+    hub.commit = "b" * 40
+    write_shards(hub.repo, "qwen3")
+    hub.trouble = lambda path: "part-2" in path and [503]
+    with pytest.warns(UserWarning, match="answered 503 .* the cached .* runs instead"):
+        samples.assert_same_model(jaxops.load("owner/name"), expected)
+    go_offline()
+    samples.assert_same_model(jaxops.load("owner/name"), expected)
+
+
+@pytest.mark.parametrize("tag", ["", ":Q8_0"])
+def test_a_cached_model_does_not_wait_for_a_hub_that_never_answers(hub, monkeypatch, tag):
+    publish(hub, "m-Q8_0.gguf")
+    tiny.write(hub.repo, "qwen3")
+    expected, released = jaxops.load(f"owner/name{tag}"), threading.Event()
+    hub.trouble = lambda path: not released.wait()
+    monkeypatch.setattr(client, "_CACHED_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_UNCACHED_SECONDS", 0.2)
+    try:
+        assert jaxops.load(f"owner/name{tag}").config == expected.config
+        with pytest.raises(FileNotFoundError, match=r"no answer in 0\.2 s"):
+            jaxops.load("owner/name:Q2_K")
+    finally:
+        released.set()
+
+
+@pytest.mark.parametrize("request_kind", ["/api/", "/resolve/"])
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ((401, "", "Invalid credentials in Authorization header"), "401 .Invalid cred.*auth login"),
+        ((403, "", "This token is for other repos"), "403 .This token is for other repos.* right"),
+        ((403, "GatedRepo"), "gated; ask for access"),
+        ((429,), "429 .Too Many Requests.; wait"),
+        ((503,), "503 .Service Unavailable.; try again later"),
+    ],
+)
+def test_a_refusal_gives_its_cause_and_cure_unless_the_model_is_cached(
+    hub, request_kind, trouble, message
+):
+    publish(hub, "m-Q8_0.gguf", "m-Q2_K.gguf")
+    jaxops.load("owner/name:Q8_0")
+    hub.trouble = lambda path: request_kind in path and trouble
+    with pytest.raises(FileNotFoundError, match=message) as error:
+        jaxops.load("owner/name:Q2_K")
+    assert "\n" not in str(error.value)
+    assert jaxops.load("owner/name:Q8_0").config.context_size == 1
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_download_shows_its_progress_and_a_cached_model_shows_nothing(hub, monkeypatch, caplog):
+    def shown():
+        monkeypatch.setattr("sys.stderr", Terminal())
+        jaxops.load("owner/name")
+        return sys.stderr.getvalue()
+
+    scripted.write(hub.repo)
+    assert "model.safetensors:" in shown()
+    hub.fetched, hub.notice = set(), "a topic; Please log in"
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    assert (shown(), caplog.text, hub.fetched) == ("", "", set())

@@ -18,13 +18,17 @@ def names(name: str) -> list[str]:
     return [f"{match[1]}-{index + 1:05}-of-{match[2]}.gguf" for index in range(int(match[2]))]
 
 
+def files(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in names(path.name)]
+
+
 def is_first(name: str) -> bool:
     return names(name)[0] == name
 
 
 def read(path: Path) -> Container:
     """The whole model, from any one of its files."""
-    paths = [path.with_name(name) for name in names(path.name)]
+    paths = files(path)
     metadata: dict[str, Value] = {}
     tensors: dict[str, Tensor] = {}
     for index, part in enumerate(paths):

@@ -10,11 +10,11 @@ import numpy as np
 import safetensors
 
 from jaxops._models import nvfp4, tensors
-from jaxops._models.fields import MAX_JSON_BYTES, Fields
+from jaxops._models.fields import MAX_JSON_BYTES
+from jaxops._models.huggingface import layout
 from jaxops._models.source import Shape
 from jaxops._models.tensors import Tensor
 
-ENTRY_FILES = _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _E4M3_NAN = 0x7F  # The bytes above it are negative.
 
 
@@ -27,8 +27,12 @@ class _Entry(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._entries = {name: x for path in _files(folder) for name, x in _entries(path).items()}
+        files = layout.weights(folder)
+        self._entries = {name: x for path in files for name, x in _entries(path).items()}
         self.unused = set(self._entries)  # The names that nobody has asked for.
+
+    def has_matrix(self, name: str) -> bool:
+        return name in self._entries or f"{name}_packed" in self._entries
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         entry = self._entry(name, shape, ["F32", "BF16", "F16"])
@@ -88,21 +92,6 @@ class Checkpoint:
             out[:] = nvfp4.ggml_blocks(codes, scales)
 
         return Tensor(shape, "nvfp4", read, scale)
-
-
-def _files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise FileNotFoundError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
-    listed = list(Fields.read(folder / _INDEX).section("weight_map").values.values())
-    present = {path.name for path in folder.iterdir() if path.is_file()}
-    for name in listed:
-        if not isinstance(name, str) or "/" in name:
-            raise ValueError(f"{_INDEX} names {name!r:.80}, which is not a file in its own folder")
-        if name not in present:
-            raise FileNotFoundError(f"{folder} has no {name!r:.80}, which {_INDEX} names")
-    return [folder / name for name in sorted(set(listed))]
 
 
 def _entries(path: Path) -> dict[str, _Entry]:

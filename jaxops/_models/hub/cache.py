@@ -1,0 +1,58 @@
+"""Finds whole models in the hub's cache, where each commit has a folder of what was fetched."""
+
+import contextlib
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from jaxops._models.gguf import splits
+from jaxops._models.hub import choice
+from jaxops._models.huggingface import layout
+
+
+def find(repo: str, tag: str | None) -> Path | None:
+    """What the hub would offer if it had only the cached files, each at its latest commit."""
+    snapshots = _snapshots(_root(repo))
+    if tag is None and (folder := next(filter(_has_safetensors, snapshots), None)):
+        return folder
+    files = {
+        path.relative_to(snapshot).as_posix(): path
+        for snapshot in reversed(snapshots)
+        for path in snapshot.rglob("*.gguf")
+        if all(part.is_file() for part in splits.files(path))
+    }
+    try:
+        name = choice.gguf_file(repo, files, tag)
+    except (FileNotFoundError, ValueError):
+        return None
+    return files[name] if name else None
+
+
+def mark_latest(repo: str, sha: str) -> None:
+    """The library notes where a branch is only when it is asked for a file by that branch."""
+    main = _root(repo) / "refs" / "main"
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        if not main.exists() or main.read_text() != sha:
+            main.parent.mkdir(exist_ok=True)
+            main.write_text(sha)
+
+
+def _root(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser()
+
+
+def _snapshots(root: Path) -> list[Path]:
+    """The latest first, and without those of other branches, which are other models."""
+    refs = {path: path.read_text() for path in root.glob("refs/**/*") if path.is_file()}
+    main = refs.get(root / "refs" / "main")
+    others = set(refs.values()) - {main}
+    found = [path for path in root.glob("snapshots/*") if path.name not in others]
+    return sorted(found, key=lambda path: (path.name == main, path.stat().st_mtime), reverse=True)
+
+
+def _has_safetensors(snapshot: Path) -> bool:
+    try:
+        layout.weights(snapshot)
+    except (FileNotFoundError, ValueError):
+        return False
+    return (snapshot / "config.json").is_file()

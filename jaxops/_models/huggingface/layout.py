@@ -1,0 +1,47 @@
+"""The files of a model's folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxops._models.fields import Fields
+
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "hadamard_packing.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def files(folder: Path) -> Iterator[Path]:
+    """All that a load reads or looks for. The index is read only after it has been yielded."""
+    yield from (folder / name for name in (*SETTINGS, SINGLE))
+    if not (folder / SINGLE).is_file():
+        yield folder / INDEX
+        if (folder / INDEX).is_file():
+            yield from weights(folder)
+
+
+def weights(folder: Path) -> list[Path]:
+    """The safetensors files, all of which are there."""
+    if (folder / SINGLE).is_file():
+        return [folder / SINGLE]
+    if not (folder / INDEX).is_file():
+        raise FileNotFoundError(f"{folder} has neither {SINGLE} nor {INDEX}")
+    names = shards(folder / INDEX)
+    if missing := set(names) - {path.name for path in folder.iterdir() if path.is_file()}:
+        raise FileNotFoundError(f"{folder} has no {min(missing)!r:.80}, which {INDEX} names")
+    return [folder / name for name in names]
+
+
+def shards(index: Path) -> list[str]:
+    listed = Fields.read(index).section("weight_map").values.values()
+    for name in listed:
+        if not isinstance(name, str) or "/" in name:
+            raise ValueError(f"{INDEX} names {name!r:.80}, which is not a file in its own folder")
+    return sorted(set(listed))
