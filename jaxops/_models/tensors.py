@@ -1,8 +1,9 @@
 """Tensors that are not in memory yet, and are read a few rows at a time."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -115,3 +116,22 @@ def take(tensor: Tensor, indices: np.ndarray) -> Tensor:
 
     shape = (*tensor.shape[:-2], indices.size, tensor.width)
     return dataclasses.replace(tensor, shape=shape, read=read)
+
+
+def stack(matrices: Sequence[Tensor]) -> Tensor:
+    """Matrices of one shape and type along a new first axis. Each keeps its global scale."""
+    first_matrix, height = matrices[0], matrices[0].rows
+
+    def read(first: int, out: np.ndarray) -> None:
+        while len(out):
+            index, row = divmod(first, height)
+            part, out = np.split(out, [height - row])
+            matrices[index].read(row, part)
+            first += len(part)
+
+    @functools.cache
+    def scales() -> np.ndarray:
+        return np.concatenate([matrix.row_scales(range(1)) for matrix in matrices])
+
+    scale = computed((len(matrices),), scales) if first_matrix.scale else None
+    return Tensor((len(matrices), *first_matrix.shape), first_matrix.kind, read, scale)

@@ -1,11 +1,14 @@
+import itertools
 import json
 import struct
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
+from jaxops._models import tensors
 from jaxops._models.saving import save_gguf
 from tests.models import tiny
 from tests.ops.weights import in_rows
@@ -34,6 +37,20 @@ def save(weights, path):
     )
 
 
+def stored_as(convention, at, codes, scales, divisor):
+    pairs = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+    own = {"weight_scale": scales.astype(jnp.float8_e4m3fn)}
+    if convention == "modelopt":
+        own |= {
+            "weight": pairs,
+            "weight_scale_2": np.float32(1 / divisor),
+            "input_scale": np.float32(3),
+        }
+    else:
+        own |= {"weight_packed": pairs, "weight_global_scale": np.float32([divisor])}
+    return {f"{at}.{name}": x for name, x in own.items()}
+
+
 def write(folder, convention, packed, width=32, size=64):
     """`packed` has (codes [out, in], block scales, the divisor) for the matrices in NVFP4."""
     sizes = {16: width // 2, 32: width, 64: size, tiny.VOCAB: tiny.VOCAB}
@@ -41,19 +58,9 @@ def write(folder, convention, packed, width=32, size=64):
         name: tiny.draw(name, [sizes[n] for n in x.shape])
         for name, x in tiny.tensors("llama").items()
     }
-    for at, (codes, scales, divisor) in packed.items():
-        pairs = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+    for at, matrix in packed.items():
         del weights[f"{at}.weight"]
-        weights[f"{at}.weight_scale"] = scales.astype(jnp.float8_e4m3fn)
-        if convention == "modelopt":
-            own = {
-                "weight": pairs,
-                "weight_scale_2": np.float32(1 / divisor),
-                "input_scale": np.float32(3),
-            }
-        else:
-            own = {"weight_packed": pairs, "weight_global_scale": np.float32([divisor])}
-        weights |= {f"{at}.{name}": x for name, x in own.items()}
+        weights |= stored_as(convention, at, *matrix)
     changes = {"hidden_size": width, "intermediate_size": size}
     if convention == "compressed-tensors":
         changes["quantization_config"] = {
@@ -103,6 +110,51 @@ def test_every_value_lands_in_its_place(tmp_path, convention, size):
     down = random(0, 32, size)
     model = jaxops.load(write(tmp_path, convention, {DOWN: down}, size=size))
     assert_close(jaxops.dequantize(in_rows(model.layers[0].mlp.down.parts[0])), values(*down), 1e-7)
+
+
+def separate_experts(convention):
+    """A hybrid's tensors as quantisers store them, and the same values as transformers does."""
+    dense = tiny.tensors("hybrid-experts")
+    apart, seeds = dict(dense), itertools.count()
+    stacks = {"input_linear": ["gate", "up"], "output_linear": ["down"]}
+    for layer, (stack, parts) in itertools.product((0, 1), stacks.items()):
+        at = f"model.layers.{layer}.block_sparse_moe"
+        stacked = apart.pop(f"{at}.{stack}.weight")
+        for expert, matrices in enumerate(stacked):
+            for part, matrix in zip(parts, np.split(matrices, len(parts)), strict=True):
+                packed = random(next(seeds), *matrix.shape)
+                matrix[:] = values(*packed)
+                name = f"{at}.experts.{expert}.{part}_proj"
+                apart |= (
+                    stored_as(convention, name, *packed)
+                    if convention
+                    else {f"{name}.weight": matrix}
+                )
+    return apart, dense
+
+
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors", None])
+@pytest.mark.filterwarnings("error")
+def test_experts_that_are_stored_apart_keep_their_own_scales(tmp_path, monkeypatch, convention):
+    apart, dense = separate_experts(convention)
+    expected = jaxops.load(tiny.write(tmp_path, "hybrid-experts", weights=dense))
+    save(apart, tmp_path / "model.safetensors")
+    monkeypatch.setattr(tensors, "_CHUNK_VALUES", 50 * 32)  # Chunks then cross experts.
+    save_gguf(tmp_path, tmp_path / "out.gguf", "f32")
+    for model in (jaxops.load(tmp_path), jaxops.load(tmp_path / "out.gguf")):
+        for ours, theirs in zip(model.layers, expected.layers, strict=True):
+            for name in ("gate_up", "down"):
+                [found], [exact] = (getattr(x.experts.mlps, name).parts for x in (ours, theirs))
+                is_packed = not isinstance(found, jax.Array)
+                assert_close(jaxops.dequantize(in_rows(found)) if is_packed else found, exact, 1e-7)
+
+
+def test_experts_of_different_types_are_refused(tmp_path):
+    name = "model.layers.0.block_sparse_moe.experts.1.up_proj"
+    apart = separate_experts(None)[0] | stored_as("modelopt", name, *random(0, 32, 32))
+    save(apart, tiny.write(tmp_path, "hybrid-experts") / "model.safetensors")
+    with pytest.raises(ValueError, match=r"experts\.\*\.up_proj\.weight must all be of one type"):
+        jaxops.load(tmp_path)
 
 
 def test_an_all_zero_matrix_with_an_infinite_divisor_is_zeros(tmp_path):

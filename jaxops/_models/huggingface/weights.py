@@ -59,7 +59,7 @@ def find(config: Config, checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def has_own_head(config: Config, checkpoint: Checkpoint) -> bool:
     """Whether a head is stored that is not the table. Then transformers too ignores the tie."""
-    if not checkpoint.unused & {"lm_head.weight", "lm_head.weight_packed"}:
+    if not checkpoint.has_matrix("lm_head.weight"):
         return False
     table, head = (
         _tensor(config.model_type, checkpoint, name, (config.vocab_size, config.hidden_size))
@@ -78,6 +78,10 @@ def _tensor(family: str, checkpoint: Checkpoint, name: str, shape: Shape) -> Ten
     def reshaped(*stored_shape: int) -> Tensor:
         return dataclasses.replace(checkpoint.floats(spellings[0], stored_shape), shape=shape)
 
+    if stem.endswith("_exps"):
+        each = f"{at}{_MOE}.experts.{{}}.{stem.split('_')[1]}_proj.weight"
+        if checkpoint.has_matrix(each.format(0)):
+            return _separate_experts(checkpoint, each, shape)
     match stem:
         case "ffn_gate" | "ffn_up" | "ffn_gate_exps" | "ffn_up_exps" if table is _HYBRID:
             *experts, rows, width = shape  # One tensor holds both, the gate first.
@@ -91,3 +95,11 @@ def _tensor(family: str, checkpoint: Checkpoint, name: str, shape: Shape) -> Ten
             logarithms = reshaped(shape[0])
             return tensors.computed(shape, lambda: -np.exp(logarithms.values().astype(np.float32)))
     return checkpoint.matrix(spellings, shape) if len(shape) > 1 else reshaped(*shape)
+
+
+def _separate_experts(checkpoint: Checkpoint, pattern: str, shape: Shape) -> Tensor:
+    """Quantisers store a matrix for each expert, since each has its own global scale."""
+    experts = [checkpoint.matrix([pattern.format(i)], shape[1:]) for i in range(shape[0])]
+    if len({expert.kind for expert in experts}) > 1:
+        raise ValueError(f"the tensors {pattern.format('*')} must all be of one type")
+    return tensors.stack(experts)
