@@ -7,9 +7,9 @@ from pathlib import Path
 from jaxops._models import source
 from jaxops._models.config import Config
 from jaxops._models.fields import Fields
-from jaxops._models.gguf import config, rotary, splits, tokenizer
+from jaxops._models.gguf import config, fused, rotary, splits, tokenizer
 from jaxops._models.gguf.container import Container
-from jaxops._models.source import Source
+from jaxops._models.source import Shape, Source
 from jaxops._models.tensors import FLOATS, Tensor
 
 
@@ -32,7 +32,8 @@ def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[
     # Activations are not quantised to NVFP4, so their scales are not needed.
     left = {name: x for name, x in stored.items() if not name.endswith(".input_scale")}
     tensors = {rotary.DIVISORS: left.pop(rotary.DIVISORS)} if rotary.DIVISORS in left else {}
-    for name, shape in source.shapes(config):
+
+    def take(name: str, shape: Shape) -> Tensor:
         if name not in left:
             raise ValueError(f"the tensor {name} is missing from {origin}")
         tensor = left.pop(name)
@@ -47,7 +48,14 @@ def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[
         scale = left.pop(scale_name(name), None) if tensor.kind == "nvfp4" else None
         if scale and (scale.kind not in FLOATS or scale.shape not in ((1,), shape[:-2])):
             raise ValueError(f"the tensor {scale_name(name)} must be one float for each matrix")
-        tensors[name] = dataclasses.replace(tensor, shape=shape, scale=scale)
+        return dataclasses.replace(tensor, shape=shape, scale=scale)
+
+    shapes = dict(source.shapes(config))
+    parts: dict[str, Tensor] = {}
+    for name, shape in shapes.items():
+        if fusion := fused.starting_at(name, left):
+            parts |= fusion.cut(take(fusion.name, fusion.shape(shapes)), shapes)
+        tensors[name] = parts.pop(name, None) or take(name, shape)
     if left:  # The model would run without it, and be wrong.
         raise ValueError(f"{origin} has the tensor {min(left)!r:.80}, which is not supported")
     return tensors
