@@ -77,7 +77,7 @@ def create(settings: Settings, batch: int, config: Config) -> Sampler:
         "seeds": np.random.SeedSequence(int(settings.seed))
         .generate_state(2 * batch)
         .reshape(-1, 2),
-        "bias": _bias(settings, is_end),
+        "bias": _bias(settings, config, is_end),
         "is_end": is_end,
         "guidance_scale": np.float32(settings.guidance_scale) if settings.is_guided else None,
         "penalties": None if list(penalties.values()) == [1, 0, 0] else penalties,
@@ -92,14 +92,15 @@ def create(settings: Settings, batch: int, config: Config) -> Sampler:
     )
 
 
-def _bias(settings: Settings, is_end: np.ndarray) -> np.ndarray:
+def _bias(settings: Settings, config: Config, is_end: np.ndarray) -> np.ndarray:
     bias = np.zeros(len(is_end), np.float32)
     for token, value in (settings.logit_bias or {}).items():
         if token >= len(bias):
             raise ValueError(f"logit_bias: token {token} is outside the vocabulary of {len(bias)}")
         bias[token] = value
+    bias[np.isin(np.arange(len(bias)), config.suppressed_tokens)] = -np.inf
     if settings.ignore_eos:
         bias[is_end] = -np.inf
     if np.isneginf(bias).all():
-        raise ValueError("logit_bias and ignore_eos leave no token to choose")
+        raise ValueError("suppress_tokens, logit_bias and ignore_eos leave no token to choose")
     return bias

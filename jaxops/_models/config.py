@@ -86,6 +86,7 @@ class Config:
         tied: Whether the embedding table is also the output head.
         end_tokens: The ids that end a reply.
         logits_scaling: Divides the logits.
+        suppressed_tokens: The ids that are never generated.
     """
 
     model_type: str
@@ -102,3 +103,4 @@ class Config:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
+    suppressed_tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)

@@ -58,6 +58,12 @@ class Fields:
         value = reprlib.repr(self.values[key])
         raise ValueError(f"{self.origin}: {key} must be {expected}, got {value:.80}")
 
+    def expect(self, key: str, *harmless: Any) -> None:
+        """Refuses a setting that is not implemented, unless its value makes it do nothing."""
+        if self.get(key) is not None and self.values[key] not in harmless:
+            value = reprlib.repr(self.values[key])
+            raise ValueError(f"{self.origin}: {key!s:.80} = {value:.80} is not supported")
+
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT
     ) -> int:

@@ -1,3 +1,4 @@
+import itertools
 import struct
 
 import jax
@@ -46,6 +47,35 @@ def test_the_divisors_of_rope_are_applied(tmp_path, path):
     tokens = np.arange(256) * 7 % tiny.VOCAB
     expected = logits(jaxops.load(samples.folder(tmp_path, "llama3")), tokens)
     assert_close(logits(jaxops.load(samples.write(path, "llama3")), tokens), expected, 1e-4)
+
+
+def fused(name, parts, whole, suffixes):
+    """The changes that the converter's `--fuse-*` options make."""
+    changes, stored = {}, samples.tensors(name)
+    for layer, suffix in itertools.product((0, 1), suffixes):
+        keys = [f"blk.{layer}.{part}.{suffix}" for part in parts]
+        if keys[0] in stored:
+            joined = np.concatenate([stored[key] for key in keys], axis=int("exps" in whole))
+            changes |= dict.fromkeys(keys) | {f"blk.{layer}.{whole}.{suffix}": joined}
+    assert changes
+    return changes
+
+
+QKV = ["attn_q", "attn_k", "attn_v"], "attn_qkv"
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "whole", "suffixes"),
+    [
+        ("llama3", *QKV, ["weight", "bias"]),
+        ("qwen2", *QKV, ["weight"]),
+        ("hybrid-experts", *QKV, ["weight"]),
+        ("hybrid-experts", ["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", ["weight"]),
+    ],
+)
+def test_fused_tensors_load_as_their_parts_do(tmp_path, path, name, parts, whole, suffixes):
+    model = jaxops.load(samples.write(path, name, weights=fused(name, parts, whole, suffixes)))
+    assert_same_model(model, jaxops.load(samples.folder(tmp_path, name)))
 
 
 def wide_mlp(down):
@@ -132,6 +162,12 @@ def assert_refused(path, message):
         ({"llama.attention.head_count_kv": [2, 0]}, "head_count_kv must be at least 1"),
         ({"llama.rope.scaling.type": "yarn"}, "RoPE kind 'yarn'"),
         ({"llama.rope.dimension_count": 4}, "dimension_count must be 8"),
+        ({"llama.attention.causal": False}, "attention.causal = False is not supported"),
+        ({"llama.attention.scale": 0.5}, "attention.scale = 0.5"),
+        ({"llama.attention.sliding_window": 4}, "sliding_window must be at least the context"),
+        ({"llama.expert_group_count": 2}, "expert_group_count = 2"),
+        ({"llama.nextn_predict_layers": 1}, "nextn_predict_layers = 1"),
+        ({"prism.hadamard.version": 1}, "rotated, as 'prism.hadamard.version' says"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer model 'bert'"),
         (samples.byte_vocabulary(pre="kimi-k2"), "pre-tokenizer 'kimi-k2' is not supported"),
         (samples.byte_vocabulary(pre=None), "has no tokenizer.ggml.pre"),
@@ -145,6 +181,8 @@ def test_bad_metadata_is_refused_in_one_line(path, keys, message):
     ("weights", "message"),
     [
         (wide_mlp((np.zeros((32, 110), np.uint8), TYPES.IQ3_S)), "in the type IQ3_S"),
+        ({"blk.0.attn_qkv.weight": normal(0, 48, 32)}, r"attn_qkv.weight is \[48, 32\]"),
+        ({"blk.0.attn_qkv.weight": normal(0, 64, 32)}, "has the tensor 'blk.0.attn_k.weight'"),
         ({"output.bias": np.zeros(48, np.float32)}, "has the tensor 'output.bias'"),
         ({"blk.0.ffn_up.scale": np.float32([2])}, "has the tensor 'blk.0.ffn_up.scale'"),
         ({"rope_freqs.weight": np.float32([1, 1, 0, 1])}, "must be 4 positive floats"),

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf
 from tests.models import scripted, tiny
 from tests.ops.weights import in_rows
-from tests.support import assert_close, assert_same_bits
+from tests.support import assert_same_bits
 
 
 @pytest.fixture
@@ -45,7 +46,22 @@ def test_quantising_while_loading_gives_the_model_of_the_written_file(tmp_path, 
     model = jaxops.load(folder, quantize=mix.upper())
     assert_same_model(jaxops.load(path), model)
     ours, exact = (in_rows(x.layers[1].mixer.qkv.parts[0]) for x in (model, jaxops.load(folder)))
-    assert_close(ours if mix == "bf16" else jaxops.dequantize(ours), exact[: ours.shape[0]], 0.2)
+    exact = np.asarray(exact)[: ours.shape[0]]
+    if mix == "bf16":
+        assert_same_bits(ours, exact.astype(jnp.bfloat16))
+    else:  # Rounding is noise of a known size, with no drift.
+        values = np.asarray(jaxops.dequantize(ours))
+        assert np.linalg.norm(values - exact) < 0.1 * np.linalg.norm(exact)
+        assert np.vdot(values, exact) == pytest.approx(np.vdot(exact, exact), rel=0.01)
+
+
+@pytest.mark.parametrize("mix", ["f16", "bf16"])
+def test_every_matrix_is_rounded_to_the_nearest_half_float(tmp_path, path, mix):
+    save_gguf(samples.folder(tmp_path, "llama"), path, mix)
+    found = stored(path)
+    for name, values in samples.tensors("llama").items():
+        kind = TYPES[mix.upper()] if values.ndim > 1 else TYPES.F32
+        assert_same_bits(found[name].data, gguf.quantize(values, kind))
 
 
 def kinds(tmp_path, mix, leaf, name="llama", **changes):
@@ -107,10 +123,14 @@ def test_a_written_model_chats_and_stops_at_its_second_end_token(tmp_path, path)
     assert (completion.text, completion.finish_reason) == (scripted.REPLY, "stop")
 
 
-def test_a_window_that_gguf_loses_becomes_the_context_size(tmp_path, path):
+@pytest.mark.parametrize("name", ["mistral", "ministral", "qwen2"])
+def test_a_window_is_kept_and_limits_the_context_for_llama_cpp(tmp_path, path, name):
+    folder = tiny.write(tmp_path / "model", name)
     with pytest.warns(UserWarning, match="no sliding window"):
-        save_gguf(tiny.write(tmp_path / "model", "mistral"), path, "f32")
-    assert jaxops.load(path).config.context_size == 5
+        save_gguf(folder, path, "f32")
+    model = jaxops.load(path)
+    assert model.config.context_size == tiny.CONFIGS[name]["sliding_window"]
+    assert_same_model(model, jaxops.load(folder))
 
 
 @pytest.mark.parametrize(
@@ -149,10 +169,28 @@ def test_an_interrupted_write_changes_nothing(tmp_path, path, error, before):
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == before
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_target_of_a_link_is_written(tmp_path, path, exists):
+    if exists:
+        path.write_bytes(b"an earlier file")
+    (link := tmp_path / "link.gguf").symlink_to(path.relative_to(tmp_path))
+    save_gguf(samples.folder(tmp_path, "llama"), link, "f32")
+    assert link.is_symlink() and stored(path).keys() == samples.tensors("llama").keys()
+
+
+def test_a_private_file_stays_private(tmp_path, path):
+    path.touch(mode=0o600)
+    save_gguf(samples.folder(tmp_path, "llama"), path, "f32")
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_the_model_itself_is_not_overwritten(path):
     data = samples.write(path).read_bytes()
     with pytest.raises(ValueError, match="is the model itself"):
         save_gguf(path, path, "q8_0")
+    (link := path.with_name("link.gguf")).symlink_to(path)
+    with pytest.raises(ValueError, match="is the model itself"):
+        save_gguf(path, link, "q8_0")
     assert path.read_bytes() == data
 
 

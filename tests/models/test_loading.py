@@ -19,6 +19,10 @@ def assert_same_model(actual, expected):
     jax.tree.map(assert_same_bits, actual, expected)
 
 
+def float32_logits(model):
+    return model(tiny.TOKENS[None], model.init_cache(1, 32, dtype=jnp.float32))[0][0]
+
+
 def write_shards(folder, name):
     tiny.write(folder, name)
     (folder / "model.safetensors").unlink()
@@ -61,6 +65,28 @@ def test_the_spellings_of_transformers_5_load_like_the_old_ones(tmp_path):
     )
 
 
+def test_settings_that_do_nothing_are_accepted(tmp_path):
+    idle = {"is_causal": True, "layer_types": ["full_attention"] * 2, "min_length": 0}
+    assert_same_model(
+        jaxops.load(tiny.write(tmp_path / "with", "llama", **idle)),
+        jaxops.load(tiny.write(tmp_path / "without", "llama")),
+    )
+
+
+@pytest.mark.parametrize("key", ["original_max_position_embeddings", "max_position_embeddings"])
+def test_llama3s_original_context_may_be_at_the_top_level(tmp_path, key):
+    inner = 8192 if key.startswith("original") else None
+    rope = tiny.CONFIGS["llama3"]["rope_scaling"] | {"original_max_position_embeddings": inner}
+    model = jaxops.load(tiny.write(tmp_path / "top", "llama3", rope_scaling=rope, **{key: 64}))
+    assert model.config.mixers == jaxops.load(tiny.write(tmp_path, "llama3")).config.mixers
+
+
+def test_rotated_weights_are_refused(tmp_path):
+    (tiny.write(tmp_path, "llama") / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"hadamard_packing\.json"):
+        jaxops.load(tmp_path)
+
+
 def test_a_missing_window_differs_from_a_null_one(tmp_path):
     assert jaxops.load(tiny.write(tmp_path, "llama", model_type="mistral")).config.mixers[0].window
     folder = tiny.write(tmp_path, "mistral", sliding_window=None)
@@ -72,7 +98,10 @@ def test_weights_keep_the_files_dtype(tmp_path, dtype):
     weights = {key: x.astype(dtype) for key, x in tiny.tensors("llama").items()}
     model = jaxops.load(tiny.write(tmp_path, "llama", weights=weights))
     assert {x.dtype for x in jax.tree.leaves(model)} == {jnp.dtype(dtype)}
-    assert_close(model(tiny.TOKENS[None])[0][0], tiny.logits("llama"), 0.1)
+    widened = {key: x.astype(np.float32) for key, x in weights.items()}
+    exact = jaxops.load(tiny.write(tmp_path, "llama", weights=widened))
+    assert_same_model(jax.tree.map(lambda x: np.asarray(x, np.float32), model), exact)
+    assert_close(*(float32_logits(x) for x in (model, exact)), 1e-4)
 
 
 def test_projections_of_different_types_stay_apart(tmp_path):
@@ -128,6 +157,21 @@ def test_rows_that_are_no_whole_blocks_stay_dense(tmp_path):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "RoPE kind 'yarn'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE kind 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"rope_parameters": {"full_attention": {}}}, "rope_parameters must be the same for every"),
+        (
+            {
+                "rope_theta": None,
+                "rope_parameters": {"rope_theta": 500.0},
+                "rope_scaling": {"type": "linear", "factor": 2.0},
+            },
+            "is ambiguous",
+        ),
+        ({"is_causal": False}, "is_causal = False is not supported"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ({"attention_chunk_size": 4}, "attention_chunk_size"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types has the type"),
         ({"hidden_act": "gelu"}, "hidden_act must be silu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer from 1 to"),

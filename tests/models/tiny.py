@@ -59,6 +59,13 @@ CONFIGS = {
     "llama3": _LLAMA
     | {"rope_scaling": _LLAMA3_ROPE, "head_dim": 16, "attention_bias": True, "mlp_bias": True},
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
+    "ministral": _LLAMA
+    | {
+        "model_type": "mistral",
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "qwen2": _LLAMA
     | {
         "model_type": "qwen2",

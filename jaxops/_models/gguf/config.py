@@ -1,11 +1,15 @@
 """Reads a model's architecture from the metadata of a GGUF file, and the names of its tensors."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
 
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
 from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 from jaxops._models.gguf import rotary, token_ids
 from jaxops._models.tensors import Tensor
+
+_Mixer = AttentionConfig | MambaConfig
 
 _FAMILIES = {
     "llama": "llama",
@@ -21,6 +25,13 @@ MULTIPLIERS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+# What llama.cpp reads for any architecture, with the values that do nothing.
+_NOT_IMPLEMENTED = {
+    "attention.causal": (True,),
+    "classifier_free_guidance": (False,),
+    "expert_group_count": (0, 1),
+    "nextn_predict_layers": (0,),
+}
 
 
 def read(fields: Fields, tensors: Mapping[str, Tensor]) -> Config:
@@ -29,6 +40,10 @@ def read(fields: Fields, tensors: Mapping[str, Tensor]) -> Config:
         raise ValueError(
             f"the architecture {name!r:.80} is not supported; these are: {', '.join(_FAMILIES)}"
         )
+    for key, harmless in _NOT_IMPLEMENTED.items():
+        fields.expect(f"{name}.{key}", *harmless)
+    if rotation := next((key for key in fields.values if key.startswith("prism.hadamard.")), None):
+        raise ValueError(f"weights that are rotated, as {rotation!r:.80} says, are not supported")
     return _Reader(fields, name, tensors).config()
 
 
@@ -53,6 +68,7 @@ class _Reader:
             norm_eps=self._fields.positive(self._key("attention.layer_norm_rms_epsilon")),
             tied="output.weight" not in self._tensors,
             end_tokens=token_ids.ends(self._fields),
+            suppressed_tokens=token_ids.suppressed(self._fields),
             mlp_bias="ffn_up.bias" in self._leaves,
             experts=experts,
             **{name: self._scale(key, 1.0) for name, key in multipliers.items()},
@@ -70,7 +86,7 @@ class _Reader:
         active, size = self._count("expert_used_count"), self._count("feed_forward_length")
         return ExpertsConfig(count, active, size)
 
-    def _mixers(self) -> tuple[AttentionConfig | MambaConfig, ...]:
+    def _mixers(self) -> tuple[_Mixer, ...]:
         layers = self._count("block_count", most=MAX_LAYERS)
         if self._architecture == "mamba2":
             return (self._mamba(),) * layers
@@ -81,7 +97,27 @@ class _Reader:
         if len(kv_heads) != layers or any(type(n) is not int or n < least for n in kv_heads):
             self._fields.refuse(key, f"at least {least}, or a list of {layers} such integers")
         mixers = {n: self._attention(n) if n else self._mamba() for n in dict.fromkeys(kv_heads)}
-        return tuple(mixers[n] for n in kv_heads)
+        return self._windowed([mixers[n] for n in kv_heads])
+
+    def _windowed(self, mixers: list[_Mixer]) -> tuple[_Mixer, ...]:
+        window = self._count("attention.sliding_window", 0, least=0)
+        if not window:
+            return tuple(mixers)
+        if window < self._count("context_length"):
+            # llama.cpp gives these architectures no window, so the file could mean either.
+            self._fields.refuse(
+                self._key("attention.sliding_window"), "at least the context length"
+            )
+        key = self._key("attention.sliding_window_pattern")
+        pattern = self._fields.items(key, bool, int, default=[True] * len(mixers))
+        if len(pattern) != len(mixers):
+            self._fields.refuse(key, f"a list of {len(mixers)} flags")
+        return tuple(
+            dataclasses.replace(mixer, window=window)
+            if slides and isinstance(mixer, AttentionConfig)
+            else mixer
+            for mixer, slides in zip(mixers, pattern, strict=True)
+        )
 
     def _attention(self, kv_heads: int) -> AttentionConfig:
         heads = self._count("attention.head_count")
@@ -93,14 +129,17 @@ class _Reader:
         if not self._is_granite or self._fields.flag(switch, True):
             divisors = self._tensors.get(rotary.DIVISORS)
             frequencies = rotary.frequencies(self._fields, self._key("rope"), head_dim, divisors)
+        scale = self._scale("attention.scale", head_dim**-0.5)
+        if not self._is_granite and not math.isclose(scale, head_dim**-0.5, rel_tol=1e-6):
+            self._fields.expect(self._key("attention.scale"))  # llama.cpp would not apply it.
         return AttentionConfig(
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            scale=self._scale("attention.scale", head_dim**-0.5),
+            scale=scale,
             frequencies=frequencies,
             head_norms=self._architecture == "qwen3",
-            input_bias="attn_q.bias" in self._leaves,
+            input_bias=not self._leaves.isdisjoint(["attn_q.bias", "attn_qkv.bias"]),
             output_bias="attn_output.bias" in self._leaves,
         )
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from jaxops._models import tensors
 from jaxops._models.config import AttentionConfig, Config, MambaConfig
-from jaxops._models.gguf import rotary, vocabulary
+from jaxops._models.gguf import rotary, token_ids, vocabulary
 from jaxops._models.gguf.config import MULTIPLIERS
 from jaxops._models.gguf.container import Container, Value
 from jaxops._models.source import Source
 from jaxops._models.tensors import Tensor
+
+_MAX_CONTEXT = 1 << 20
 
 
 def describe(source: Source, name: str) -> Container:
@@ -22,7 +24,7 @@ def describe(source: Source, name: str) -> Container:
     architecture = _architecture(config, is_hybrid=mamba is not None)
     stored = rotary.reordered(config, source.tensors, to_gguf=True)
 
-    keys = _common(config)
+    keys = _common(config) | _window(config)
     if attention:
         keys |= _attention(config, attention, stored)
     if mamba:
@@ -34,7 +36,9 @@ def describe(source: Source, name: str) -> Container:
     metadata = {"general.architecture": architecture, "general.name": name}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
     typed = {key: _typed(value) for key, value in metadata.items()}
-    return Container(typed | vocabulary.describe(source.tokenizer, config), stored)
+    tokens = vocabulary.describe(source.tokenizer, config)
+    rules = token_ids.describe_rules(config, Container(tokens, {}).fields("the tokenizer"))
+    return Container(typed | tokens | rules, stored)
 
 
 def _architecture(config: Config, is_hybrid: bool) -> str:
@@ -51,18 +55,28 @@ def _refuse(trait: str) -> NoReturn:
     raise ValueError(f"llama.cpp cannot run a model of this family with {trait}")
 
 
+def _window(config: Config) -> dict[str, Any]:
+    windows = [x.window if isinstance(x, AttentionConfig) else None for x in config.mixers]
+    window = min(filter(None, windows), default=None)
+    if window is None:
+        return {}
+    keys = {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": np.array(list(map(bool, windows))),
+    }
+    if window >= min(config.context_size, _MAX_CONTEXT):
+        return keys
+    warnings.warn(
+        f"llama.cpp applies no sliding window here, so the context size becomes its {window}",
+        stacklevel=1,
+    )
+    return keys | {"context_length": window}
+
+
 def _common(config: Config) -> dict[str, Any]:
-    context = min(config.context_size, 1 << 20)
-    windows = [x.window for x in config.mixers if isinstance(x, AttentionConfig) and x.window]
-    if min(windows, default=context) < context:
-        context = min(windows)
-        warnings.warn(
-            f"GGUF keeps no sliding window, so the context size becomes the window's {context}",
-            stacklevel=1,
-        )
     keys = {
         "vocab_size": config.vocab_size,
-        "context_length": context,
+        "context_length": min(config.context_size, _MAX_CONTEXT),
         "embedding_length": config.hidden_size,
         "block_count": len(config.mixers),
         "feed_forward_length": config.mlp_size,

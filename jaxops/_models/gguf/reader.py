@@ -55,7 +55,7 @@ def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[
     for name, shape in shapes.items():
         if fusion := fused.starting_at(name, left):
             parts |= fusion.cut(take(fusion.name, fusion.shape(shapes)), shapes)
-        tensors[name] = parts.pop(name, None) or take(name, shape)
+        tensors[name] = parts[name] if name in parts else take(name, shape)
     if left:  # The model would run without it, and be wrong.
         raise ValueError(f"{origin} has the tensor {min(left)!r:.80}, which is not supported")
     return tensors

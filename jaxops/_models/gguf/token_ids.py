@@ -1,56 +1,80 @@
-"""The tokens that a GGUF file singles out by their ids, and those that end a reply."""
+"""The tokens that a GGUF file singles out by their ids: named ones, ends and suppressed ones."""
+
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops._models import end_tokens
 from jaxops._models.config import Config
 from jaxops._models.fields import Fields
 from jaxops._models.gguf.container import Value
 
+END_SPELLINGS = end_tokens.SPELLINGS
+
 _AT = "tokenizer.ggml"
-_END_KEYS = ("eos", "eot", "eom")
+_END_NAMES = ("eos", "eot", "eom", *end_tokens.INFILL_ENDS)
+_ALL_ENDS = f"{_AT}.eos_token_ids"  # Ollama's key, which llama.cpp does not read.
+_SUPPRESSED = f"{_AT}.suppress_tokens"
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_ADDED_KINDS = (2, 3, 4)
-# GGUF keeps no list of end tokens, so llama.cpp knows them by their spellings.
-END_SPELLINGS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "</s>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-}
 
 
 def named(fields: Fields, name: str) -> int | None:
-    key = f"{_AT}.{name}_token_id"
-    if fields.get(key) is None:
+    if fields.get(_key(name)) is None:
         return _SENTENCEPIECE_IDS.get(name) if fields.get(f"{_AT}.model") == "llama" else None
-    index = fields.count(key, least=-1, most=2**32 - 1)
+    index = fields.count(_key(name), least=-1, most=2**32 - 1)
     return None if index in (-1, 2**32 - 1) else index
 
 
 def ends(fields: Fields) -> tuple[int, ...]:
-    tokens = fields.items(f"{_AT}.tokens", str, default=[])
-    kinds = fields.items(f"{_AT}.token_type", int, default=[])
-    spelled = [
-        index
-        for index, (text, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if text in END_SPELLINGS and kind in _ADDED_KINDS
+    ids = [
+        *fields.items(_ALL_ENDS, int, default=[]),
+        *(named(fields, name) for name in _END_NAMES),
+        *end_tokens.spelled(enumerate(fields.items(f"{_AT}.tokens", str, default=[]))),
     ]
-    ids = [*(named(fields, key) for key in _END_KEYS), *spelled]
     return tuple(index for index in dict.fromkeys(ids) if index is not None)
 
 
+def suppressed(fields: Fields) -> tuple[int, ...]:
+    return tuple(fields.items(_SUPPRESSED, int, default=[]))
+
+
 def describe(ids: dict[str, int], config: Config) -> dict[str, Value]:
-    # Templates write the tokenizer's own EOS, so the model's other end tokens make way for it.
-    ends = dict.fromkeys([ids["eos"], *config.end_tokens] if "eos" in ids else config.end_tokens)
-    ids = ids | dict(zip(_END_KEYS, ends, strict=False))
-    return {
-        f"{_AT}.{name}_token_id": np.uint32(index)
-        for name, index in ids.items()
-        if 0 <= index < config.vocab_size
-    }
+    """The keys of named tokens."""
+    return {_key(name): np.uint32(x) for name, x in ids.items() if 0 <= x < config.vocab_size}
+
+
+def describe_rules(config: Config, vocabulary: Fields) -> dict[str, Value]:
+    """The keys of end tokens and suppressed ones, to go with a `vocabulary` that is described."""
+    ends, banned = (
+        [index for index in ids if 0 <= index < config.vocab_size]
+        for ids in (config.end_tokens, config.suppressed_tokens)
+    )
+    lists = {_ALL_ENDS: ends, _SUPPRESSED: banned}
+    keys: dict[str, Value] = {key: np.array(x, np.int32) for key, x in lists.items() if x}
+    return keys | describe(_named_ends(ends, vocabulary) if ends else {}, config)
+
+
+def _named_ends(ends: Sequence[int], vocabulary: Fields) -> dict[str, int]:
+    """llama.cpp reads no list, so an end that it cannot tell by its spelling needs a name."""
+    tokens = vocabulary.items(f"{_AT}.tokens", str, default=[])
+    known = end_tokens.spelled(enumerate(tokens))
+    # Templates write the tokenizer's own EOS, so that keeps its name.
+    eos = vocabulary.get(_key("eos"), ends[0])
+    unknown = [index for index in ends if index != eos and index not in known]
+    spare = [name for name, texts in end_tokens.INFILL_ENDS.items() if texts.isdisjoint(tokens)]
+    names = ["eot", "eom", *spare]
+    if lost := unknown[len(names) :]:
+        warnings.warn(
+            f"llama.cpp has no place for {len(lost)} of the end tokens, such as {lost[0]}, "
+            "and will not stop there as jaxops does",
+            stacklevel=1,
+        )
+    # Older releases know fewer spellings, so those of turns are named too if there is room.
+    turns = [index for index in known if index != eos and tokens[index] in end_tokens.TURN_ENDS]
+    chosen = (unknown + turns)[: max(len(unknown), 2)]
+    return {"eos": eos} | dict(zip(names, chosen, strict=False))
+
+
+def _key(name: str) -> str:
+    return f"{_AT}.{name}_token_id"

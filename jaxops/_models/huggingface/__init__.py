@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from pathlib import Path
 
-from jaxops._models.huggingface import config, tokenizer, weights
+from jaxops._models.huggingface import config, generation, tokenizer, weights
 from jaxops._models.huggingface.checkpoint import Checkpoint
 from jaxops._models.source import Source
 
@@ -23,4 +23,7 @@ def read(folder: Path) -> Source:
             f"{min(unused)!r:.80}; the model runs without them",
             stacklevel=1,
         )
-    return Source(architecture, tensors, tokenizer.read(folder))
+    if vocabulary := tokenizer.read(folder):
+        ends = [*architecture.end_tokens, *generation.spelled_ends(folder, vocabulary)]
+        architecture = dataclasses.replace(architecture, end_tokens=tuple(dict.fromkeys(ends)))
+    return Source(architecture, tensors, vocabulary)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
 from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jaxops._models.huggingface import generation, rotary
 
 _QWEN = {
     "max_position_embeddings": 32768,
@@ -31,6 +32,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _LLAMA | {"num_local_experts": 8},
     "mamba2": {"eos_token_id": 2},
 }
+# What transformers or llama.cpp's converter reads for any family, with the values that do nothing.
+_NOT_IMPLEMENTED = {
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "attention_chunk_size": (),
+    "kv_sharing_modes": (),
+    "per_layer_config": ({},),
+    "transformers_weights": (),
+}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NVFP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized")
 _OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
@@ -41,24 +51,32 @@ def read(folder: Path) -> Config:
     family = fields.get("model_type")
     if not isinstance(family, str):
         fields.refuse("model_type", "a name")
+    family = "mistral" if family == "ministral" else family  # Its name with `layer_types`.
     if family not in _DEFAULTS:
         raise ValueError(
             f"the architecture {family!r:.80} is not supported; these are: {', '.join(_DEFAULTS)}"
         )
     _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
+    if (folder / "hadamard_packing.json").exists():
+        raise ValueError(
+            "weights that are rotated, as hadamard_packing.json says, are not supported"
+        )
     if fields.get("hidden_act", "silu") not in ("silu", "swish"):
         fields.refuse("hidden_act", "silu")
+    for key, harmless in _NOT_IMPLEMENTED.items():
+        fields.expect(key, *harmless)
 
     fields = fields.with_defaults(_DEFAULTS[family])
     layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
-    generation = Fields.read(folder / "generation_config.json", optional=True)
+    settings = (
+        _mamba2(fields, layers) if family == "mamba2" else _transformer(fields, family, layers)
+    )
     return Config(
         model_type=family,
         vocab_size=fields.count("vocab_size"),
         hidden_size=fields.count("hidden_size"),
         tied=fields.flag("tie_word_embeddings"),
-        end_tokens=_end_tokens(fields if generation.get("eos_token_id") is None else generation),
-        **(_mamba2(fields, layers) if family == "mamba2" else _transformer(fields, family, layers)),
+        **settings | generation.listed_tokens(folder, fields),
     )
 
 
@@ -70,14 +88,6 @@ def _check_quantization(fields: Fields, modelopt: Fields) -> None:
             raise ValueError(f"checkpoints quantised with {method!r:.80} are not supported")
         if section.get("transform_config"):
             section.refuse("transform_config", "empty")
-
-
-def _end_tokens(fields: Fields) -> tuple[int, ...]:
-    value = fields.get("eos_token_id", [])
-    tokens = value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in tokens):
-        fields.refuse("eos_token_id", "an id or a list of ids")
-    return tuple(tokens)
 
 
 def _transformer(fields: Fields, family: str, layers: int) -> dict[str, Any]:
@@ -110,14 +120,15 @@ def _transformer(fields: Fields, family: str, layers: int) -> dict[str, Any]:
 def _layer_types(fields: Fields, family: str, layers: int) -> list[str]:
     if family == "granitemoehybrid":
         return _listed_types(fields, ["linear_attention"] * layers, "linear_attention")
-    has_window = fields.get("sliding_window") is not None
-    if family == "mistral" and has_window:
-        return ["sliding_attention"] * layers
-    if family.startswith("qwen") and has_window and fields.flag("use_sliding_window"):
-        full = fields.count("max_window_layers", least=0)
-        kinds = ["full_attention" if i < full else "sliding_attention" for i in range(layers)]
-        return _listed_types(fields, kinds, "sliding_attention")
-    return ["full_attention"] * layers
+    is_qwen = family.startswith("qwen")
+    has_window = fields.get("sliding_window") is not None and (
+        fields.flag("use_sliding_window") if is_qwen else family == "mistral"
+    )
+    if not has_window:
+        return _listed_types(fields, ["full_attention"] * layers, "full_attention")
+    full = fields.count("max_window_layers", least=0) if is_qwen else 0
+    kinds = ["full_attention" if i < full else "sliding_attention" for i in range(layers)]
+    return _listed_types(fields, kinds, "sliding_attention")
 
 
 def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
@@ -129,7 +140,9 @@ def _listed_types(fields: Fields, default: list[str], other: str) -> list[str]:
     kinds = [_OLD_LAYER_TYPES.get(str(kind), str(kind)) for kind in listed]
     for kind in kinds:
         if kind not in ("full_attention", other):
-            raise ValueError(f"{fields.origin}: the layer type {kind!r:.80} is not supported")
+            raise ValueError(
+                f"{fields.origin}: {key} has the type {kind!r:.80}, which is not supported here"
+            )
     return kinds
 
 
@@ -144,40 +157,12 @@ def _attention(fields: Fields, family: str, sliding: bool) -> AttentionConfig:
         kv_heads=fields.count("num_key_value_heads", heads),
         head_dim=head_dim,
         scale=fields.positive("attention_multiplier", 1.0) if is_granite else head_dim**-0.5,
-        frequencies=_frequencies(fields, head_dim) if has_rope else (),
+        frequencies=rotary.frequencies(fields, head_dim) if has_rope else (),
         window=fields.count("sliding_window") if sliding else None,
         head_norms=family == "qwen3",
         input_bias=bias or family == "qwen2",
         output_bias=bias,
     )
-
-
-def _frequencies(fields: Fields, head_dim: int) -> tuple[float, ...]:
-    parameters = fields.section("rope_parameters")
-    rope = fields.section("rope_scaling") if fields.get("rope_scaling") else parameters
-    if head_dim % 2:
-        raise ValueError(f"{fields.origin}: RoPE needs an even head size, got {head_dim}")
-    for source in (fields, rope):
-        if source.get("partial_rotary_factor", 1) != 1:
-            source.refuse("partial_rotary_factor", "1")
-    theta = fields.positive("rope_theta", parameters.positive("rope_theta", 10000.0))
-    frequencies = rope.positive("rope_theta", theta) ** (-np.arange(0, head_dim, 2) / head_dim)
-
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "linear":
-        frequencies /= rope.positive("factor")
-    elif kind == "llama3":
-        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-        if high <= low:
-            rope.refuse("high_freq_factor", "above low_freq_factor")
-        turns = rope.count("original_max_position_embeddings") * frequencies / math.tau
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        frequencies *= kept + (1 - kept) / rope.positive("factor")
-    elif kind != "default":
-        raise ValueError(
-            f"the RoPE kind {kind!r:.80} is not supported; these are: default, linear, llama3"
-        )
-    return tuple(frequencies.tolist())
 
 
 def _granite_mamba(fields: Fields) -> MambaConfig:
