@@ -15,7 +15,7 @@ import numpy as np
 from jaxops._models import huggingface, mixes, reading
 from jaxops._models.config import Config
 from jaxops._models.conversion import converted
-from jaxops._models.gguf import container, export, reader, splits
+from jaxops._models.gguf import container, export, extras, reader, splits
 from jaxops._models.gguf.container import Container
 from jaxops._models.loading import files_of, locate
 from jaxops._models.tensors import Tensor
@@ -68,7 +68,9 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
     """The tensors hold their global scales, which are not yet listed beside them."""
     if path.is_dir():
         source = huggingface.read(path)
-        return source.config, export.describe(source, name)
+        model = export.describe(source, name)
+        metadata = model.metadata | extras.describe(path, source.tokenizer)
+        return source.config, Container(metadata, model.tensors)
     stored = splits.read(path)
     config, tensors = reader.checked(stored, stored.fields(path.name))
     return config, Container(stored.metadata, tensors)

@@ -123,6 +123,28 @@ def test_a_written_model_chats_and_stops_at_its_second_end_token(tmp_path, path)
     assert (completion.text, completion.finish_reason) == (scripted.REPLY, "stop")
 
 
+def test_sampling_defaults_and_every_template_are_written(tmp_path, path):
+    default = "\n{{ turn_token }}{{ messages[0].content }}"
+    listed = [{"name": "default", "template": default}, {"name": "rag", "template": "documents"}]
+    folder = scripted.write(tmp_path / "model", chat_template=listed, turn_token="<|header|>")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20, "min_p": 0}')
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    save_gguf(folder, path, "f32")
+    expected = {
+        "general.sampling.temp": 0.5,
+        "general.sampling.top_k": 20,
+        "general.sampling.min_p": 0,
+        "tokenizer.chat_templates": ["rag", "tool_use"],
+        "tokenizer.chat_template.rag": "documents",
+        "tokenizer.chat_template.tool_use": "tools",
+    }
+    fields = gguf.GGUFReader(path).fields
+    assert {key: fields[key].contents() for key in expected} == expected
+    chat = jaxops.load(path).tokenizer.encode_chat([{"role": "user", "content": "a"}])
+    assert chat[-3:] == [ord("\n"), scripted.HEADER, ord("a")]
+
+
 @pytest.mark.parametrize("name", ["mistral", "ministral", "qwen2"])
 def test_a_window_is_kept_and_limits_the_context_for_llama_cpp(tmp_path, path, name):
     folder = tiny.write(tmp_path / "model", name)

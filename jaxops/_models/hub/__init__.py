@@ -41,9 +41,8 @@ def _gguf(commit: Commit, name: str) -> Path:
 def _safetensors(commit: Commit) -> Path:
     """The weights come last, so a folder that has them is whole."""
     folder = commit.fetch("config.json").parent
-    for name in layout.SETTINGS:
-        if name in commit.names:
-            commit.fetch(name)
+    for name in sorted(filter(layout.is_setting, commit.names)):
+        commit.fetch(name)
     config.read(folder)  # An unsupported model is refused before its weights are fetched.
     is_single = layout.SINGLE in commit.names
     for name in [layout.SINGLE] if is_single else layout.shards(commit.fetch(layout.INDEX)):

@@ -1,11 +1,12 @@
 """The files of a model's folder."""
 
+import fnmatch
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxops._models.fields import Fields
 
-SETTINGS = (
+_SETTINGS = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
@@ -13,18 +14,29 @@ SETTINGS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
 )
+_OTHER_TEMPLATES = "additional_chat_templates/*.jinja"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def files(folder: Path) -> Iterator[Path]:
     """All that a load reads or looks for. The index is read only after it has been yielded."""
-    yield from (folder / name for name in (*SETTINGS, SINGLE))
+    yield from (folder / name for name in (*_SETTINGS, SINGLE))
+    yield from other_templates(folder)
     if not (folder / SINGLE).is_file():
         yield folder / INDEX
         if (folder / INDEX).is_file():
             yield from weights(folder)
+
+
+def is_setting(name: str) -> bool:
+    return name in _SETTINGS or fnmatch.fnmatchcase(name, _OTHER_TEMPLATES)
+
+
+def other_templates(folder: Path) -> list[Path]:
+    return sorted(folder.glob(_OTHER_TEMPLATES))
 
 
 def weights(folder: Path) -> list[Path]:

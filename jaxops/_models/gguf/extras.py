@@ -1,0 +1,73 @@
+"""What a folder says about prompting and sampling, beyond its tokenizer, in GGUF's terms."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from jaxops._models.fields import Fields, read_text
+from jaxops._models.gguf.container import Value
+from jaxops._models.huggingface import layout
+from jaxops._models.tokenizer import Tokenizer
+
+# llama.cpp takes these as its defaults.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def describe(folder: Path, tokenizer: Tokenizer | None) -> dict[str, Value]:
+    sampling = _sampling(Fields.read(folder / "generation_config.json", optional=True))
+    return sampling | (_templates(folder, tokenizer) if tokenizer else {})
+
+
+def _sampling(fields: Fields) -> dict[str, Value]:
+    keys: dict[str, Value] = {
+        name: np.float32(fields.positive(key) if fields.get(key) else 0)
+        for key, name in _SAMPLING.items()
+        if fields.get(key) is not None
+    }
+    if fields.get("top_k") is not None:
+        keys["top_k"] = np.int32(fields.count("top_k", least=-1))
+    return {f"general.sampling.{name}": value for name, value in keys.items()}
+
+
+def _templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Value]:
+    others = {re.sub(r"\W", "_", x, flags=re.ASCII): text for x, text in _named(folder).items()}
+    others.pop("default", None)
+    templates = {f".{name}": text for name, text in others.items()}
+    if tokenizer.template is not None:
+        templates[""] = tokenizer.template
+    keys: dict[str, Value] = {
+        f"tokenizer.chat_template{suffix}": _self_contained(text, tokenizer)
+        for suffix, text in templates.items()
+    }
+    if others:
+        keys["tokenizer.chat_templates"] = list(others)
+    return keys
+
+
+def _named(folder: Path) -> dict[str, str]:
+    """Templates for other uses, such as calling tools."""
+    listed = Fields.read(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    found = {}
+    for entry in listed if isinstance(listed, list) else []:
+        match entry:
+            case {"name": str(name), "template": str(text)}:
+                found[name] = text
+    return found | {path.stem: read_text(path) for path in layout.other_templates(folder)}
+
+
+def _self_contained(template: str, tokenizer: Tokenizer) -> str:
+    """A GGUF file's template is told the spellings of BOS and EOS, so it must set any others."""
+    words = set(re.findall(r"\b[A-Za-z]\w*_token\b", template)) - {"bos_token", "eos_token"}
+    lines = [
+        f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}"
+        for name, text in tokenizer.named_tokens
+        if name in words
+    ]
+    return "\n".join([*lines, template])
