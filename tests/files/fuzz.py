@@ -44,11 +44,14 @@ WILD_GGUF = [
 MORE_JSON_KEYS = [
     "head_dim", "rope_scaling", "rope_parameters", "sliding_window", "layer_types", "hidden_act",
     "quantization_config", "mamba_expand", "mamba_d_head", "time_step_limit", "chat_template",
+    "is_causal", "suppress_tokens", "bad_words_ids", "stop_strings", "temperature", "top_k",
 ]  # fmt: skip
 MORE_GGUF_KEYS = [
     "split.no", "split.count", "general.alignment", "tokenizer.ggml.add_eos_token",
     "tokenizer.ggml.unknown_token_id", "llama.rope.scaling.factor", "llama.rope.scale_linear",
     "llama.attention.scale", "llama.expert_count", "llama.rope.scaling.type",
+    "llama.attention.causal", "llama.attention.sliding_window", "tokenizer.ggml.suppress_tokens",
+    "tokenizer.ggml.eos_token_ids",
 ]  # fmt: skip
 
 

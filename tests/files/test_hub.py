@@ -12,7 +12,7 @@ import urllib.parse
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 
 import jaxops
 from jaxops._models import hub as client
@@ -84,6 +84,9 @@ def hub(tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", address)
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"  # Older versions keep a copy.
+        monkeypatch.setattr(file_download, template, getattr(constants, template), raising=False)
+        assert huggingface_hub.hf_hub_url("owner/name", "file").startswith(address)
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)

@@ -9,9 +9,10 @@ import pytest
 import jaxops
 from jaxops._models import huggingface, mixes, perplexity
 from jaxops._models.saving import save_gguf
-from tests.files import samples, vocabularies
+from tests.files import samples, test_token_rules, vocabularies
 from tests.files.samples import gguf
 from tests.files.vocabularies import AWKWARD, PROSE
+from tests.models import scripted
 from tests.models.test_live import SMOL
 
 pytestmark = pytest.mark.live
@@ -113,6 +114,16 @@ def test_each_kind_of_tokenizer_gives_llama_cpps_tokens(tmp_path, kind):
     path, text = tmp_path / "model.gguf", AWKWARD + PROSE[:3000]
     save_gguf(vocabularies.folder(tmp_path, vocabularies.tokenizer(kind)), path, "f32")
     assert jaxops.load(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
+def test_llama_cpp_ends_at_the_tokens_that_jaxops_does(tmp_path):
+    generation = {"eos_token_id": [10, 11, 12, 13]}
+    folder = test_token_rules.folder(tmp_path, generation, ["<|im_end|>", "<|file_sep|>"])
+    path = test_token_rules.as_gguf(folder)
+    log = llama("tokenize", "-m", path, "-p", "a").stderr
+    theirs = {int(index) for index in re.findall(r"EOG token += (\d+)", log)}
+    # Older releases do not know this one's spelling.
+    assert theirs | {scripted.END_OF_TURN} == set(jaxops.load(folder).config.end_tokens)
 
 
 @pytest.fixture(scope="module")
