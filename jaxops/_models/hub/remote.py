@@ -23,8 +23,9 @@ _CURES = {
 class _Bar(utils.tqdm):
     """Shows only on a terminal, and leaves nothing on it."""
 
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **{"disable": None, **settings, "leave": False})
+    def __init__(self, *arguments: Any, desc: str = "", **settings: Any) -> None:
+        name = desc.rpartition("/")[2]  # The library may give the end of a URL.
+        super().__init__(*arguments, **{"disable": None, **settings, "desc": name, "leave": False})
 
 
 # Before version 1.1, the library draws only its own bars.
