@@ -261,6 +261,7 @@ def test_a_cached_model_does_not_wait_for_a_hub_that_never_answers(hub, monkeypa
     tiny.write(hub.repo, "qwen3")
     expected, released = jaxops.load(f"owner/name{tag}"), threading.Event()
     hub.trouble = lambda path: not released.wait()
+    hub.handle_error = lambda *_: None  # By then the client has hung up.
     monkeypatch.setattr(client, "_CACHED_SECONDS", 0.1)
     monkeypatch.setattr(client, "_UNCACHED_SECONDS", 0.2)
     try:

@@ -57,7 +57,7 @@ def latest(repo: str, seconds: float) -> Commit:
 
     def ask() -> None:
         try:
-            info = huggingface_hub.model_info(repo, timeout=2 * seconds)
+            info = huggingface_hub.model_info(repo, timeout=seconds + 10)  # Ends the thread.
             names = frozenset(file.rfilename for file in info.siblings or [])
             answer.set_result(Commit(repo, str(info.sha), names))
         except Exception as error:
