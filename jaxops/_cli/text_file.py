@@ -1,4 +1,4 @@
-"""Reads text from a file or stdin. A byte-order mark is dropped, and CRLF is read as LF."""
+"""Reads text from a file or stdin. A byte-order mark is dropped, and CRLF and CR become LF."""
 
 import codecs
 import contextlib
@@ -35,7 +35,8 @@ def read(path: Path) -> str:
 def stdin_lines() -> Iterator[str]:
     """Each line as soon as it has come, without its ending."""
     if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):
-        sys.stdin.reconfigure(encoding=_encoding(sys.stdin.buffer.peek()), errors="strict")
+        encoding = _encoding(sys.stdin.buffer.peek())
+        sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
     try:
         while line := sys.stdin.readline(_MAX_SIZE + 1):
             _check_size(len(line), "a line of stdin")
@@ -65,7 +66,7 @@ def _check_size(size: int, name: str) -> None:
 def _checked(text: str, name: str) -> str:
     if "\0" in text:
         raise _not_text(name, "it holds NUL characters")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _not_text(name: str, evidence: str) -> ValueError:

@@ -8,10 +8,12 @@ import pytest
 from tests.models.scripted import REPLY
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_is_read_as_people_save_it(request_of, tmp_path, pipe_in, encoding):
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")]
+)
+def test_a_file_is_read_as_people_save_it(request_of, tmp_path, pipe_in, encoding, newline):
     path, text = tmp_path / "a prompt.txt", "é 日\n[b]{x}"
-    path.write_text(text + "\n", encoding, newline="\r\n")
+    path.write_text(text + "\n", encoding, newline=newline)
     request = request_of("-f", path, "--cfg-negative-prompt-file", path, "-sysf", path)
     assert request["prompt"] == [{"role": role, "content": text} for role in ("system", "user")]
     assert request["negative_prompt"] == text
