@@ -126,6 +126,20 @@ def test_a_reply_that_is_cut_says_by_which_flag(run, folder, flags, notice):
     assert status == 0 and notice in err
 
 
+def test_the_loading_bar_waits_for_any_download_and_leaves_nothing(run, monkeypatch):
+    def load(source, progress, **_):
+        print("downloaded", file=sys.stderr)
+        progress(0.5)
+        raise ValueError("damaged")
+
+    monkeypatch.setattr(jaxops, "load", load)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    _, _, err = run("generate", "-p", "hi")
+    erased = re.escape("\x1b[2K")
+    assert re.fullmatch(f"downloaded\n.*Loading.*{erased}jaxops: error: damaged\n", err, re.S)
+
+
 def test_drafts_are_counted(run, folder):
     flags = "--raw", "-p", f":{REPLY}:", "-md", "ngram", "--draft-max", "3"
     _, out, err = run("generate", "-m", folder, *flags)

@@ -2,10 +2,14 @@
 
 import os
 import signal
+import threading
 
 import pytest
 
+from tests.files import test_hub
 from tests.models.scripted import REPLY
+
+hub = test_hub.hub
 
 
 def interrupt_at(process, sign):
@@ -30,6 +34,35 @@ def test_ctrl_c_while_compiling(launch, folder):
     noisy = {"JAX_LOG_COMPILES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     process = launch("-m", "jaxops", "generate", "-m", folder, "-p", "hi", env=noisy)
     assert b"Traceback" not in interrupt_at(process, b"MLIR module conversion jit(read)")
+
+
+def test_ctrl_c_while_downloading(launch, hub, tmp_path, monkeypatch):
+    asked, ended, answer = threading.Event(), threading.Event(), test_hub.Hub.answer
+
+    def stall(request, *reply):
+        if request.command == "GET" and request.path.endswith(".gguf"):
+            asked.set()
+            ended.wait(120)
+        else:
+            answer(request, *reply)
+
+    monkeypatch.setattr(test_hub.Hub, "answer", stall)
+    test_hub.publish(hub, "m-F16.gguf")
+    home = tmp_path / "home"
+    home.mkdir()
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
+    process = launch("-m", "jaxops", "quantize", "owner/name", home / "out", "f16", env=environment)
+    assert asked.wait(120)
+    process.send_signal(signal.SIGINT)
+    ending = process.stderr.read(), process.wait()
+    ended.set()
+    assert ending == (b"", 130) and os.listdir(home) == ["hub"]
+    assert not list(home.rglob("*.*.incomplete"))  # Older clients resume theirs, named otherwise.
 
 
 def test_the_library_leaves_ctrl_c_alone(launch, tmp_path):
