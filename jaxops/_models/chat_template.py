@@ -1,48 +1,105 @@
-"""Renders chat templates. They come with a model, so they run in jinja's sandbox."""
+"""Renders chat templates. They come with a model, so they run in a sandbox, within limits."""
 
-import datetime
+import atexit
+import contextlib
 import functools
 import json
-import re
+import os
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jaxops._models import template_sandbox
+from jaxops._models.named_templates import NAMED_TEMPLATES
 
-# This block only marks the assistant's words for training.
-_GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes for HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
-    return environment.from_string(
-        _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1") + tag[3], template)
-    )
+_MAX_SECONDS = 3
+_SECONDS_PER_MESSAGE = 0.01  # On top. Some templates compare each message with every other.
+_MAX_OWN_CHARACTERS = 1 << 20  # What a template may write beyond `_MAX_COPIES` of the messages.
+_MAX_COPIES = 4
 
 
 def render(
     template: str, messages: Sequence[Mapping[str, Any]], named_tokens: Mapping[str, str]
 ) -> str:
     """The text of a conversation, up to where the assistant's reply begins."""
-    try:
-        return _compile(template).render(
-            named_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
+    template = NAMED_TEMPLATES.get(template.strip(), template)
+    given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    answer = _sandbox_of(os.getpid()).ask(
+        template=template,
+        variables={**named_tokens, **given},
+        seconds=_MAX_SECONDS + _SECONDS_PER_MESSAGE * len(messages),
+        characters=_MAX_OWN_CHARACTERS + _MAX_COPIES * len(json.dumps(messages)),
+    )
+    if "error" in answer:
+        raise ValueError(f"the chat template failed: {answer['error']}")
+    if "messages" not in template and any(message.get("content") for message in messages):
+        raise ValueError(
+            f"the chat template {template!r:.80} leaves out the messages. If it is a template's "
+            f"name, only these are supported: {', '.join(NAMED_TEMPLATES)}"
         )
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise ValueError(f"the chat template failed: {error}") from None
+    return answer["text"]
+
+
+class _Sandbox:
+    """The process of `template_sandbox`, which is started when there is none."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: subprocess.Popen[bytes] | None = None
+        atexit.register(self._close)
+
+    def ask(self, **request: Any) -> dict[str, str]:
+        with self._lock:
+            # Only one that has answered is used again, so no interruption can mix up answers.
+            process, self._idle = self._idle, None
+            if process is None or process.poll() is not None:
+                process = _start()
+            try:
+                answer = _exchange(process, request)
+            except BaseException:
+                _end(process)
+                raise
+            self._idle = process
+            return answer
+
+    def _close(self) -> None:
+        if self._idle:
+            _end(self._idle)
+
+
+@functools.cache
+def _sandbox_of(process_id: int) -> _Sandbox:
+    """A forked process must not share its parent's."""
+    return _Sandbox()
+
+
+def _start() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-S", template_sandbox.__file__],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # The terminal's Ctrl-C is for the caller to act on.
+    )
+
+
+def _exchange(process: subprocess.Popen[bytes], request: Mapping[str, Any]) -> dict[str, str]:
+    assert process.stdin and process.stdout
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(f"{json.dumps(request)}\n".encode())
+        process.stdin.flush()
+    if (line := process.stdout.readline()).endswith(b"\n"):
+        return json.loads(line)
+    if process.wait() == -signal.SIGPROF:
+        seconds = request["seconds"]
+        raise ValueError(f"the chat template failed: it ran for over {seconds:.0f} seconds")
+    raise ValueError(f"the chat template failed: its process ended with status {process.wait()}")
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
