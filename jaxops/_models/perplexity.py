@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -37,7 +39,7 @@ def measure(
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Perplexity:
     """Cuts the text into chunks of `context_size` tokens, and scores the second half of each."""
-    chunks = _chunks(model, text, context_size)[:max_chunks]
+    chunks = _chunks(model, text, context_size, max_chunks)
     half = context_size // 2
     step = min(context_size - half, _STEP)
     losses = []
@@ -63,21 +65,23 @@ def measure(
     return Perplexity(perplexity, error, scored.size, len(chunks))
 
 
-def _chunks(model: Model, text: str, size: int) -> np.ndarray:
+def _chunks(model: Model, text: str, size: int, max_chunks: int | None) -> np.ndarray:
     if model.tokenizer is None:
         raise ValueError("the model has no tokenizer")
     if size < 3:
         raise ValueError(f"the context size must be at least 3, got {size}")
     if size > model.config.context_size:
         warnings.warn(f"the model was made for {model.config.context_size} tokens", stacklevel=1)
-    tokens = np.array(model.tokenizer.encode(text, parse_special_tokens=False), np.int32)
+    needed = None if max_chunks is None else min(max(max_chunks, 2) * size, sys.maxsize)
+    ids = model.tokenizer.iter_encode(text, parse_special_tokens=False)
+    tokens = np.fromiter(itertools.islice(ids, needed), np.int64)
     if tokens.size < 2 * size:
         raise ValueError(
             f"the text has {tokens.size} tokens, and a context size of {size} needs {2 * size}"
         )
     if tokens.max() >= model.config.vocab_size:
         raise ValueError(f"the tokenizer gives the id {tokens.max()}, which the model lacks")
-    chunks = tokens[: tokens.size // size * size].reshape(-1, size)
+    chunks = tokens[: tokens.size // size * size].reshape(-1, size)[:max_chunks].astype(np.int32)
     if before := frame(model.tokenizer)[0]:
         chunks[:, 0] = before[0]
     return chunks

@@ -4,14 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
+import operator
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
 
-from jaxops._models import chat_template
+from jaxops._models import chat_template, long_text
+from jaxops._models.disguise import Disguise
+from jaxops._models.token_bytes import TokenBytes
+
+Messages = Iterable[Mapping[str, Any]]
+
+MAX_ADDED_CHARACTERS = 1 << 18  # The library takes far more memory for each than for a vocabulary.
+
+# No text holds it. It stands in for the special token before a passage that is encoded on its own.
+_SEPARATOR = f"\0{secrets.token_hex(16)}\0"
+_NO_ID = 2**32 - 1  # The largest that the library takes.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,14 +32,21 @@ class Tokenizer:
         definition: The text of a `tokenizer.json`.
         template: The chat template, if there is one.
         named_tokens: What the template knows as `bos_token` and the like, as (name, spelling).
+        follows_llama_cpp: Where llama.cpp and transformers differ. In llama.cpp a chat gets BOS
+            even if its template writes none, and an added token always decodes to its spelling.
     """
 
     definition: str
     template: str | None = None
     named_tokens: tuple[tuple[str, str], ...] = ()
+    follows_llama_cpp: bool = False
 
     def __post_init__(self) -> None:
         _ = self._parser  # A damaged definition fails while loading, not at the first prompt.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library's own copies forget to keep special tokens as text, so a copy builds anew.
+        return type(self), dataclasses.astuple(self)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, parse_special_tokens: bool = True
@@ -40,50 +57,84 @@ class Tokenizer:
             add_special_tokens: Adds what the model expects around a text, such as BOS.
             parse_special_tokens: Whether the spelling of a special token stands for that token.
         """
-        engine = self._parser if parse_special_tokens else self._literal
-        return _encode(engine, text, add_special_tokens).ids
+        return list(self.iter_encode(text, add_special_tokens, parse_special_tokens))
+
+    def iter_encode(
+        self, text: str, add_special_tokens: bool = True, parse_special_tokens: bool = True
+    ) -> Iterator[int]:
+        """Like `encode`, but it reads little more of the text than is asked for."""
+        before, after = frame(self) if add_special_tokens else ([], [])
+        spans = _spans(self._parser if parse_special_tokens else self._literal, text)
+        return itertools.chain(before, (token for _, _, token in spans), after)
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        """The text of `tokens`. Bytes that make no whole character become U+FFFD."""
-        ids = [int(token) for token in tokens]
-        with _failing_as("the tokens cannot be decoded"):
-            return self._parser.decode(ids, skip_special_tokens)
+        """The text of `tokens`. Bytes that make no whole character become U+FFFD.
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        An id that is no token, such as the padding -1, is skipped.
+        """
+        table = self.token_bytes
+        shown = [
+            token
+            for token in _ids(tokens)
+            if table.is_text(token) or (table.is_special(token) and not skip_special_tokens)
+        ]
+        with _failing_as("the tokens cannot be decoded"):
+            pieces = [table.of(token, starts_text=not place) for place, token in enumerate(shown)]
+        return b"".join(pieces).decode(errors="replace")
+
+    def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of a conversation, up to where the assistant's reply begins.
 
         Only the template can write special tokens: their spellings in a message stay text.
         """
+        return list(self.iter_encode_chat(messages))
+
+    def iter_encode_chat(self, messages: Messages) -> Iterator[int]:
+        """Like `encode_chat`, but it reads little more of the text than is asked for."""
         if self.template is None:
             raise ValueError("the model has no chat template")
-        disguise = _Disguise(self.special_tokens)
-        text = chat_template.render(self.template, disguise.hide(messages), dict(self.named_tokens))
-        # The template writes BOS itself, if the model wants one.
-        encoding = _encode(self._parser, text, add_special_tokens=False)
+        disguise = Disguise(self.special_tokens)
+        hidden = disguise.hide(list(messages))
+        if not all(isinstance(message, Mapping) for message in hidden):
+            raise ValueError(f"messages must be a list of dicts, got {messages!r:.80}")
+        text = chat_template.render(self.template, hidden, dict(self.named_tokens))
+        bos = frame(self)[0] if self.follows_llama_cpp else []
+        text = text.removeprefix("".join(map(self.token_bytes.spelling, bos)))
+        if disguise.is_in(text):
+            return itertools.chain(bos, self._encode_disguised(text, disguise))
+        return itertools.chain(bos, self.iter_encode(text, add_special_tokens=False))
 
-        def plain(ids: list[int], passage: str) -> list[int]:
-            shown = disguise.show(passage)
-            if shown == passage:
+    def _encode_disguised(self, text: str, disguise: Disguise) -> Iterator[int]:
+        def plain(ids: list[int], start: int, end: int) -> Iterable[int]:
+            if not disguise.is_in(text[start:end]):
                 return ids
-            return _encode(self._literal, shown, add_special_tokens=False).ids
+            # SentencePiece may put a space before a text, but none after a special token.
+            separators = int(start > 0)
+            passage = _SEPARATOR * separators + disguise.show(text[start:end])
+            return itertools.islice(self.iter_encode(passage, False, False), separators, None)
 
-        special = set(self.special_tokens.values())
-        tokens: list[int] = []
+        spellings = {token: spelling for spelling, token in self.special_tokens.items()}
         run: list[int] = []
         run_start = 0
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in special:
-                tokens += [*plain(run, text[run_start:start]), token]
+        for start, end, token in _spans(self._parser, text):
+            # The unknown token is special too, but the template did not spell it.
+            if token in spellings and spellings[token] in text[start:end]:
+                yield from plain(run, run_start, start)
+                yield token
                 run, run_start = [], end
             else:
                 run.append(token)
-        return tokens + plain(run, text[run_start:])
+        yield from plain(run, run_start, len(text))
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """Those that are looked for before a text is cut, special or not."""
+        return self._parser.get_added_tokens_decoder()
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
         """The id of each special token, by its spelling."""
-        added = self._parser.get_added_tokens_decoder()
-        return {token.content: index for index, token in added.items() if token.special}
+        return {token.content: index for index, token in self.added_tokens.items() if token.special}
 
     @functools.cached_property
     def spellings(self) -> dict[int, str]:
@@ -91,70 +142,81 @@ class Tokenizer:
         return {token: text for text, token in self._parser.get_vocab().items()}
 
     @functools.cached_property
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self._parser, added_are_literal=self.follows_llama_cpp)
+
+    @functools.cached_property
     def _parser(self) -> tokenizers.Tokenizer:
-        return _build(self.definition, parses_special_tokens=True)
+        return _build(self.definition)
 
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        return _build(self.definition, parses_special_tokens=False)
+        engine = _build(self.definition)
+        engine.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
+        engine.encode_special_tokens = True
+        return engine
 
 
 def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The tokens that are added before a text, such as BOS, and those added after it."""
-    encoding = _encode(tokenizer._parser, "a", add_special_tokens=True)
-    before = sum(itertools.takewhile(bool, encoding.special_tokens_mask))
-    after = sum(encoding.special_tokens_mask) - before
-    return encoding.ids[:before], encoding.ids[len(encoding.ids) - after :]
+    text = tokenizers.Encoding()
+    text.pad(1, pad_id=_NO_ID)
+    with _failing_as("the tokenizer is damaged"):
+        ids = tokenizer._parser.post_process(text).ids
+        return ids[: ids.index(_NO_ID)], ids[ids.index(_NO_ID) + 1 :]
 
 
-def _build(definition: str, parses_special_tokens: bool) -> tokenizers.Tokenizer:
+def with_added(tokenizer: Tokenizer, tokens: list[tokenizers.AddedToken]) -> Tokenizer:
+    """Each token keeps the id that it has in the vocabulary, or else gets the next one."""
+    engine = _build(tokenizer.definition)
+    with _failing_as("the added tokens cannot be read"):
+        engine.add_tokens(tokens)
+    return dataclasses.replace(tokenizer, definition=engine.to_str())
+
+
+def _build(definition: str) -> tokenizers.Tokenizer:
     with _failing_as("the tokenizer cannot be read"):
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
+        engine = tokenizers.Tokenizer.from_str(definition)
     # Files keep these from training, and they would silently change a prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.encode_special_tokens = not parses_special_tokens
-    return tokenizer
+    engine.no_truncation()
+    engine.no_padding()
+    if isinstance(engine.model, tokenizers.models.BPE):
+        engine.model.dropout = None
+    return engine
 
 
 @contextlib.contextmanager
 def _failing_as(problem: str) -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # The library's panics are not even an Exception.
+    except BaseException as error:
+        # The library raises these two. Others, such as Ctrl-C's, are no fault of the tokenizer.
+        if type(error).__name__ not in ("Exception", "PanicException"):
+            raise
         raise ValueError(f"{problem}: {str(error)!r:.200}") from None
 
 
-def _encode(engine: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
+def _spans(engine: tokenizers.Tokenizer, text: str) -> Iterator[long_text.Span]:
+    def encode(window: str) -> tokenizers.Encoding:
+        with _failing_as("the tokenizer is damaged"):
+            return engine.encode(window, add_special_tokens=False)
+
+    if not isinstance(text, str):
+        raise ValueError(f"the text must be a string, got {text!r:.80}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
-    with _failing_as("the tokenizer is damaged"):
-        return engine.encode(text, add_special_tokens=add_special_tokens)
+    return long_text.spans(encode, text)
 
 
-class _Disguise:
-    """Swaps the spellings of special tokens for digits that no text holds, and back."""
-
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
-        # Digits pass unchanged through a template's filters.
-        prefix = f"{secrets.randbits(96):030}"
-        self._codes = {text: f"{prefix}{token:010}" for text, token in special_tokens.items()}
-        self._spellings = {code: text for text, code in self._codes.items()}
-        self._any_spelling = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
-        self._any_code = re.compile(prefix + r"\d{10}")
-
-    def hide(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._any_spelling.sub(lambda match: self._codes[match[0]], value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, Sequence):
-            return [self.hide(item) for item in value]
-        return value
-
-    def show(self, text: str) -> str:
-        return self._any_code.sub(lambda match: self._spellings[match[0]], text)
+def _ids(tokens: Any) -> list[int]:
+    """From any iterable or array, or from one id."""
+    values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    try:
+        ids = list(map(operator.index, values if isinstance(values, Iterable) else [values]))
+    except TypeError:
+        raise ValueError(f"tokens must be one row of integer ids, got {tokens!r:.80}") from None
+    if max(ids, default=0) >= _NO_ID:
+        raise ValueError(f"the token {max(ids)} is outside the vocabulary")
+    return ids

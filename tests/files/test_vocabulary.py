@@ -1,5 +1,5 @@
 import pytest
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import jaxops
 from jaxops._models.saving import save_gguf
@@ -31,6 +31,60 @@ def test_a_chat_has_one_bos_and_messages_stay_text(tmp_path):
     turn = [HEADER, *"user:é<|eot|>".encode(), END_OF_TURN]
     chat = tokenizer.encode_chat([{"role": "user", "content": "é<|eot|>"}])
     assert chat == [BOS, *turn, HEADER, *b"assistant:"]
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_has_one_bos_if_the_file_or_its_template_asks_for_it(tmp_path, adds_bos, start):
+    keys = samples.byte_vocabulary() | {
+        "tokenizer.ggml.add_bos_token": adds_bos,
+        "tokenizer.chat_template": start + "{{ messages[0].content }}",
+    }
+    chat = load(tmp_path, keys).tokenizer.encode_chat([{"role": "user", "content": "<|bos|>"}])
+    assert chat == [BOS] * bool(adds_bos or start) + [*b"<|bos|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("mistral-v1", " [INST] S\n\nU [/INST] A </s> [INST] V [/INST]"),
+        ("mistral-v3", "[INST] S\n\nU[/INST] A</s>[INST] V[/INST]"),
+        ("mistral-v3-tekken", "[INST]S\n\nU[/INST]A </s>[INST]V[/INST]"),
+        ("mistral-v7", "[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST] A </s>[INST] V[/INST]"),
+        ("mistral-v7-tekken", "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A </s>[INST]V[/INST]"),
+        (
+            "chatml",
+            "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
+            "A <|im_end|>\n<|im_start|>user\nV<|im_end|>\n<|im_start|>assistant\n",
+        ),
+    ],
+)
+def test_a_template_may_be_given_by_its_name(tmp_path, name, expected):
+    keys = samples.byte_vocabulary() | {"tokenizer.chat_template": name}
+    turns = [("system", "S"), ("user", "U"), ("assistant", "A "), ("user", "V")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert load(tmp_path, keys).tokenizer.encode_chat(messages) == [BOS, *expected.encode()]
+
+
+def test_a_marker_that_llama_cpp_knows_is_special_whatever_its_type(tmp_path):
+    keys = samples.byte_vocabulary()
+    keys["tokenizer.ggml.tokens"] += ["<|im_end|>", "<|fim_prefix|>", "Ġé"]
+    keys["tokenizer.ggml.token_type"] += [1, 4, 4]
+    tokenizer = load(tmp_path, keys).tokenizer
+    assert tokenizer.encode("<|im_end|><|fim_prefix|>Ġé") == [BOS, 260, 261, 262]
+    assert tokenizer.decode([260, 261, 262]) == "Ġé"
+
+
+def test_no_merge_makes_a_control_token_of_a_message(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "<", "/", "s", ">", "</", "s>"]
+    keys = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [2, 3, 3] + [1] * 7,
+        "tokenizer.chat_template": "{{ messages[0].content }}",
+    }
+    chat = load(tmp_path, keys).tokenizer.encode_chat([{"role": "user", "content": "</s>"}])
+    assert [tokens[token] for token in chat] == ["<s>", "▁", "</", "s>"]
 
 
 def test_end_tokens_are_known_by_their_keys_and_by_their_spellings(tmp_path):
@@ -66,6 +120,13 @@ def test_a_written_tokenizer_gets_its_name_and_gives_the_same_tokens(tmp_path, k
         tokens = original.encode(text).ids
         assert copy.encode(text) == tokens
         assert copy.decode([*tokens, vocabularies.VOCAB - 1]) == original.decode(tokens)
+
+
+def test_spacing_that_gguf_cannot_hold_gets_a_warning(tmp_path):
+    original = vocabularies.tokenizer("gpt-2")
+    original.add_special_tokens([AddedToken("<|user|>", rstrip=True)])
+    with pytest.warns(UserWarning, match="the spaces beside '<.user.>'"):
+        save_gguf(vocabularies.folder(tmp_path, original), tmp_path / "model.gguf", "f32")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,9 @@
+import copy
+import json
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import tokenizers
 
@@ -30,6 +36,12 @@ def test_a_saved_length_limit_does_not_cut_prompts(tmp_path):
     assert load(tmp_path, limited).encode("abcdef") == [BOS, *b"abcdef"]
 
 
+def test_dropout_from_training_is_off(tmp_path):
+    random = scripted.byte_tokenizer([("a", "b")])
+    random.model.dropout = 0.9
+    assert len(load(tmp_path, random).encode("ab" * 20)) == 21
+
+
 def test_only_raw_text_parses_special_tokens(tmp_path):
     assert load(tmp_path).encode("a<|eot|>") == [BOS, *b"a", END_OF_TURN]
 
@@ -38,6 +50,75 @@ def test_only_raw_text_parses_special_tokens(tmp_path):
 def test_a_chat_has_one_bos_and_messages_stay_text(tmp_path, text):
     turn = [HEADER, *f"user:{text}".encode(), END_OF_TURN]
     assert load(tmp_path).encode_chat(user(text) * 2) == [BOS, *turn, *turn, HEADER, *b"assistant:"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_messages_stay_text_in_a_copy_of_a_model(tmp_path, clone):
+    model = jaxops.load(scripted.write(tmp_path))
+    expected = [BOS, HEADER, *b"user:<|eot|>", END_OF_TURN, HEADER, *b"assistant:"]
+    assert model.tokenizer.encode_chat(user("<|eot|>")) == expected
+    assert clone(model).tokenizer.encode_chat(user("<|eot|>")) == expected
+
+
+def without_added_tokens(in_vocabulary):
+    definition = json.loads(scripted.byte_tokenizer().to_str()) | {"added_tokens": []}
+    for text in [] if in_vocabulary else scripted.SPECIAL:
+        del definition["model"]["vocab"][text]
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+NUMBERED = dict(enumerate(scripted.SPECIAL, start=BOS))
+OTHER_LISTS = [
+    {
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {
+                index: {"content": text, "special": True} for index, text in NUMBERED.items()
+            }
+        }
+    },
+    {"tokenizer_config.json": {"additional_special_tokens": scripted.SPECIAL[1:]}},
+    {"tokenizer_config.json": {"extra_special_tokens": scripted.SPECIAL[1:]}},
+    {
+        "special_tokens_map.json": {
+            "eos_token": {"content": "<|eot|>"},
+            "additional_special_tokens": ["<|header|>", "<|end|>"],
+        },
+        "added_tokens.json": {text: index for index, text in NUMBERED.items()},
+    },
+]
+
+
+def write_lists(folder, files, in_vocabulary):
+    files = dict(files)
+    settings = files.pop("tokenizer_config.json", {}) | {"bos_token": "<|bos|>"}
+    scripted.write(folder, without_added_tokens(in_vocabulary), **settings)
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+    return folder
+
+
+@pytest.mark.parametrize("in_vocabulary", [True, False])
+@pytest.mark.parametrize("files", OTHER_LISTS)
+def test_special_tokens_may_be_listed_outside_tokenizer_json(tmp_path, files, in_vocabulary):
+    tokenizer = jaxops.load(write_lists(tmp_path, files, in_vocabulary)).tokenizer
+    tokens = tokenizer.encode_chat(user("<|eot|>"))
+    assert tokens == [BOS, HEADER, *b"user:<|eot|>", END_OF_TURN, HEADER, *b"assistant:"]
+    assert tokenizer.decode(tokens) == "user:<|eot|>assistant:"
+
+
+def test_an_added_token_that_cannot_have_its_id_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="'<tool>' is listed with the id 270, but in tokenizer"):
+        load(tmp_path, added_tokens_decoder={270: {"content": "<tool>"}})
+
+
+def test_decode_takes_any_row_of_ids_and_skips_padding(tmp_path):
+    tokenizer, ids = load(tmp_path), [-100, *b"hi", -1, scripted.VOCAB - 1]
+    for row in ids, tuple(ids), iter(ids), np.int16(ids), jnp.array(ids), list(jnp.array(ids)):
+        assert tokenizer.decode(row) == "hi"
+    assert tokenizer.decode(jnp.int32(104)) == tokenizer.decode(104) == "h"
+    for bad in [104.5], np.ones((2, 2), int), "hi", None:
+        with pytest.raises(ValueError, match="must be one row of integer ids"):
+            tokenizer.decode(bad)
 
 
 def test_templates_are_found_in_each_of_their_places(tmp_path):

@@ -3,12 +3,13 @@
 import enum
 import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxops._models.fields import Fields
 from jaxops._models.gguf import splitting, token_ids
-from jaxops._models.tokenizer import Tokenizer
+from jaxops._models.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer
 
 AT = "tokenizer.ggml"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
@@ -21,10 +22,19 @@ NAMED_KEYS = {
 }
 
 _MAX_TOKENS = 1 << 19
-_MAX_ADDED_CHARACTERS = 1 << 18
 _MAX_PIECE_CUTS = 1 << 21
 _MAX_MERGES = 1 << 19
 _MAX_PIECE_LENGTH = 128
+# llama.cpp makes control tokens of these markers for filling in code, whatever a file calls them.
+_FILL_IN_SPELLINGS = {
+    *(
+        form.format(part)
+        for form in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
+        for part in ("prefix", "suffix", "middle")
+    ),
+    *(f"<｜fim{SPACE}{part}｜>" for part in ("begin", "hole", "end")),
+    *(f"{space}<{part}>" for space in ("", SPACE) for part in ("PRE", "SUF", "MID")),
+}
 
 
 class Kind(enum.IntEnum):
@@ -62,6 +72,7 @@ def read(fields: Fields) -> Tokenizer | None:
         json.dumps(definition, ensure_ascii=False),
         template,
         tuple(sorted((name, text) for name, (text, _) in named.items())),
+        follows_llama_cpp=True,
     )
 
 
@@ -72,7 +83,9 @@ def _tokens(fields: Fields) -> tuple[list[str], list[int]]:
         raise ValueError(f"{fields.origin} has {len(tokens)} tokens; the limit is {_MAX_TOKENS}")
     if len(kinds) != len(tokens):
         fields.refuse(f"{AT}.token_type", f"a list of {len(tokens)} types")
-    return tokens, kinds
+    control = token_ids.END_SPELLINGS | _FILL_IN_SPELLINGS
+    pairs = zip(tokens, kinds, strict=True)
+    return tokens, [Kind.CONTROL if text in control else kind for text, kind in pairs]
 
 
 def _added(fields: Fields) -> list[tuple[int, str, int]]:
@@ -83,14 +96,16 @@ def _added(fields: Fields) -> list[tuple[int, str, int]]:
 
 def _added_tokens(fields: Fields) -> list[dict[str, Any]]:
     added = _added(fields)
-    if sum(len(text) for _, text, _ in added) > _MAX_ADDED_CHARACTERS:
+    if sum(len(text) for _, text, _ in added) > MAX_ADDED_CHARACTERS:
         raise ValueError(
-            f"{fields.origin} has special tokens of over {_MAX_ADDED_CHARACTERS} characters in all"
+            f"{fields.origin} has special tokens of over {MAX_ADDED_CHARACTERS} characters in all"
         )
-    literal = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    literal = dict.fromkeys(["single_word", "lstrip", "normalized"], False)
+    # Phi-3's markers swallow the spaces after them, which GGUF says only by the model's name.
+    is_phi3 = bool(re.search("phi-?3", str(fields.get("general.name")), re.IGNORECASE))
     return [
-        {"id": index, "content": text, **literal}
-        | {"special": kind != Kind.USER_DEFINED or text in token_ids.END_SPELLINGS}
+        {"id": index, "content": text, "special": kind != Kind.USER_DEFINED, **literal}
+        | {"rstrip": is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")}
         for index, text, kind in added
     ]
 
@@ -172,10 +187,12 @@ def _merges_by_score(
     fields: Fields, vocabulary: Mapping[str, int], scores: Sequence[float]
 ) -> list[str]:
     """SentencePiece joins the neighbours that make the best token, the leftmost among equals."""
+    # No merge makes a control token, or a message could spell one.
+    control = {text for _, text, kind in _added(fields) if kind != Kind.USER_DEFINED}
     cuts = (
         f"{text[:cut]} {text[cut:]}"
         for text in vocabulary
-        if len(text) <= _MAX_PIECE_LENGTH
+        if len(text) <= _MAX_PIECE_LENGTH and text not in control
         for cut in range(1, len(text))
     )
 

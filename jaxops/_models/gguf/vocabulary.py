@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -65,18 +66,35 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
     copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
     if copy is None or copy.encode(_PROBE) != given.encode(_PROBE):
         raise ValueError("GGUF cannot hold this tokenizer: it would give other tokens")
+    _warn_of_lost_spacing(given, copy, config.vocab_size)
     return metadata
+
+
+def _warn_of_lost_spacing(given: Tokenizer, copy: Tokenizer, count: int) -> None:
+    for index, token in given.added_tokens.items():
+        trial = f"a{token.content}a {token.content} a"
+        if index < count and copy.encode(trial) != given.encode(trial):
+            warnings.warn(
+                f"GGUF cannot say how this tokenizer treats the spaces beside "
+                f"{token.content!r:.80}, so the file gives other tokens there, as in llama.cpp",
+                stacklevel=1,
+            )
+            return
 
 
 def _tokens(engine: Any, count: int) -> tuple[list[str], np.ndarray]:
     """One for each row of the embedding table."""
     tokens, kinds = [f"[PAD{i}]" for i in range(count)], np.full(count, Kind.UNUSED, np.int32)
-    for text, index in engine.get_vocab().items():
+    for text, index in engine.get_vocab(with_added_tokens=False).items():
         if index >= count:
             raise ValueError(f"the tokenizer has the id {index}, but the model has {count} tokens")
         tokens[index], kinds[index] = text, Kind.NORMAL
     for index, token in engine.get_added_tokens_decoder().items():
-        kinds[index] = Kind.CONTROL if token.special else Kind.USER_DEFINED
+        # A user-defined token is printed as it is spelled, so a piece with a space stays normal.
+        has_space = engine.model.byte_fallback and tokenizer.SPACE in token.content
+        if index < count and (token.special or not has_space or kinds[index] != Kind.NORMAL):
+            tokens[index] = token.content
+            kinds[index] = Kind.CONTROL if token.special else Kind.USER_DEFINED
     return tokens, kinds
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from jaxops._models.fields import Fields, read_text
+from jaxops._models.huggingface import added_tokens
 from jaxops._models.tokenizer import Tokenizer
 
 _MAX_BYTES = 32 << 20
@@ -13,10 +14,10 @@ def read(folder: Path) -> Tokenizer | None:
     if not (folder / "tokenizer.json").exists():
         return None
     settings = Fields.read(folder / "tokenizer_config.json", optional=True)
-    older = Fields.read(folder / "special_tokens_map.json", optional=True)
-    named_tokens = _named_tokens(older) | _named_tokens(settings)
-    definition = _definition(folder / "tokenizer.json")
-    return Tokenizer(definition, _template(folder, settings), tuple(sorted(named_tokens.items())))
+    lists = added_tokens.read(folder, settings)
+    definition, template = _definition(folder / "tokenizer.json"), _template(folder, settings)
+    tokenizer = Tokenizer(definition, template, tuple(sorted(lists.named.items())))
+    return added_tokens.added_to(tokenizer, lists)
 
 
 def _definition(path: Path) -> str:
@@ -25,16 +26,6 @@ def _definition(path: Path) -> str:
     if text.count(",") + text.count("[") + 8 * text.count("{") > _MAX_ITEMS:
         raise ValueError(f"{path} has more items than the limit of about {_MAX_ITEMS}")
     return text
-
-
-def _named_tokens(settings: Fields) -> dict[str, str]:
-    """`bos_token` and the like, each of which is a spelling or an object that holds one."""
-    spellings = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.values.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in spellings.items() if isinstance(text, str)}
 
 
 def _template(folder: Path, settings: Fields) -> str | None:
