@@ -23,7 +23,7 @@ class Sampler:
     is_end: Array  # bool [V]
     guidance_scale: Array | None
     penalties: dict[str, Any] | None
-    penalty_window: Array
+    penalty_window: Array  # Negative if none is given.
     filters: dict[str, Any]
     mirostat: dict[str, Any]
     mirostat_version: int = static()
@@ -56,13 +56,21 @@ class Sampler:
         # A draft's vocabulary may be padded to another size than the target's.
         missing = len(self.bias) - logits.shape[-1]
         logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, missing, 0)])
-        logits, negative = logits[: transcript.batch] + self.bias, logits[transcript.batch :]
+        logits, negative = logits[: transcript.batch] + self.bias[None], logits[transcript.batch :]
         if self.guidance_scale is not None:
             logits = jaxops.apply_guidance(logits, negative, self.guidance_scale)
-        if self.penalties:
-            history = transcript.recent(self.penalty_window)
-            logits = jaxops.apply_penalties(logits, history, **self.penalties)
-        return logits
+        return self._penalised(logits, transcript, **self.penalties) if self.penalties else logits
+
+    def _penalised(
+        self, logits: Array, transcript: Transcript, repetition: Array, **by_count: Any
+    ) -> Array:
+        def history(lengths: Array) -> Array:
+            window = self.penalty_window
+            return transcript.recent(jnp.where(window < 0, lengths, window))
+
+        everything = history(transcript.lengths[: transcript.batch])
+        logits = jaxops.apply_penalties(logits, everything, repetition=repetition)
+        return jaxops.apply_penalties(logits, history(transcript.reply_lengths()), **by_count)
 
 
 def create(settings: Settings, batch: int, config: Config) -> Sampler:
@@ -71,12 +79,10 @@ def create(settings: Settings, batch: int, config: Config) -> Sampler:
 
     is_end = np.isin(np.arange(config.vocab_size), config.end_tokens)
     penalties = numbers("repetition", "frequency", "presence", suffix="_penalty")
-    window = np.inf if settings.penalty_window is None else settings.penalty_window
+    window = -1 if settings.penalty_window is None else settings.penalty_window
     top_k = np.int32(min(settings.top_k, config.vocab_size))
     arrays: dict[str, Any] = {
-        "seeds": np.random.SeedSequence(int(settings.seed))
-        .generate_state(2 * batch)
-        .reshape(-1, 2),
+        "seeds": np.random.SeedSequence(settings.seed).generate_state(2 * batch).reshape(-1, 2),
         "bias": _bias(settings, config, is_end),
         "is_end": is_end,
         "guidance_scale": np.float32(settings.guidance_scale) if settings.is_guided else None,
@@ -87,8 +93,8 @@ def create(settings: Settings, batch: int, config: Config) -> Sampler:
     }
     return Sampler(
         **jax.device_put(arrays),
-        mirostat_version=int(settings.mirostat),
-        temperature_last=bool(settings.temperature_last),
+        mirostat_version=settings.mirostat,
+        temperature_last=settings.temperature_last,
     )
 
 

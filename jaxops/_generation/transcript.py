@@ -30,6 +30,7 @@ class Transcript:
 
     tokens: Any  # [rows, capacity]
     lengths: Any  # [rows]
+    prompt_lengths: Any  # [B]
     mu: Any  # [B]: mirostat's state.
 
     @classmethod
@@ -38,7 +39,7 @@ class Transcript:
         tokens = np.zeros((len(rows), lengths.max(initial=0)), np.int32)
         for padded, row in zip(tokens, rows, strict=True):
             padded[: len(row)] = row
-        return cls(tokens, lengths, mu)
+        return cls(tokens, lengths, lengths[: len(mu)], mu)
 
     def with_capacity(self, capacity: int) -> "Transcript":
         if capacity == self.capacity:
@@ -63,18 +64,22 @@ class Transcript:
         """[rows, 1]"""
         return jnp.take_along_axis(self.tokens, self.lengths[:, None] - 1, axis=1, mode="clip")
 
-    def recent(self, window: Array) -> Array:
-        """The last `window` tokens after each of the B prompts, among NO_TOKENs."""
-        age = self.lengths[: self.batch, None] - jnp.arange(self.capacity)
-        return jnp.where((age > 0) & (age <= window), self.tokens[: self.batch], NO_TOKEN)
+    def reply_lengths(self) -> Array:
+        return self.lengths[: self.batch] - self.prompt_lengths
+
+    def recent(self, counts: Array) -> Array:
+        """The last `counts` [B] tokens of each prompt with its reply, among NO_TOKENs."""
+        age = self.lengths[: self.batch, None] - jnp.arange(self.capacity)[None]
+        return jnp.where((age > 0) & (age <= counts[:, None]), self.tokens[: self.batch], NO_TOKEN)
 
     def appended(self, tokens: Array, mu: Array, active: Array) -> "Transcript":
         # Inactive rows write past their end, where it does not matter.
         ends = jnp.arange(len(self.lengths)), self.lengths
-        return Transcript(
-            self.tokens.at[ends].set(self.in_every_row(tokens), mode="drop"),
-            self.lengths + self.in_every_row(active),
-            jnp.where(active, mu, self.mu),
+        return dataclasses.replace(
+            self,
+            tokens=self.tokens.at[ends].set(self.in_every_row(tokens), mode="drop"),
+            lengths=self.lengths + self.in_every_row(active).astype(jnp.int32),
+            mu=jnp.where(active, mu, self.mu),
         )
 
     def row(self, index: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import pytest
 
 import jaxops
 from tests.generation.support import EXACT, PROMPT, next_logits
+from tests.models.scripted import REPLY
 
 END = 2
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3}
@@ -16,8 +17,8 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits)
 
 
-def greedy(model, prompt, negative=None, scale=1.0, bias=None, window=None):
-    """Logit bias, then guidance, then PENALTIES if there is a window."""
+def greedy(model, prompt, negative=None, scale=1.0, bias=None, penalised=False, window=None):
+    """Logit bias, then guidance, then PENALTIES."""
     reply = []
     for _ in range(EXACT["max_new_tokens"]):
         logits = next_logits(model, prompt + reply)
@@ -26,19 +27,33 @@ def greedy(model, prompt, negative=None, scale=1.0, bias=None, window=None):
         if negative:
             against = log_softmax(next_logits(model, negative + reply))
             logits = against + scale * (log_softmax(logits) - against)
-        seen = (prompt + reply)[-window:] if window else []
-        for token, count in collections.Counter(seen).items():
+        seen = (prompt + reply)[::-1][:window] if penalised else []
+        for token in set(seen):
             logits[token] *= 1 / 1.5 if logits[token] > 0 else 1.5
+        for token, count in collections.Counter(
+            seen[: len(reply)] if window is None else seen
+        ).items():
             logits[token] -= 0.4 * count + 0.3
         reply.append(int(logits.argmax()))
     return reply
 
 
-@pytest.mark.parametrize("window", [None, 3, 0])
-def test_penalties_count_the_window_of_prompt_and_reply(model, window):
+@pytest.mark.parametrize("window", [None, 99, 3, 0])
+def test_penalties_count_their_window(model, window):
     tokens = jaxops.generate(model, PROMPT, **PENALTIES, penalty_window=window, **EXACT).tokens
-    assert tokens == greedy(model, PROMPT, window=99 if window is None else window)
+    assert tokens == greedy(model, PROMPT, penalised=True, window=window)
     assert (tokens == greedy(model, PROMPT)) == (window == 0)
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty"])
+def test_only_a_window_makes_frequency_and_presence_count_the_prompt(scripted_model, penalty):
+    def replies(**window):
+        prompts = ["b" * 100 + ":", "[:"]
+        completions = jaxops.generate(scripted_model, prompts, **{penalty: 50}, **window)
+        return [completion.text for completion in completions]
+
+    assert replies() == [REPLY, REPLY]
+    assert REPLY not in replies(penalty_window=1000, max_new_tokens=30)
 
 
 @pytest.mark.parametrize("negative", [[7, 3], None, [], list(range(3, 19))])
@@ -60,7 +75,7 @@ def test_the_order_is_bias_then_guidance_then_penalties_in_a_batch(model):
         **EXACT,
     )
     for completion, prompt, negative in zip(completions, prompts, negatives, strict=True):
-        assert completion.tokens == greedy(model, prompt, negative, 2.5, bias, window=99)
+        assert completion.tokens == greedy(model, prompt, negative, 2.5, bias, penalised=True)
 
 
 def test_a_longer_negative_prompt_meets_the_context_size_first(model):
