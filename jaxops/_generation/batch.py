@@ -3,16 +3,14 @@
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from jaxops._generation import prompts
 from jaxops._generation.engine import Engine, Stats
 from jaxops._generation.reply import Completion, Reply
 from jaxops._generation.settings import Settings
-from jaxops._generation.text import Detokenizer
+from jaxops._generation.text import Detokenizer, StopFilter
 from jaxops._models import Model
 
-_CONTEXT_TOKENS = 4  # Of the prompt, for decoding the reply's first token.
 # Each return to the host costs about a millisecond, so steps run in bursts. Short ones make text
 # look live and waste little after a stop string; Ctrl-C can wait for a long one.
 _SHORT_BURST_SECONDS, _LONG_BURST_SECONDS = 0.06, 0.4
@@ -37,10 +35,10 @@ class Batch:
     ) -> None:
         if not isinstance(model, Model):
             raise ValueError(f"model must be a model from `load`, got {model!r:.80}")
-        tokenizer, stops = model.tokenizer, settings.stop_strings
+        tokenizer, stops = model.tokenizer, settings.stop
         if stops and tokenizer is None:
             raise ValueError("the model has no tokenizer, which stop strings need")
-        context_size = int(settings.context_size or model.config.context_size)
+        context_size = settings.context_size or model.config.context_size
         if context_size > model.config.context_size:
             warnings.warn(
                 f"the model is made for a context of {model.config.context_size} tokens, "
@@ -48,7 +46,7 @@ class Batch:
                 stacklevel=3,
             )
         self._rows = _rows(model, given, settings, context_size)
-        # Special tokens are left out of the text, so as stop strings they are matched by id.
+        # A stop string that is just a special token ends a reply as an end token does.
         special = tokenizer.special_tokens if tokenizer else {}
         stop_tokens = {*model.config.end_tokens, *(special[s] for s in stops if s in special)}
 
@@ -56,10 +54,12 @@ class Batch:
         self._most_tokens = 0
         for index, prompt in enumerate(self._rows[: len(given)]):
             length = max(map(len, self._rows[index :: len(given)]))
-            limit = min(int(settings.max_new_tokens), context_size - length)
-            context = [] if settings.chat else prompt[-_CONTEXT_TOKENS:]
+            limit = min(settings.max_new_tokens, context_size - length)
+            context = [] if settings.chat else prompt
             detokenizer = Detokenizer(tokenizer, context) if tokenizer else None
-            self.replies.append(Reply(limit, stop_tokens, detokenizer, stops))
+            self.replies.append(
+                Reply(limit, stop_tokens, detokenizer, StopFilter(stops, tokenizer))
+            )
             self._most_tokens = max(self._most_tokens, length + limit)
         self._engine = engine or Engine(model, settings, len(given))
         self._stats = Stats(len(given))
@@ -105,9 +105,10 @@ def _rows(
         raise ValueError("the prompt is empty")
     if not settings.is_guided:
         return rows
-    negatives: Any = [] if settings.negative_prompt is None else settings.negative_prompt
-    if prompts.is_single(negatives) or not len(negatives):
-        negatives = [negatives] * len(rows)
+    negative_prompt = [] if settings.negative_prompt is None else settings.negative_prompt
+    negatives, is_single = prompts.listed(negative_prompt)
+    if is_single or not negatives:
+        negatives = (negatives or [[]]) * len(rows)
     if len(negatives) != len(rows):
         raise ValueError(
             f"negative_prompt must be one prompt or a list of {len(rows)}, got {len(negatives)}"

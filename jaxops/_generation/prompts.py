@@ -1,42 +1,52 @@
 """Prompts, in each of the forms that users give them, to token ids."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxops._models import Model, Tokenizer
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | np.ndarray | jax.Array
-_QUICK_CHARACTERS = 100_000
+Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]]
+_NOT_LISTS = str, bytes, bytearray, Mapping, set, frozenset
+_FEW = 50_000  # Characters or tokens that are encoded in a moment.
 
 
-def is_single(prompts: Any) -> bool:
-    """Whether this is one prompt, and not a list of them."""
-    if isinstance(prompts, np.ndarray | jax.Array):
-        return prompts.ndim < 2
-    if isinstance(prompts, str) or not isinstance(prompts, Sequence):
-        return True
-    return bool(prompts) and (isinstance(prompts[0], Mapping) or _is_id(prompts[0]))
+def listed(given: Any) -> tuple[list[Prompt], bool]:
+    """The prompts, of Python's own types, and whether one was given on its own."""
+    prompts = _plain(given, depth=2)
+    if not isinstance(prompts, list):
+        is_single = True
+    elif prompts:
+        is_single = isinstance(prompts[0], Mapping | int | float)
+    else:
+        is_single = getattr(given, "ndim", None) == 1
+    return [prompts] if is_single else prompts, is_single
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Arrays, tuples and generators become lists, and arrays' scalars become numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if depth and isinstance(value, Iterable) and not isinstance(value, _NOT_LISTS):
+        return [item if type(item) is int else _plain(item, depth - 1) for item in value]
+    return value
 
 
 def encode(
     model: Model, prompt: Prompt, *, chat: bool, context_size: int, name: str = "prompt"
 ) -> list[int]:
-    """Its ids, which fit the context and the vocabulary. Errors call it `name`."""
-    if isinstance(prompt, str) and _is_far_too_long(_tokenizer(model), prompt, context_size):
-        raise ValueError(f"the {name} has far more tokens than the context size of {context_size}")
+    """The ids of one of the `listed` prompts, checked against the context and the vocabulary."""
     if isinstance(prompt, str) and chat:
-        tokens = _tokenizer(model).encode_chat([{"role": "user", "content": prompt}])
-    elif isinstance(prompt, str):
-        tokens = _tokenizer(model).encode(prompt)
-    elif isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, str):
+        tokens = _unless_far_too_many(_tokenizer(model).iter_encode(prompt), context_size, name)
+    elif isinstance(prompt, list) and any(isinstance(item, Mapping) for item in prompt):
         if not chat:
             raise ValueError(f"a {name} of messages needs chat=True")
-        tokens = _tokenizer(model).encode_chat([_message(item) for item in prompt])
+        tokens = _encode_chat(_tokenizer(model), list(map(_message, prompt)), context_size, name)
+    elif isinstance(prompt, list) and all(type(token) is int for token in prompt):
+        tokens = prompt
     else:
-        tokens = _ids(prompt, name)
+        raise ValueError(f"a {name} must be text, messages or token ids, got {prompt!r:.80}")
 
     if len(tokens) > context_size:
         raise ValueError(
@@ -50,14 +60,21 @@ def encode(
     return tokens
 
 
-def _is_far_too_long(tokenizer: Tokenizer, text: str, context_size: int) -> bool:
-    """Tries growing beginnings, since a text of gigabytes would take many minutes to encode."""
-    size = max(8 * context_size, _QUICK_CHARACTERS)
-    while size < len(text):
-        if len(tokenizer.encode(text[:size])) > 2 * context_size:
-            return True
-        size *= 2
-    return False
+def _encode_chat(
+    tokenizer: Tokenizer, messages: list[Mapping[str, Any]], context_size: int, name: str
+) -> list[int]:
+    for message in messages:  # One of gigabytes must not reach the template.
+        if len(message["content"]) > _FEW:
+            _unless_far_too_many(tokenizer.iter_encode(message["content"]), context_size, name)
+    return _unless_far_too_many(tokenizer.iter_encode_chat(messages), context_size, name)
+
+
+def _unless_far_too_many(tokens: Iterator[int], context_size: int, name: str) -> list[int]:
+    """Stops early, since a text of gigabytes would take many minutes to encode."""
+    first = list(itertools.islice(tokens, max(2 * context_size, _FEW)))
+    if next(tokens, None) is not None:
+        raise ValueError(f"the {name} has far more tokens than the context size of {context_size}")
+    return first
 
 
 def _tokenizer(model: Model) -> Tokenizer:
@@ -71,17 +88,3 @@ def _message(item: Any) -> Mapping[str, Any]:
         case {"role": str(), "content": str()}:
             return item
     raise ValueError(f"a message must have a 'role' and a 'content' string, got {item!r:.80}")
-
-
-def _is_id(token: Any) -> bool:
-    if isinstance(token, np.ndarray | jax.Array):
-        return token.ndim == 0 and np.issubdtype(token.dtype, np.integer)
-    return isinstance(token, int | np.integer)
-
-
-def _ids(prompt: Any, name: str) -> list[int]:
-    tokens = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
-    is_list = isinstance(tokens, Sequence) and not isinstance(tokens, bytes)
-    if not is_list or not all(map(_is_id, tokens)):
-        raise ValueError(f"a {name} must be text, messages or token ids, got {prompt!r:.80}")
-    return [int(token) for token in tokens]

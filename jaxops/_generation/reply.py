@@ -37,12 +37,12 @@ class Reply:
         limit: int,
         end_tokens: Collection[int],
         detokenizer: Detokenizer | None,
-        stops: Sequence[str],
+        stops: StopFilter,
     ) -> None:
         self._limit = limit
         self._end_tokens = end_tokens
         self._detokenizer = detokenizer
-        self._filter = StopFilter(stops)
+        self._filter = stops
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.drawn = 0
@@ -60,11 +60,12 @@ class Reply:
                 self._add(token)
 
     def _add(self, token: int) -> None:
+        self._write(self._filter.add_special(token))
         if token in self._end_tokens:
             self.finish("stop")
             return
         self.tokens.append(token)
-        if self._detokenizer:
+        if self._detokenizer and not self._filter.stopped:
             self._write(self._filter.add(self._detokenizer.add(token)))
         if self._filter.stopped:
             self.finish_reason = "stop"
@@ -72,7 +73,7 @@ class Reply:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        if self._detokenizer:
+        if self._detokenizer and not self._filter.stopped:
             self._write(self._filter.add(self._detokenizer.rest()) + self._filter.held)
         self.finish_reason = "stop" if self._filter.stopped else reason
 

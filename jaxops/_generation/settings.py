@@ -4,9 +4,10 @@ import dataclasses
 import math
 import numbers
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -37,6 +38,7 @@ _REALS = {
     ),
 }
 _OPTIONAL = ("penalty_window", "context_size", "draft_tokens", *_THREADS)
+_SWITCHES = ("temperature_last", "chat", "ignore_eos")
 _ALIASES = {"mirostat_tau": "tau", "mirostat_eta": "eta"}  # llama.cpp's names.
 
 
@@ -53,7 +55,7 @@ class Threads(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`generate` describes each one."""
+    """`generate` describes each one. They are kept in Python's types, whatever they came in."""
 
     max_new_tokens: int = 256
     temperature: float = 0.0
@@ -74,7 +76,7 @@ class Settings:
     negative_prompt: Any = None
     guidance_scale: float = 1.0
     chat: bool = False
-    stop: str | Collection[str] | None = ()
+    stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     context_size: int | None = None
     cache_dtype: DTypeLike | None = None
@@ -88,6 +90,8 @@ class Settings:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
         values = {_ALIASES.get(name, name): value for name, value in given.items()}
+        if len(values) < len(given):
+            raise TypeError("give tau and eta by one name each, not also as mirostat_tau or _eta")
         if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
             raise TypeError(f"generation has no setting called {unknown[0]!r}")
         settings = cls(**values)
@@ -104,25 +108,25 @@ class Settings:
             _warn("draft_tokens does nothing without a draft")
 
     def __post_init__(self) -> None:
+        given = vars(self) | {"seed": _key_as_number(self.seed)}
+        plain: dict[str, Any] = {
+            "logit_bias": _logit_bias(self.logit_bias),
+            "stop": _stop_strings(self.stop),
+        }
+        plain |= {name: _switch(name, given[name]) for name in _SWITCHES}
         for name, (least, most) in (_INTEGERS | _REALS).items():
-            value = getattr(self, name)
-            if value is not None or name not in _OPTIONAL:
-                _check_number(name, value, least, most, integer=name in _INTEGERS)
-        if self.repetition_penalty == 0:
+            if given[name] is not None or name not in _OPTIONAL:
+                plain[name] = _number(name, given[name], least, most, integer=name in _INTEGERS)
+        vars(self).update(plain)
+        if np.float32(self.repetition_penalty) == 0:
             raise ValueError("repetition_penalty must be above 0; 1 turns it off")
         if not isinstance(self.draft, Model | None) and self.draft != "ngram":
             raise ValueError(f"draft must be a model from `load`, or 'ngram'; got {self.draft!r}")
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
-        for token, bias in (self.logit_bias or {}).items():
-            _check_number("a token of logit_bias", token, 0, math.inf, integer=True)
-            if bias != -math.inf:
-                _check_number(f"logit_bias[{token}]", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
-        _ = self.stop_strings, self.kv_dtype
+        _ = self.kv_dtype
 
     @property
     def is_guided(self) -> bool:
-        return bool(self.guidance_scale != 1)
+        return self.guidance_scale != 1
 
     @property
     def target_threads(self) -> Threads:
@@ -132,13 +136,6 @@ class Settings:
     def draft_threads(self) -> Threads:
         decode = self.threads if self.threads_draft is None else self.threads_draft
         return Threads.of(decode, self.threads_batch_draft)
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        if not isinstance(stops, Collection) or not all(isinstance(s, str) and s for s in stops):
-            raise ValueError(f"stop must be strings that are not empty, got {self.stop!r}")
-        return tuple(stops)
 
     @property
     def kv_dtype(self) -> DTypeLike | None:
@@ -157,12 +154,54 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)  # At the caller of `generate`.
 
 
-def _check_number(name: str, value: Any, least: float, most: float, integer: bool = False) -> None:
-    number = value.item() if getattr(value, "shape", None) == () else value
+def _scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _number(name: str, value: Any, least: float, most: float, integer: bool = False) -> Any:
+    number = _scalar(value)
     is_right_kind = isinstance(number, numbers.Integral if integer else numbers.Real)
     if is_right_kind and least <= number <= most:
-        return
+        return int(number) if integer else float(number)
     limits = [f"at least {least}"] * (least > -_FLOAT32_MAX)
     limits += [f"at most {most}"] * (most < _FLOAT32_MAX)
     expected = ", ".join(["an integer" if integer else "a finite number", *limits])
-    raise ValueError(f"{name} must be {expected}; got {value!r}")
+    raise ValueError(f"{name} must be {expected}; got {value!r:.80}")
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(_scalar(value), int | None):  # The text "false" would count as true.
+        raise ValueError(f"{name} must be True or False; got {value!r:.80}")
+    return bool(value)
+
+
+def _key_as_number(seed: Any) -> Any:
+    """`jax.random.key(n)` and `jax.random.PRNGKey(n)` give n. Other values stay as they are."""
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if seed.shape:
+            raise ValueError(f"seed must be one key, got {seed.size}; each row gets its own draws")
+        seed = jax.random.key_data(seed)
+    if isinstance(seed, jax.Array | np.ndarray) and seed.dtype == np.uint32 and seed.ndim == 1:
+        return int.from_bytes(np.asarray(seed, ">u4").tobytes())
+    return seed
+
+
+def _logit_bias(given: Any) -> dict[int, float]:
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"logit_bias must map token ids to numbers, got {given!r:.80}")
+    biases = {}
+    for key, bias in (given or {}).items():
+        token = _number("a token of logit_bias", key, 0, math.inf, integer=True)
+        if isinstance(_scalar(bias), float) and bias == -math.inf:
+            biases[token] = -math.inf
+        else:
+            biases[token] = _number(f"logit_bias[{token}]", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
+    return biases
+
+
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    stop = () if given is None else _scalar(given)
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise ValueError(f"stop must be strings that are not empty, got {given!r:.80}")
+    return stops

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxops
 from tests.models import tiny
 
 EXACT = {"cache_dtype": jnp.float32, "ignore_eos": True, "max_new_tokens": 12}
@@ -15,6 +16,14 @@ def next_logits(model, tokens):
     padded = [tokens + [0] * (42 - len(tokens))]
     logits = model(padded, model.init_cache(1, 42, dtype=jnp.float32))[0]
     return np.asarray(logits, np.float64)[0, len(tokens) - 1]
+
+
+def streamed(model, prompt, reply, **settings):
+    """A stream in which any model writes the tokens of `reply`, of which none comes twice."""
+    assert len(set(reply)) == len(reply)
+    bias = {token: 1e3 * (len(reply) - place) for place, token in enumerate(reply)}
+    settings |= {"logit_bias": bias, "presence_penalty": 1e6, "max_new_tokens": len(reply)}
+    return jaxops.stream(model, prompt, **settings)
 
 
 def perturbed(model, amount):

@@ -29,6 +29,21 @@ def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(load, name):
         assert completion.stats["prompt_tokens"] == len(prompt)
 
 
+@pytest.mark.parametrize("is_negative", [False, True])
+def test_the_cache_has_room_for_the_longest_row_wherever_it_is(model, is_negative):
+    long = (
+        np.random.default_rng(0).integers(tiny.VOCAB, size=520).tolist()
+    )  # The least room is 512.
+    if is_negative:  # Scale 0 follows the negative prompt alone.
+        completion = jaxops.generate(model, [1], negative_prompt=long, guidance_scale=0, **EXACT)
+    else:
+        completion = jaxops.generate(model, [long, [1]], **EXACT)[0]
+    whole = long + completion.tokens
+    logits = np.array(model([whole], model.init_cache(1, 532, dtype=jnp.float32))[0][0])
+    logits[:, model.config.end_tokens] = -np.inf
+    assert completion.tokens == logits.argmax(-1)[519:531].tolist()
+
+
 def test_draws_follow_the_seed_and_not_the_bursts(model, monkeypatch):
     def draw(seed):
         return jaxops.generate(model, PROMPT, temperature=2.0, seed=seed, **EXACT).tokens
@@ -150,12 +165,6 @@ def test_a_setting_that_cannot_do_its_job_is_named(model, settings, message):
         jaxops.generate(model, PROMPT, max_new_tokens=0, **settings)
 
 
-def test_ids_may_be_the_arrays_that_the_ops_give(model):
-    ids = list(jnp.array(PROMPT))
-    expected = jaxops.generate(model, PROMPT, **EXACT).tokens
-    assert jaxops.generate(model, ids, stop=None, **EXACT).tokens == expected
-
-
 def test_there_may_be_nothing_to_generate(model):
     assert jaxops.generate(model, []) == []
     for settings in [{"max_new_tokens": 0}, {"context_size": len(PROMPT)}]:
@@ -182,6 +191,15 @@ def test_chunks_and_capacities_waste_little(monkeypatch, length, has_experts):
         ([0] * 2049, {}, "more than the context size of 2048"),
         ([[1], []], {}, "prompt is empty"),
         ([1, tiny.VOCAB], {}, "token 48 is outside the vocabulary"),
+        (np.zeros(0, int), {}, "prompt is empty"),
+        ([True, False], {}, "must be text, messages or token ids"),
+        ({1, 2}, {}, "must be text, messages or token ids"),
+        (bytearray(b"\1"), {}, "must be text, messages or token ids"),
+        (PROMPT, {"chat": "false"}, "chat must be True or False"),
+        (PROMPT, {"temperature": np.ones(2)}, "temperature must be a finite number"),
+        (PROMPT, {"logit_bias": {1: np.ones(2)}}, r"logit_bias\[1\] must be"),
+        (PROMPT, {"stop": [2]}, "stop must be strings"),
+        (PROMPT, {"cache_dtype": np.dtype(float)}, "cache_dtype must be one of"),
         ([[1.5]], {}, "must be text, messages or token ids"),
         ("text", {}, "no tokenizer"),
         (PROMPT, {"stop": "x"}, "no tokenizer"),

@@ -1,3 +1,6 @@
+import contextlib
+import sys
+
 import numpy as np
 import pytest
 import tokenizers
@@ -5,8 +8,9 @@ import tokenizers
 import jaxops
 from jaxops._generation.text import Detokenizer, StopFilter
 from jaxops._models import Tokenizer
+from tests.generation.support import streamed
 from tests.models import scripted
-from tests.models.scripted import REPLY
+from tests.models.scripted import END_OF_TURN, HEADER, REPLY
 
 
 @pytest.fixture
@@ -60,6 +64,8 @@ def test_a_stream_checks_its_request_at_once(model):
         jaxops.stream(model, "say:", context_size=2)
     with pytest.raises(ValueError, match="far more tokens than the context size of 2048"):
         jaxops.stream(model, "say:" * 20_000_000, chat=True)
+    with pytest.raises(ValueError, match="stream takes one prompt, got a list of 2"):
+        jaxops.stream(model, ["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -76,6 +82,99 @@ def test_text_ends_before_a_stop_string_and_loses_nothing_else(model, settings, 
     pieces = jaxops.stream(model, "say:", **settings)
     assert "".join(pieces) == text
     assert (pieces.completion.text, pieces.completion.finish_reason) == (text, reason)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        ("<|header|>us", "ab", 5),
+        ("b<|header|>", "a", 3),
+        ("b<|header|>u", "a", 4),
+        ("r<|eot|>", "abuse", 7),
+        ("<|header|>x", "abuser", 7),
+        (["b<|header|>user", "s"], "abu", 5),
+        ("bu", "a", 4),  # The text holds it.
+        ("header", "abuser", 7),  # The text does not.
+    ],
+)
+def test_a_stop_string_may_hold_special_tokens(model, stop, text, count):
+    reply = [*b"ab", HEADER, *b"user", END_OF_TURN]
+    pieces = streamed(model, "x", reply, stop=stop)
+    assert "".join(pieces) == text
+    assert (pieces.completion.tokens, pieces.completion.finish_reason) == (reply[:count], "stop")
+
+
+def calls_made(action):
+    """Counts calls, and weighs those that take lists by their lengths."""
+    work = 0
+
+    def count(frame, event, _):
+        nonlocal work
+        if event == "call" and "jaxops" in frame.f_globals.get("__name__", ""):
+            work += 1 + sum(len(x) for x in frame.f_locals.values() if isinstance(x, list))
+
+    sys.setprofile(count)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return work
+
+
+@pytest.mark.parametrize("token", [0x80, 0xE6, HEADER, scripted.VOCAB - 1, ord("a")])
+def test_the_work_of_streaming_is_linear(model, token):
+    settings = {"logit_bias": {token: 1e3}, "stop": ["a" * 999 + "b", "<|header|>" * 999 + "b"]}
+
+    def work(count):
+        pieces = jaxops.stream(model, "x", max_new_tokens=count, **settings)
+        return calls_made(lambda: list(pieces))
+
+    work(2)  # It compiles.
+    assert work(400) < 12 * work(50)
+
+
+def test_a_stream_that_is_interrupted_anywhere_raises_or_is_whole(model):
+    class Interruption(BaseException):
+        pass
+
+    def read(pieces, stopping_at):
+        """Raises at one place in jaxops's code, and returns the places that it passed."""
+        places, text = {}, ""
+
+        def trace(frame, event, _):
+            if not frame.f_globals.get("__name__", "").startswith("jaxops."):
+                return None
+            place = frame.f_code, frame.f_lineno
+            if event == "line":
+                if place == stopping_at:
+                    raise Interruption
+                places[place] = None
+            return trace
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(Interruption):
+                for piece in pieces:
+                    text += piece
+        finally:
+            sys.settrace(tracer)
+        return places, text
+
+    def stream():
+        return jaxops.stream(model, "say:", max_new_tokens=5, stop="]x")
+
+    assert "".join(stream()) == "[b]é"
+    places, _ = read(stream(), None)
+    refusals = 0
+    for place in places:
+        pieces = stream()
+        _, text = read(pieces, place)
+        try:
+            assert text + "".join(pieces) == pieces.completion.text == "[b]é"
+        except RuntimeError as error:
+            refusals += "was interrupted" in str(error)
+    assert refusals > 100
 
 
 def test_the_stop_filter_equals_a_search_of_the_whole_text():
