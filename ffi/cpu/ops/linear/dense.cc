@@ -1,4 +1,8 @@
 // Products with float32, bfloat16 and float16 weights.
+//
+// Streaming and panels add in one order, so a token's bits do not depend on how many come with it.
+// A row is cut into blocks. In a block, each *strand* (every kLanes-th lane) is summed by itself,
+// and the strands then as `Sum` adds lanes. The blocks' sums are added in turn.
 #include "cpu/ops/linear/product.h"
 #include "cpu/simd/bytes.h"
 
@@ -9,8 +13,23 @@ constexpr int kRuns = 4;  // Of memory, that are streamed side by side.
 constexpr int kStreamedTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kTileTokens = 6;
-constexpr int64_t kPanelDepth = 1024;  // Lanes of a row that are packed at a time.
+constexpr int64_t kBlockLanes = 1024;  // At most. A panel packs one block at a time.
 constexpr int64_t kStreamAhead = 2048;
+
+// The even blocks of a row of `lanes`.
+struct Blocks {
+  int64_t lanes, count, step;
+
+  explicit Blocks(int64_t lanes)
+      : lanes(lanes),
+        count(std::max<int64_t>(CeilDiv(lanes, kBlockLanes), 1)),
+        step(RoundUp(CeilDiv(lanes, count), kLanes)) {}
+
+  int64_t SizeOf(int64_t block) const { return Clamp(lanes - block * step, 0, step); }
+  // From one strand to the next in a token that is arranged for panels.
+  int64_t pitch() const { return RoundUp(step / kLanes, kLanes); }
+  int64_t arranged_lanes() const { return count * kLanes * pitch(); }
+};
 
 // A lane holds one value, widened to float32.
 struct Singles {
@@ -47,32 +66,35 @@ const W* Row(const Part& part, int64_t row) {
 
 // Sets out[(token * kRuns + r) * kStreamRows] to the sum for row `first_row + r * spacing`.
 template <typename W, typename Lane, int kTokens>
-void StreamRows(const Part& part, int64_t first_row, int64_t spacing, int64_t first_token,
-                float* out) {
+void StreamRows(const Part& part, const Blocks& blocks, int64_t first_row, int64_t spacing,
+                int64_t first_token, float* out) {
   const W* rows[kRuns];
   const float* tokens[kTokens];
   JAXOPS_UNROLL
   for (int r = 0; r < kRuns; ++r) rows[r] = Row<W>(part, first_row + r * spacing);
   JAXOPS_UNROLL
   for (int t = 0; t < kTokens; ++t) tokens[t] = Token(part, first_token + t);
-  Floats sums[kTokens][kRuns] = {};
-  ForEachVector(part.weight->width / Lane::kPerLane,
-                [&](int64_t i, auto lanes) __attribute__((always_inline)) {
-                  JAXOPS_UNROLL
-                  for (int r = 0; r < kRuns; ++r) {
-                    if (i * sizeof(W) % 64 == 0)
-                      Prefetcher(rows[r] + i, kStreamAhead).Advance<64>();
-                    const Floats w = Load(rows[r] + i, lanes);
-                    JAXOPS_UNROLL
-                    for (int t = 0; t < kTokens; ++t)
-                      sums[t][r] = Lane::Add(sums[t][r], w, Load(tokens[t] + i, lanes));
-                  }
-                });
-  JAXOPS_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
+  for (int64_t block = 0; block < blocks.count; ++block) {
+    Floats sums[kTokens][kRuns] = {};
+    const auto add = [&](int64_t offset, auto lanes) __attribute__((always_inline)) {
+      const int64_t i = block * blocks.step + offset;
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRuns; ++r) {
+        if (i * sizeof(W) % 64 == 0) Prefetcher(rows[r] + i, kStreamAhead).Advance<64>();
+        const Floats w = Load(rows[r] + i, lanes);
+        JAXOPS_UNROLL
+        for (int t = 0; t < kTokens; ++t)
+          sums[t][r] = Lane::Add(sums[t][r], w, Load(tokens[t] + i, lanes));
+      }
+    };
+    ForEachVector(blocks.SizeOf(block), add);
     JAXOPS_UNROLL
-    for (int r = 0; r < kRuns; ++r) {
-      out[(t * kRuns + r) * kStreamRows] = Sum(sums[t][r]);
+    for (int t = 0; t < kTokens; ++t) {
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRuns; ++r) {
+        float& total = out[(t * kRuns + r) * kStreamRows];
+        total = (block ? total : 0) + Sum(sums[t][r]);
+      }
     }
   }
 }
@@ -83,13 +105,14 @@ template <typename W, typename Lane>
 void Stream(const Part& part) {
   constexpr int64_t kTokenSums = kRuns * kStreamRows;
   const int64_t spacing = CeilDiv(part.row_count, kRuns);
+  const Blocks blocks(part.weight->width / Lane::kPerLane);
   for (int64_t first = 0; first < spacing; first += kStreamRows) {
     const int64_t rows = std::min(kStreamRows, spacing - first);
     float sums[2 * kStreamedTokens * kTokenSums];
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t token = 0; token < part.token_count; token += kStreamedTokens) {
         WithConstant<kStreamedTokens>(part.token_count - token, [&](auto tokens) {
-          StreamRows<W, Lane, tokens>(part, first + row, spacing, token,
+          StreamRows<W, Lane, tokens>(part, blocks, first + row, spacing, token,
                                       sums + token * kTokenSums + row);
         });
       }
@@ -102,74 +125,115 @@ void Stream(const Part& part) {
   }
 }
 
-// panel[k * kPanelVectors + v] has lane `first_lane + k` of the rows of vector v.
+// Puts each strand of a token in a run of its own, with zeros at the end.
+template <typename Lane>
+void Arrange(void* token, int64_t width) {
+  const Blocks blocks(width / Lane::kPerLane);
+  const Scratch<float> copy(blocks.arranged_lanes());
+  const int64_t pitch = blocks.pitch();
+  float* const lanes = static_cast<float*>(token);
+  std::memset(copy, 0, blocks.arranged_lanes() * sizeof(float));
+  for (int64_t block = 0; block < blocks.count; ++block) {
+    std::memcpy(copy + block * kLanes * pitch, lanes + block * blocks.step,
+                blocks.SizeOf(block) * sizeof(float));
+  }
+  for (int64_t first = 0; first < blocks.arranged_lanes(); first += kLanes * pitch) {
+    for (int64_t k = 0; k < pitch; k += kLanes) {
+      Floats square[kLanes];
+      JAXOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = Load(copy + first + (k + i) * kLanes);
+      Transpose(square);
+      JAXOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) Store(square[i], lanes + first + i * pitch + k);
+    }
+  }
+}
+
+// One block of kPanelRows rows, each in a lane of its own.
+struct Panel {
+  Floats* vectors;
+  int64_t depth;  // The length of a strand.
+
+  // A strand's length is made odd, so that those being packed do not share a cache set.
+  static int64_t VectorsFor(int64_t depth) { return kLanes * (depth | 1) * kPanelVectors; }
+  Floats* Strand(int strand) const { return vectors + strand * (depth | 1) * kPanelVectors; }
+};
+
 template <typename W>
-void Pack(const Part& part, int64_t first_row, int64_t first_lane, int64_t depth, Floats* panel) {
+void Pack(const Part& part, int64_t first_row, int64_t first_lane, int64_t size, Panel panel) {
   for (int v = 0; v < kPanelVectors; ++v) {
     const W* rows[kLanes];
     for (int r = 0; r < kLanes; ++r)
       rows[r] = Row<W>(part, first_row + v * kLanes + r) + first_lane;
-    ForEachVector(depth, [&](int64_t k, auto lanes) {
+    ForEachVector(size, [&](uint64_t k, auto lanes) {
       Floats square[kLanes];
       JAXOPS_UNROLL
       for (int r = 0; r < kLanes; ++r) square[r] = Load(rows[r] + k, lanes);
       Transpose(square);
       JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) panel[(k + i) * kPanelVectors + v] = square[i];
+      for (int i = 0; i < kLanes; ++i) panel.Strand(i)[k / kLanes * kPanelVectors + v] = square[i];
     });
   }
 }
 
-// Sets, or adds to, out[token * kPanelRows + row].
-template <typename Lane, int kTokens>
-[[gnu::noinline]] void Tile(const Floats* panel, int64_t depth, const float* x, int64_t stride,
-                            bool add, float* out, Prefetcher& next, const Prefetcher& end) {
-  Floats sums[kTokens][kPanelVectors];
-  JAXOPS_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    JAXOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      sums[t][v] = add ? Load(out + t * kPanelRows + v * kLanes) : Floats{};
-    }
+// Adds vectors that lie kStride apart, in the order in which `Sum` adds lanes.
+template <int kStride, int kCount = kLanes>
+JAXOPS_INLINE Floats SumOfStrands(const Floats* strands) {
+  if constexpr (kCount == 1) {
+    return *strands;
+  } else {
+    return SumOfStrands<2 * kStride, kCount / 2>(strands) +
+           SumOfStrands<2 * kStride, kCount / 2>(strands + kStride);
   }
-  for (int64_t first = 0; first < depth; first += 16) {
-    next.AdvanceTowards<256>(end);
-    const float* const last = x + std::min<int64_t>(16, depth - first);
-    for (; x < last; ++x, panel += kPanelVectors) {
+}
+
+// Sets, or adds to, out[token * kPanelRows + row]. Tokens are `stride` apart, and strands `pitch`.
+template <typename Lane, int kTokens>
+[[gnu::noinline]] void Tile(Panel panel, const float* tokens, int64_t stride, int64_t pitch,
+                            bool add, float* out, Prefetcher& next, const Prefetcher& end) {
+  constexpr int kSums = kTokens * kPanelVectors;
+  Floats strands[kLanes * kSums];
+  for (int strand = 0; strand < kLanes; ++strand) {
+    for (int64_t k = 0; k < panel.depth && next.IsBefore(end); k += 16) next.Advance<256>();
+    Floats sums[kTokens][kPanelVectors] = {};
+    const Floats* w = panel.Strand(strand);
+    const float *x = tokens + strand * pitch, *const last = x + panel.depth;
+    _Pragma("GCC unroll 2") for (; x < last; ++x, w += kPanelVectors) {
       JAXOPS_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const Floats value = (Floats)BroadcastLane(x + t * stride);
         JAXOPS_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = Lane::Add(sums[t][v], panel[v], value);
+        for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = Lane::Add(sums[t][v], w[v], value);
       }
     }
-  }
-  JAXOPS_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
     JAXOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) Store(sums[t][v], out + t * kPanelRows + v * kLanes);
+    for (int i = 0; i < kSums; ++i) {
+      strands[strand * kSums + i] = sums[i / kPanelVectors][i % kPanelVectors];
+    }
+  }
+  for (int i = 0; i < kSums; ++i) {
+    float* const total = out + i * kLanes;
+    Store((add ? Load(total) : Floats{}) + SumOfStrands<kSums>(strands + i), total);
   }
 }
 
 template <typename W, typename Lane>
 void Panels(const Part& part) {
-  const int64_t lanes = part.weight->width / Lane::kPerLane;
-  const int64_t passes = std::max<int64_t>(CeilDiv(lanes, kPanelDepth), 1);
-  const int64_t step = RoundUp(CeilDiv(lanes, passes), kLanes);
-  const int64_t panel_bytes = kPanelRows * part.weight->row_bytes;
-  const Scratch<Floats> panel(step * kPanelVectors);
+  const Blocks blocks(part.weight->width / Lane::kPerLane);
+  const int64_t pitch = blocks.pitch(), panel_bytes = kPanelRows * part.weight->row_bytes;
+  const Scratch<Floats> vectors(Panel::VectorsFor(blocks.step / kLanes));
   const Scratch<float> sums(part.token_count * kPanelRows);
   for (int64_t row = 0; row < part.row_count; row += kPanelRows) {
     Prefetcher next(Row<W>(part, row), panel_bytes), end(Row<W>(part, row), 2 * panel_bytes);
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      const int64_t first = pass * step, depth = Clamp(lanes - first, 0, step);
-      Pack<W>(part, row, first, depth, panel);
+    for (int64_t block = 0; block < blocks.count; ++block) {
+      const Panel panel = {vectors, CeilDiv(blocks.SizeOf(block), kLanes)};
+      Pack<W>(part, row, block * blocks.step, blocks.SizeOf(block), panel);
       for (int64_t token = 0; token < part.token_count; token += kTileTokens) {
         WithConstant<kTileTokens>(part.token_count - token, [&](auto tokens) {
           float* out = sums + token * kPanelRows;
-          Tile<Lane, tokens>(panel, depth, Token(part, token) + first, part.token_bytes / 4,
-                             pass > 0, out, next, end);
-          if (pass + 1 < passes) return;
+          Tile<Lane, tokens>(panel, Token(part, token) + block * kLanes * pitch,
+                             part.token_bytes / 4, pitch, block > 0, out, next, end);
+          if (block + 1 < blocks.count) return;
           part.sink.Put(token, tokens, row, std::min<int64_t>(kPanelRows, part.row_count - row),
                         out, kPanelRows);
         });
@@ -181,11 +245,12 @@ void Panels(const Part& part) {
 template <typename W, typename Lane>
 Product ProductOf(int64_t width) {
   // An odd number of cache lines, so that a tile's tokens do not share a cache set.
-  const int64_t lines = CeilDiv(width / Lane::kPerLane * 4, 64) | 1;
+  const int64_t lines = CeilDiv(Blocks(width / Lane::kPerLane).arranged_lanes() * 4, 64) | 1;
   return {.token_bytes = lines * 64,
           .streamed_tokens = 2 * kStreamedTokens,
           .panel_rows = kPanelRows,
           .prepare = Lane::Prepare,
+          .arrange = Arrange<Lane>,
           .stream = Stream<W, Lane>,
           .panels = Panels<W, Lane>};
 }

@@ -51,6 +51,7 @@ class Multiplication {
         order_(rows),
         outs_(rows),
         groups_(rows),
+        streamed_(rows),
         prepared_(rows * product_.token_bytes) {
     Sort(rows);
     Split();
@@ -111,7 +112,8 @@ class Multiplication {
       const int64_t batch = CeilDiv(end - first, CeilDiv(end - first, limit));
       for (int64_t start = first; start < end; start += batch) {
         const int64_t count = std::min(batch, end - start);
-        groups_[group_count_++] = {start, count, row, Expert(row)};
+        const Group& group = groups_[group_count_++] = {start, count, row, Expert(row)};
+        std::fill_n(streamed_ + start, count, IsStreamed(group));
       }
     }
   }
@@ -131,7 +133,9 @@ class Multiplication {
                   wide.data());
         x = wide;
       }
-      product_.prepare(x, width, prepared_ + token * product_.token_bytes);
+      char* const prepared = prepared_ + token * product_.token_bytes;
+      product_.prepare(x, width, prepared);
+      if (product_.arrange && !streamed_[token]) product_.arrange(prepared, width);
       outs_[token] = {args_.out.Row<char>(row),
                       steps_.residual ? steps_.residual.Row<float>(row) : nullptr};
     }
@@ -179,6 +183,7 @@ class Multiplication {
   const Scratch<int64_t> order_;  // The call's row of each sorted token.
   const Scratch<Sink::Token> outs_;
   const Scratch<Group> groups_;
+  const Scratch<bool> streamed_;  // Of each sorted token.
   const Scratch<char> prepared_;
   int64_t token_count_ = 0, group_count_ = 0;
 };

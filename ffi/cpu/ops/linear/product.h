@@ -2,7 +2,7 @@
 //
 // Few tokens are bound by memory: they stream the weight's rows as they lie. More tokens first
 // repack a *panel* of rows so that each lane is one row, and then multiply it by *tiles* of tokens
-// whose sums stay in registers.
+// whose sums stay in registers. Either way a token's results have the same bits.
 #pragma once
 
 #include "common/ops/weights.h"
@@ -45,6 +45,7 @@ struct Product {
   int64_t streamed_tokens;  // The most for which `stream` is faster than `panels`.
   int64_t panel_rows;
   void (*prepare)(const float* x, int64_t width, void* out);
+  void (*arrange)(void* token, int64_t width);  // What `panels` needs after that, or null.
   void (*stream)(const Part&);
   void (*panels)(const Part&);
 };
@@ -67,10 +68,12 @@ class Prefetcher {
     at_ += kBytes;
   }
 
+  bool IsBefore(const Prefetcher& end) const { return at_ < end.at_; }
+
   // Advances only as far as `end`.
   template <int kBytes>
   JAXOPS_INLINE void AdvanceTowards(const Prefetcher& end) {
-    if (at_ < end.at_) Advance<kBytes>();
+    if (IsBefore(end)) Advance<kBytes>();
   }
 
  private:

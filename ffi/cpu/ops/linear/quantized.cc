@@ -155,6 +155,7 @@ Product QuantizedProduct(std::string_view format, int64_t width) {
         .streamed_tokens = kStreamedTokens,
         .panel_rows = kPanelRows,
         .prepare = Prepare<Format>,
+        .arrange = nullptr,
         .stream = Stream<Format>,
         .panels = [](const Part& part) { MultiplyPanels<ShapeOf<Format>>(part, Pack<Format>); }};
   });
