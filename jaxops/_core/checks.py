@@ -11,15 +11,24 @@ from jax.typing import DTypeLike
 
 FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _INT32 = np.iinfo(np.int32)
+_TOO_WIDE = "holds an integer too large for JAX, which has 32 bits unless jax_enable_x64 is set"
 
 
 def array(op: str, name: str, value: Any) -> Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError, OverflowError) as error:
+        x = jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{op}: {name} {_TOO_WIDE}") from error
+    except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}") from error
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        # JAX wraps NumPy's 64 bits to 32 without a word.
+        wide = (leaf for leaf in jax.tree.leaves(value) if not isinstance(leaf, jax.Array))
+        if not all(np.all(np.asarray(leaf).astype(x.dtype) == leaf) for leaf in wide):
+            raise ValueError(f"{op}: {name} {_TOO_WIDE}")
+    return x
 
 
 def float_dtype(op: str, name: str, dtype: DTypeLike) -> np.dtype:

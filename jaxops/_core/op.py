@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,19 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._core import dispatch, options, sharding, signature
 from jaxops._core.dispatch import Call, Kernel
 from jaxops._core.sharding import Function
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(function: _Function) -> _Function:
+    """Shields jaxops's own arithmetic from the strict modes that its caller may have set."""
+
+    @functools.wraps(function)
+    def shielded(*arguments: Any, **keywords: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*arguments, **keywords)
+
+    return cast(_Function, shielded)
 
 
 class Op:
@@ -90,6 +103,7 @@ def _run_reference(call: Call, *arrays: Array) -> tuple[Array, ...]:
 @functools.partial(jax.jit, static_argnums=0)
 def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     # Traced once for its shapes, its branch and its derivative, and whatever the options.
+    @public  # Rules call it after the public function has returned.
     def reference(*arrays: Array) -> tuple[Array, ...]:
         with options.plain() as plain:
             return _run_reference(dataclasses.replace(call, options=plain, insists=False), *arrays)
@@ -100,13 +114,13 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     results = tuple(jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in shapes)
     layout = call.layout(arrays, results)
     arrays = sharding.align(layout, arrays)
-    plain = sharding.without_explicit_axes(reference, layout)
+    plain = sharding.plainly(reference, layout)
     if call.options.implementation == "xla":
         return plain(*arrays)
     return differentiable_like(_mappable(call, plain, results), plain)(*arrays)
 
 
-def differentiable_like(function: Function, reference: Function) -> Function:
+def differentiable_like(function: _Function, reference: _Function) -> _Function:
     """`function`, with the derivatives of `reference`."""
 
     def rule(arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
@@ -121,7 +135,7 @@ def differentiable_like(function: Function, reference: Function) -> Function:
 
     differentiable = jax.custom_jvp(lambda *arrays: function(*arrays))
     differentiable.defjvp(rule, symbolic_zeros=True)
-    return differentiable
+    return cast(_Function, differentiable)
 
 
 def _mappable(call: Call, reference: Function, results: dispatch.Cores) -> Function:

@@ -4,7 +4,7 @@ JAX's young sharding interfaces are confined to this file.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
@@ -95,7 +95,7 @@ def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
     return jax.reshard(arrays, _shardings(mesh, specs))
 
 
-def without_explicit_axes(function: Function, layout: Layout) -> Function:
+def _without_explicit_axes(function: Function, layout: Layout) -> Function:
     """Hides Explicit shardings from `function`, whose gathers and reshapes would reject them."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
@@ -119,19 +119,38 @@ def per_device(kernel: Function, reference: Function, layout: Layout, devices: i
             # Inside a partial shard_map, custom_partitioning is not told the operands' specs.
             return reference(*arrays)
         if mesh.auto_axes or (mesh.empty and devices > 1):
-            return without_explicit_axes(_partitioned(kernel, layout), layout)(*arrays)
-        axes = _typed_row_axes(layout, arrays)
-        if not any(axes):
+            return _without_explicit_axes(_partitioned(kernel, layout), layout)(*arrays)
+        if not any(_typed_row_axes(layout, arrays)):
             return kernel(*arrays)
-        in_specs, out_specs = _specs(layout.operands, axes), _specs(layout.results, axes)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.shard_map(
-                lambda *local: kernel(*(varying_like(x, *local) for x in local)),
-                in_specs=in_specs,
-                out_specs=out_specs,
-            )(*arrays)
+        return _on_own_rows(kernel, layout, arrays)
 
     return wrapped
+
+
+def plainly(reference: Function, layout: Layout) -> Function:
+    """Calls `reference` on each device's rows where their split is known, or leaves it to XLA."""
+
+    def wrapped(*arrays: Array) -> tuple[Array, ...]:
+        hidden = _without_explicit_axes(reference, layout)
+        if names := set(jax.tree.leaves(_typed_row_axes(layout, arrays))):
+            # Only these, since an enclosing `vmap` may have taken others.
+            return _on_own_rows(hidden, layout, arrays, names)
+        return hidden(*arrays)
+
+    return wrapped
+
+
+def _on_own_rows(
+    function: Function, layout: Layout, arrays: Sequence[Array], names: Set[str] = frozenset()
+) -> tuple[Array, ...]:
+    axes = _typed_row_axes(layout, arrays)
+    with jax.sharding.use_abstract_mesh(_mesh(arrays)):
+        return jax.shard_map(
+            lambda *local: function(*(varying_like(x, *local) for x in local)),
+            in_specs=_specs(layout.operands, axes),
+            out_specs=_specs(layout.results, axes),
+            axis_names=names,
+        )(*arrays)
 
 
 def _partitioned(kernel: Function, layout: Layout) -> Function:

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks, signature
-from jaxops._core.op import Op
-from jaxops._ops import attention_cudnn
+from jaxops._core.op import Op, public
+from jaxops._ops import attention_cudnn, kv_int8
 from jaxops._ops.attention_reference import reference
 from jaxops._ops.kv_cache import KVCache
 
@@ -22,11 +22,12 @@ _op = Op(
     "query: ... t n d, key: ...? s k d, value: ...? s k e,"
     "cached_key: ...? k s d, cached_value: ...? k s e, key_scale: ...? k s, value_scale: ...? k s,"
     "bias: ...? n? t? s?, mask: ...? n? t? s?,"
-    "query_seq_lengths: ...?, key_value_seq_lengths: ...?, kv_indices: ... t j",
+    "query_seq_lengths: ...?, key_value_seq_lengths: ...?, overflowed: ...?, kv_indices: ... t j",
     reference,
 )
 
 
+@public
 def attention(
     query: ArrayLike,
     key: ArrayLike | KVCache,
@@ -48,13 +49,15 @@ def attention(
 
     The layout and the shared arguments are those of `jax.nn.dot_product_attention`, and the batch
     axis is optional. Unlike there, the queries are the *last* tokens of their row: query i sits
-    at position `i + max(key length - query length, 0)`, which is what a cache needs. A query with
-    no key to attend to, or past its row's query length, gives zeros.
+    at position `i + max(key length - query length, 0)`, which is what a cache needs. With T = S
+    and no key lengths, it sits at i. A query with no key to attend to, or past its row's query
+    length, gives zeros.
 
     Args:
         query: [B, T, N, D].
         key: [B, S, K, D], of any float dtype; each run of N / K query heads shares a KV head.
             Or a `KVCache`, which stands for key, value and their lengths; S is its capacity.
+            A row of it that has overflowed gives NaN, and outside `jit` an error.
         value: [B, S, K, Dv], of any float dtype.
         bias: Added to the scores. Broadcasts to [B, N, T, S], and is read as it is.
         mask: Booleans, True to attend. Broadcasts likewise.
@@ -115,7 +118,21 @@ def attention(
         operands = {o: x for n, o in _op.operands.items() if (x := arguments.get(n)) is not None}
         signature.check("attention", operands)
         return attention_cudnn.attention(arguments)
+    if isinstance(key, KVCache):
+        return _on_cache(key, arguments, implementation)
     return _op(**arguments, implementation=implementation)
+
+
+def _on_cache(cache: KVCache, arguments: dict[str, Any], implementation: str | None) -> Any:
+    query, is_int8 = arguments["query"], cache.dtype == jnp.int8
+    if is_int8:
+        arguments = arguments | {"query": kv_int8.turned(query, implementation)}
+    results = _op(**arguments, implementation=implementation)
+    out = results[0] if arguments["residual"] else results
+    cache._check_whole("attention", out)
+    if is_int8:
+        out = kv_int8.turned(out, implementation, back=True).astype(query.dtype)
+    return (out, results[1]) if arguments["residual"] else out
 
 
 def _keys_and_values(
@@ -126,7 +143,8 @@ def _keys_and_values(
             raise ValueError("attention: a KVCache brings its own value and key_value_seq_lengths")
         heads, capacity, width = key._key.shape[-3:]
         _check_keys("the cache's keys", (*key._key.shape[:-3], capacity, heads, width), query)
-        return key._operands() | {"key_value_seq_lengths": key.lengths}
+        state = {"key_value_seq_lengths": key.lengths, "overflowed": key.overflowed}
+        return key._operands() | state
     if value is None:
         raise TypeError("attention: value is needed unless key is a KVCache")
     key, value = checks.floats("attention", "key", key), checks.floats("attention", "value", value)

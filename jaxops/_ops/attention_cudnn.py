@@ -39,7 +39,7 @@ def misfit(arguments: dict[str, Any]) -> str | None:
     if right is not None and not (_aligned(arguments) or _sees_every_key(arguments)):
         return (
             "its causal mask starts at the first key, so there must be as many queries as keys, "
-            "and no lengths or one array for both"
+            "and no key lengths or one array for both lengths"
         )
     return None
 
@@ -47,7 +47,8 @@ def misfit(arguments: dict[str, Any]) -> str | None:
 def _aligned(arguments: dict[str, Any]) -> bool:
     """Whether query i is known to sit at position i."""
     same_size = arguments["query"].shape[-3] == arguments["key"].shape[-3]
-    return same_size and arguments["query_seq_lengths"] is arguments["key_value_seq_lengths"]
+    key_lengths = arguments["key_value_seq_lengths"]
+    return same_size and (key_lengths is None or key_lengths is arguments["query_seq_lengths"])
 
 
 def _sees_every_key(arguments: dict[str, Any]) -> bool:

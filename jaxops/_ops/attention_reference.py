@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import checks, sharding
+from jaxops._ops.kv_cache import values_of
 
 _QUERY_TILE = 256
 _KEY_TILE = 512
@@ -59,7 +60,7 @@ class _Tokens:
         """[..., k, count, d]."""
         if not self.head_major:
             return _window(self.data, start, count, -3).swapaxes(-3, -2)
-        data = _window(self.data, start, count, -2)
+        data = values_of(_window(self.data, start, count, -2))
         if self.scale is None:
             return data
         return data * _window(self.scale, start, count, -1)[..., None]
@@ -69,7 +70,7 @@ class _Tokens:
         take = jax.vmap(lambda x, i: x.at[i].get(mode="clip"), (0 if self.head_major else 1, None))
         for _ in indices.shape[:-2]:
             take = jax.vmap(take)
-        data = take(self.data, indices)
+        data = values_of(take(self.data, indices))
         return data if self.scale is None else data * take(self.scale, indices)[..., None]
 
 
@@ -201,7 +202,8 @@ def visible_range(
         for size, lengths in ((queries, query_lengths), (keys, key_lengths))
     )
     steps = jnp.arange(queries, dtype=jnp.int32)
-    position = steps + jnp.maximum(key_length - query_length, 0)
+    lined_up = key_lengths is None and queries == keys
+    position = steps + (0 if lined_up else jnp.maximum(key_length - query_length, 0))
     low = jnp.zeros_like(position) if left is None else jnp.maximum(position - left, 0)
     high = key_length
     if right is not None:
@@ -221,6 +223,7 @@ def reference(
     mask: Array | None,
     query_seq_lengths: Array | None,
     key_value_seq_lengths: Array | None,
+    overflowed: Array | None,
     kv_indices: Array | None,
     scale: float,
     softcap: float | None,
@@ -251,5 +254,8 @@ def reference(
         solve_tile = jax.checkpoint(lambda start: problem.queries(start, tile).solve())
         out, log_total = lax.map(solve_tile, _tile_starts(count, tile)[1])
         out, log_total = _join_tiles(out, count, -3), _join_tiles(log_total, count, -2)
+    if overflowed is not None:
+        soundness = jnp.where(overflowed, jnp.nan, 1)[..., None, None]
+        out, log_total = out * soundness[..., None], log_total * soundness
     out = out.astype(query.dtype)
     return (out, log_total) if residual else out

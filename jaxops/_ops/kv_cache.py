@@ -2,28 +2,26 @@
 
 import dataclasses
 import functools
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
-
-# Below this, 127 / magnitude could overflow, so the vector is stored as zeros.
-_SMALLEST_MAGNITUDE = 1e-30
+from jaxops._core.op import Op, public
+from jaxops._ops import kv_int8
 
 
-def _quantize(x: Array) -> tuple[Array, Array]:
-    """int8 codes, and one scale for each vector. The scale carries any NaN or infinity."""
-    x = lax.stop_gradient(x).astype(jnp.float32)
-    magnitude = jnp.max(jnp.abs(x), axis=-1, initial=0)
-    magnitude = jnp.where(jnp.isnan(x).any(axis=-1), jnp.nan, magnitude)
-    usable = ((magnitude > _SMALLEST_MAGNITUDE) & (magnitude < jnp.inf))[..., None]
-    codes = jnp.where(usable, jnp.round(x * (127 / magnitude)[..., None]), 0)
-    return codes.astype(jnp.int8), magnitude * np.float32(1 / 127)
+def _dtype_of(stored: Array) -> np.dtype:
+    """bfloat16 is held as its bits: on a CPU, XLA would copy all of it to write one token."""
+    return jnp.dtype(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored.dtype
+
+
+def values_of(stored: Array) -> Array:
+    return stored.view(_dtype_of(stored))
 
 
 # One call, since a model makes a cache for each layer before every reply.
@@ -31,12 +29,35 @@ def _quantize(x: Array) -> tuple[Array, Array]:
 def _empty_fields(
     heads: tuple[int, int, int], head_dim: int, value_dim: int, dtype: np.dtype
 ) -> tuple[Array, ...]:
+    held = jnp.uint16 if dtype == jnp.bfloat16 else dtype
     return (
-        jnp.zeros((*heads, head_dim), dtype),
-        jnp.zeros((*heads, value_dim), dtype),
+        jnp.zeros((*heads, head_dim), held),
+        jnp.zeros((*heads, value_dim), held),
         jnp.zeros(heads[0], jnp.int32),
         jnp.zeros(heads[0], bool),
         *(jnp.zeros(heads, jnp.float32) for _ in range(2 if dtype == jnp.int8 else 0)),
+    )
+
+
+def _narrowed(x: Array, dtype: np.dtype) -> Array:
+    """A number too large becomes NaN, since a score of -inf would drop its token unnoticed."""
+    if jnp.promote_types(x.dtype, dtype) == dtype:
+        return x.astype(dtype)
+    limits = jnp.finfo(dtype)
+    overflow = np.array(2.0**limits.maxexp * (1 - float(limits.eps) / 4), checks.sum_dtype(x))
+    return (x * jnp.where((abs(x) >= overflow) & jnp.isfinite(x), jnp.nan, 1)).astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _constant(x: Array, dtype: np.dtype) -> Array:
+    return x
+
+
+@_constant.defjvp
+def _refuse_derivative(dtype: np.dtype, *_: object) -> NoReturn:
+    raise ValueError(
+        f"KVCache.append: a cache of {dtype} would lose the derivatives of keys and values; "
+        "use a cache of float32, give a model no cache, or apply stop_gradient"
     )
 
 
@@ -51,7 +72,19 @@ def _store(stored: Array, tokens: Array, slots: Array) -> Array:
     store = jax.vmap(store_head, (0, 1, None))
     for _ in slots.shape[:-1]:
         store = jax.vmap(store)
-    return store(stored, tokens.astype(stored.dtype), slots)
+    return store(stored, _narrowed(tokens, _dtype_of(stored)).view(stored.dtype), slots)
+
+
+def _after(slots: Array, *tokens: Array) -> Array:
+    """The same slots, but not known until all the `tokens` are.
+
+    XLA copies a buffer that a loop reads, unless its next update is seen to wait for the loop. So
+    keys and values wait for each other. An `optimization_barrier` is gone before that is decided.
+    """
+    for x in tokens:
+        first = x[..., :1, :1]
+        slots += ((first < 0) & (first > 0)).any(axis=(-2, -1))
+    return slots
 
 
 def _reference(
@@ -71,10 +104,11 @@ def _reference(
     count = jnp.minimum(wanted, capacity - filled)
     steps = jnp.arange(tokens, dtype=jnp.int32)
     slots = jnp.where(steps < count[..., None], filled[..., None] + steps, capacity)
+    slots = _after(slots, key, value)
     scales = []
     if key_scale is not None and value_scale is not None:
-        key, new_key_scale = _quantize(key)
-        value, new_value_scale = _quantize(value)
+        key, new_key_scale = kv_int8.rounded(key)
+        value, new_value_scale = kv_int8.rounded(value)
         scales.append(_store(key_scale, new_key_scale, slots))
         scales.append(_store(value_scale, new_value_scale, slots))
     stored = _store(cached_key, key, slots), _store(cached_value, value, slots)
@@ -110,7 +144,8 @@ class KVCache:
 
     Attributes:
         lengths: int32 [B]. How many tokens each row holds.
-        overflowed: bool [B]. Whether a token did not fit, since the last `truncate`.
+        overflowed: bool [B]. Whether a token did not fit, since the last `truncate`. Attention
+            then gives that row NaN, and outside `jit` it raises.
     """
 
     _key: Array  # [B, K, S, D]: decoding streams through one head's tokens.
@@ -154,8 +189,9 @@ class KVCache:
 
     @property
     def dtype(self) -> np.dtype:
-        return self._key.dtype
+        return _dtype_of(self._key)
 
+    @public
     def append(
         self,
         key: ArrayLike,
@@ -166,7 +202,9 @@ class KVCache:
     ) -> "KVCache":
         """Stores new tokens after each row's own, rounded to the cache's dtype.
 
-        Tokens beyond the capacity are dropped, and set the row's `overflowed`.
+        Tokens beyond the capacity are dropped, and set the row's `overflowed`. A number beyond the
+        dtype's range is stored as NaN. Only a float32 cache keeps the derivatives of keys and
+        values; asking another for them raises.
 
         Args:
             key: [B, T, K, D], of any float dtype.
@@ -180,13 +218,19 @@ class KVCache:
             **self._operands(),
             filled=self.lengths,
             overflowed=self.overflowed,
-            key=checks.floats(op, "key", key),
-            value=checks.floats(op, "value", value),
+            key=self._incoming(checks.floats(op, "key", key), implementation),
+            value=self._incoming(checks.floats(op, "value", value), implementation),
             lengths=None if lengths is None else checks.integers(op, "lengths", lengths),
             implementation=implementation,
         )
         return KVCache(*state)
 
+    def _incoming(self, x: Array, implementation: str | None) -> Array:
+        if self.dtype.itemsize < 4:
+            x = _constant(x, self.dtype)
+        return kv_int8.turned(x, implementation) if self.dtype == jnp.int8 and x.ndim else x
+
+    @public
     def truncate(self, lengths: ArrayLike) -> "KVCache":
         """Keeps at most `lengths` ([B], or one for all) tokens, and clears `overflowed`."""
         lengths = checks.integers("KVCache.truncate", "lengths", lengths)
@@ -201,6 +245,7 @@ class KVCache:
             overflowed=jnp.zeros_like(self.overflowed),
         )
 
+    @public
     def read(self) -> tuple[Array, Array]:
         """A copy of the keys [B, S, K, D] and values [B, S, K, Dv], zero past each row's length.
 
@@ -209,10 +254,19 @@ class KVCache:
         held = jnp.arange(self.capacity)[:, None, None] < self.lengths[..., None, None, None]
 
         def tokens(stored: Array, scale: Array | None) -> Array:
-            stored = stored if scale is None else stored * scale[..., None]
-            return jnp.where(held, jnp.swapaxes(stored, -3, -2), 0)
+            if scale is not None:
+                stored = kv_int8.turned(stored * scale[..., None], back=True)
+            return jnp.where(held, jnp.swapaxes(values_of(stored), -3, -2), 0)
 
         return tokens(self._key, self._key_scale), tokens(self._value, self._value_scale)
+
+    def _check_whole(self, op: str, result: Array) -> None:
+        """Where `result` is no tracer, its rows of NaN can be explained."""
+        if not isinstance(result, jax.core.Tracer) and self.overflowed.any():
+            raise ValueError(
+                f"{op}: the cache has overflowed its capacity of {self.capacity} tokens; "
+                "make one with more room"
+            )
 
     def _operands(self) -> dict[str, Array | None]:
         """The storage, under the names that the ops give it."""

@@ -63,6 +63,7 @@ def test_cudnn_is_a_default_only_once_proven(substitutes, monkeypatch, request, 
         (30, {}, [[20, 4], [7, 0]], True),
         (20, {"is_causal": True}, [[7, 0], [7, 0]], True),
         (20, {"is_causal": True}, [[5, 2], [7, 2]], True),
+        (20, {"is_causal": True}, [[7, 3]], True),
         (30, {"is_causal": True}, None, False),
         (20, {"softcap": 2}, None, False),
     ],
@@ -72,7 +73,7 @@ def test_the_cudnn_route_keeps_the_behaviour(substitutes, keys, settings, length
     names = "query_seq_lengths", "key_value_seq_lengths"
     settings = settings | dict(zip(names, lengths or (), strict=False))
     expected, _ = oracle(query, key, value, **settings)
-    if lengths:
+    if "key_value_seq_lengths" in settings:
         key[:, 7:] = value[:, 7:] = np.nan
     attend = functools.partial(jaxops.attention, key=key, value=value, **settings)
     assert_close(jax.jit(jax.vmap(attend))(np.stack([-query, query]))[1], expected, 4e-3)

@@ -42,7 +42,8 @@ ONE_FOR_EACH_OP = {case.op: case for case in all_cases()}
 def test_every_buffer_is_checked(case):
     with jaxops.options(implementation="native"):
         program = jax.make_jaxpr(case.function)(*case.rows(0), *case.shared(0))
-    equation = next(handler_calls(program.jaxpr))
+    calls = handler_calls(program.jaxpr)
+    equation = next(call for call in calls if call.params["target_name"] == f"jaxops_{case.op}")
     buffers, count = types_of([*equation.invars, *equation.outvars]), len(equation.invars)
     call_directly(equation, buffers[:count], buffers[count:])
     for i, buffer in enumerate(buffers):

@@ -40,7 +40,8 @@ def oracle(
         real_queries = length(query_seq_lengths, row, queries)
         real_keys = length(key_value_seq_lengths, row, keys)
         for i in range(real_queries):
-            position = i + max(real_keys - real_queries, 0)
+            lined_up = key_value_seq_lengths is None and queries == keys
+            position = i if lined_up else i + max(real_keys - real_queries, 0)
             seen = np.arange(keys) if kv_indices is None else np.asarray(kv_indices[row][i])
             seen = seen[(seen >= 0) & (seen < real_keys)]
             seen = seen[

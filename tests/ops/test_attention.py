@@ -106,6 +106,53 @@ def test_int8_cache_is_close_to_float32(implementation, queries):
     assert np.abs(f64(out) - oracle(query, key, value, is_causal=True)[0]).max() < 2e-2
 
 
+@EITHER_KERNEL
+@pytest.mark.parametrize("width", [128, 80])
+def test_an_outlier_does_not_swamp_an_int8_cache(implementation, queries, width):
+    """Blocks of 32 with a scale each would be off by 0.3."""
+    query, key, value = inputs(1, queries, 128, width=width)
+    key[..., 3] += 300
+    value[..., 7] += 300
+    out = f64(jaxops.attention(query, cache_of(key, value, jnp.int8)))
+    expected = oracle(query, key, value)[0]
+    assert np.linalg.norm(out - expected) < 0.15 * np.linalg.norm(np.delete(expected, 7, axis=-1))
+
+
+@ALSO_WITH_VNNI
+def test_an_outlier_of_the_query_costs_the_kernel_no_precision(implementation):
+    query, key, value = inputs(1, 1, 128, width=128)
+    query[..., 3], key[..., 3] = 1e4, 0
+    assert_cache_matches_oracle(query, cache_of(key, value, jnp.int8))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU's kernels")
+@pytest.mark.parametrize(
+    ("dtype", "heads", "window"), [(jnp.float16, 6, None), (jnp.int8, 16, 300), (jnp.int8, 2, None)]
+)
+def test_sixteen_queries_have_the_bits_of_sixteen_steps(kernel, dtype, heads, window):
+    query, key, value = inputs(1, 16, 520, heads=heads, width=64)
+    cache = cache_of(key, value, dtype)
+    attend = jax.jit(lambda *x: jaxops.attention(*x, is_causal=True, local_window_size=window))
+    steps = [attend(query[:, [i]], cache.truncate(505 + i)) for i in range(16)]
+    assert_same_bits(attend(query, cache), np.concatenate(steps, axis=1))
+
+
+@EITHER_KERNEL
+def test_a_cache_that_overflowed_gives_nan_until_it_is_truncated(implementation, queries):
+    query, key, value = inputs(2, queries, 6)
+    cache = cache_of(key, value, jnp.float32, [6, 5], capacity=5)
+    attend = jax.jit(lambda cache: jaxops.attention(query, cache, return_residual=True))
+    expected = oracle(query, key[:, :5], value[:, :5])
+    for flagged, cleared, right in zip(
+        attend(cache), attend(cache.truncate(5)), expected, strict=True
+    ):
+        assert np.isnan(flagged[0]).all()
+        assert_close(flagged[1], right[1])
+        assert_close(cleared, right)
+    with pytest.raises(ValueError, match="overflowed its capacity of 5 tokens"):
+        jaxops.attention(query, cache)
+
+
 def test_a_prompt_in_ragged_chunks_equals_one_pass(implementation):
     query, key, value = inputs(2, 16, 16)
     expected, _ = oracle(query, key, value, is_causal=True)
@@ -126,6 +173,15 @@ def test_a_window_applies_without_any_other_option(implementation):
 
 def test_key_lengths_apply_without_query_lengths(implementation):
     np.testing.assert_array_equal(mean_of([1, 3, 100, 100], key_value_seq_lengths=[2]), [[2]])
+
+
+@pytest.mark.parametrize("size", [4, MANY])
+def test_padded_queries_line_up_with_as_many_keys(implementation, size):
+    settings = {"queries": size, "query_seq_lengths": [2]}
+    causal = mean_of(np.arange(size), is_causal=True, **settings)
+    np.testing.assert_array_equal(causal[:4, 0], [0, 0.5, 0, 0])
+    windowed = mean_of(np.arange(size), local_window_size=1, **settings)
+    np.testing.assert_array_equal(windowed[:4, 0], [0.5, 1, 0, 0])
 
 
 def test_a_mask_with_one_head_serves_all(implementation):

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -8,8 +9,9 @@ from jax import lax
 
 import jaxops
 from jaxops import KVCache
+from jaxops._ops import kv_int8
 from tests.ops.attention_oracle import cache_of, inputs
-from tests.support import FLOATS, assert_same_bits, compiled, f64, normal
+from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, normal
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -77,8 +79,46 @@ def test_int8_rounds_each_token_and_head_on_its_own_scale(implementation):
     _, key, value = inputs(2, 1, 9, width=37, value_width=64)
     key *= np.float32(10.0 ** np.arange(-18, 18)).reshape(2, 9, 2, 1)
     for stored, exact in zip(cache_of(key, value, jnp.int8).read(), (key, value), strict=True):
-        step = np.abs(f64(exact)).max(-1, keepdims=True) / 127
-        assert (np.abs(f64(stored) - exact) <= 0.5001 * step).all()
+        basis = f64(kv_int8.turned(np.eye(exact.shape[-1], dtype=np.float32)))
+        np.testing.assert_allclose(basis @ basis.T, np.eye(len(basis)), atol=1e-6)
+        step = np.abs(exact @ basis).max(-1, keepdims=True) / 127
+        assert (np.abs((f64(stored) - exact) @ basis) <= 0.5001 * step).all()
+
+
+@pytest.mark.parametrize("width", [64, 96, 128])
+def test_int8_spreads_an_outlier_or_an_offset_over_all_channels(width):
+    key = normal(0, 1, width + 1, 1, width)
+    key[0, :, 0] += np.concatenate([300 * np.eye(width), np.full((1, width), 30)])
+    error = cache_of(key, key, jnp.int8).read()[0] - key
+    assert (np.linalg.norm(error, axis=-1) < 0.008 * np.linalg.norm(key, axis=-1)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "too_large"), [(jnp.float16, 65519, 65520), (jnp.bfloat16, 3.39e38, 3.4e38)]
+)
+def test_a_number_beyond_the_dtype_becomes_nan(implementation, dtype, fits, too_large):
+    x = np.float32([fits, too_large, -too_large, np.inf]).reshape(1, 4, 1, 1)
+    cache = cache_of(x, x, dtype)
+    for stored in cache.read():
+        np.testing.assert_array_equal(
+            f64(stored).ravel(), [jnp.finfo(dtype).max, *[np.nan] * 2, np.inf]
+        )
+    assert np.isnan(jaxops.attention(-np.ones((1, 1, 1, 1), "f"), cache.truncate(2))).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.int8])
+def test_only_float32_takes_the_derivatives_of_keys_and_values(dtype):
+    def loss(query, key, value, dtype):
+        return jaxops.attention(query, cache_of(key, value, dtype)).sum()
+
+    arrays = inputs(1, 2, 5)
+    for argument in 1, 2:
+        with pytest.raises(ValueError, match=f"{jnp.dtype(dtype)} would lose the derivatives"):
+            jax.eval_shape(
+                jax.grad(jax.jit(functools.partial(loss, dtype=dtype)), argument), *arrays
+            )
+    of_query = jax.jit(jax.grad(loss), static_argnums=3)
+    assert_close(of_query(*arrays, dtype), of_query(*arrays, jnp.float32), 3e-2)
 
 
 def test_int8_keeps_zeros_and_does_not_hide_nan_or_infinity(implementation):
@@ -90,7 +130,7 @@ def test_int8_keeps_zeros_and_does_not_hide_nan_or_infinity(implementation):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, jnp.int8])
-def test_a_donated_cache_is_not_copied_when_a_loop_reads_it_between_appends(dtype):
+def test_a_donated_cache_is_not_copied_when_a_loop_reads_it_between_appends(implementation, dtype):
     def run(cache, query, key):
         def step(_, carry):
             cache, query = carry
@@ -104,7 +144,7 @@ def test_a_donated_cache_is_not_copied_when_a_loop_reads_it_between_appends(dtyp
     query, key, _ = inputs(1, 1, 1, width=64)
     program = compiled(run, cache, query, key, donate_argnums=0)
     assert not re.search(r"32768(,64)?\]\S* copy\(", program.as_text())
-    assert program.memory_analysis().temp_size_in_bytes < 2**20
+    assert program.memory_analysis().temp_size_in_bytes < 2**20 * (1 + (implementation == "xla"))
 
 
 @pytest.mark.parametrize(

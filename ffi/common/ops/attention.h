@@ -1,7 +1,7 @@
 // The arguments of `attention`, and the rules on lengths and windows that every kernel shares.
 #pragma once
 
-#include "common/call.h"
+#include "common/ops/kv_cache.h"
 
 namespace jaxops {
 
@@ -40,6 +40,7 @@ struct AttentionArgs {
   Tensor key_scale, value_scale;      // float32 [kv_heads, capacity], present exactly with int8.
   ScoreTensor bias, mask;             // Optional; floats, and bytes that are 0 to hide a key.
   Tensor query_lengths, key_lengths;  // Optional int32, not yet clamped.
+  Tensor overflowed;                  // Optional byte; a row that has it set gives NaN.
   Tensor indices;                     // Optional int32 [queries, any]; skip those not `Visible`.
   Tensor out;                         // [queries, heads, value_dim], in the query's dtype.
   Tensor residual;                    // Optional float32 [queries, heads].
@@ -60,10 +61,16 @@ struct AttentionArgs {
             key_lengths ? Clamp(*key_lengths.Row<int32_t>(row), 0, capacity) : capacity};
   }
 
+  JAXOPS_HOST_DEVICE bool Overflowed(int64_t row) const {
+    return overflowed && *overflowed.Row<uint8_t>(row);
+  }
+
   // What the lengths and the window leave to one query. Both ends are within [0, lengths.keys].
   JAXOPS_HOST_DEVICE KeyRange Visible(SequenceLengths lengths, int64_t query_index) const {
     if (query_index >= lengths.queries) return {0, 0};
-    const int64_t position = query_index + Clamp(lengths.keys - lengths.queries, 0, lengths.keys);
+    const bool lined_up = !key_lengths && queries == capacity;
+    const int64_t position =
+        query_index + (lined_up ? 0 : Clamp(lengths.keys - lengths.queries, 0, lengths.keys));
     return {Clamp(position - left, 0, lengths.keys), Clamp(position + right + 1, 0, lengths.keys)};
   }
 };
@@ -88,10 +95,11 @@ inline void ReadKeysAndValues(Call& call, AttentionArgs& args) {
     args.value = call.Shared("value", kFloats, {args.capacity, args.kv_heads, kAny});
     return;
   }
-  args.key = call.Shared("cached_key", kFloats | DType::kS8, {kAny, kAny, args.key_dim});
+  args.key = call.Shared("cached_key", kCacheDTypes, {kAny, kAny, args.key_dim});
   args.kv_heads = args.key.dims[0];
   args.capacity = args.key.dims[1];
   args.value = call.Shared("cached_value", args.key.dtype, {args.kv_heads, args.capacity, kAny});
+  NameBFloat16(args.key, args.value);
   if (args.key.dtype == DType::kS8) {
     args.key_scale = call.Shared("key_scale", DType::kF32, {args.kv_heads, args.capacity});
     args.value_scale = call.Shared("value_scale", DType::kF32, {args.kv_heads, args.capacity});
@@ -116,6 +124,7 @@ inline AttentionArgs ReadAttentionArgs(Call& call) {
   args.mask = ReadScoreTensor(call, "mask", DType::kBool, args);
   args.query_lengths = call.OptionalShared("query_seq_lengths", DType::kS32, {});
   args.key_lengths = call.OptionalShared("key_value_seq_lengths", DType::kS32, {});
+  args.overflowed = call.OptionalShared("overflowed", DType::kBool, {});
   args.indices = call.OptionalInput("kv_indices", DType::kS32, {args.queries, kAny});
 
   const Attributes& attributes = call.attributes();

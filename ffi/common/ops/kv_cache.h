@@ -2,10 +2,17 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
 #include "common/call.h"
 
 namespace jaxops {
+
+// A cache holds bfloat16 as uint16. This gives its keys and values their real dtype.
+constexpr DTypes kCacheDTypes = kFloats | DType::kU16 | DType::kS8;
+inline void NameBFloat16(Tensor& keys, Tensor& values) {
+  if (keys.dtype == DType::kU16) keys.dtype = values.dtype = DType::kBF16;
+}
 
 // Where one row's new tokens go.
 struct Placement {
@@ -25,6 +32,12 @@ struct Int8Scaling {
     return {magnitude * (1.0f / 127), usable ? 127 / magnitude : 0};
   }
 };
+
+// The least magnitude that this float dtype rounds to infinity. A number that reaches it is stored
+// as NaN, since a score of -inf would drop its token without a trace.
+JAXOPS_HOST_DEVICE inline float OverflowOf(DType dtype) {
+  return dtype == DType::kF16 ? 0x1.ffep15f : dtype == DType::kBF16 ? 0x1.ffp127f : INFINITY;
+}
 
 // The first six tensors are the cache. All are updated in place, so a kernel must be done with
 // `Place` for a row before it writes that row's `filled`.
@@ -53,7 +66,7 @@ inline AppendArgs ReadCacheArgs(Call& call) {
   const auto state = [&](std::string_view name, DTypes dtypes, Core core) {
     return call.AliasedOutput(call.Input(name, dtypes, core));
   };
-  args.cached_key = state("cached_key", kFloats | DType::kS8, {kAny, kAny, kAny});
+  args.cached_key = state("cached_key", kCacheDTypes, {kAny, kAny, kAny});
   args.rows = call.rows();
   args.kv_heads = args.cached_key.dims[0];
   args.capacity = args.cached_key.dims[1];
@@ -61,6 +74,7 @@ inline AppendArgs ReadCacheArgs(Call& call) {
   Require(args.capacity <= INT32_MAX, "the capacity is too large");
   args.cached_value =
       state("cached_value", args.cached_key.dtype, {args.kv_heads, args.capacity, kAny});
+  NameBFloat16(args.cached_key, args.cached_value);
   args.value_dim = args.cached_value.dims[2];
   args.filled = state("filled", DType::kS32, {});
   args.overflowed = state("overflowed", DType::kBool, {});

@@ -21,6 +21,16 @@ float Quantize(const float* x, int64_t count, int8_t* codes) {
   return scaling.scale;
 }
 
+void Round(const float* x, int64_t count, DType dtype, void* to) {
+  WithFloat(dtype, [&, overflow = OverflowOf(dtype)]<typename T>(T*) {
+    ForEachVector(count, [&](int64_t i, auto lanes) {
+      const Floats values = Load(x + i, lanes), size = Abs(values);
+      const Floats marked = (size >= overflow) & (size < kInfinity) ? Splat(NAN) : values;
+      Store(marked, static_cast<T*>(to) + i, lanes);
+    });
+  });
+}
+
 // Stores every head of one key or value.
 void StoreToken(const void* token, DType dtype, const Tensor& cached, const Tensor& scales,
                 int64_t row, int64_t slot, float* spare) {
@@ -34,7 +44,7 @@ void StoreToken(const void* token, DType dtype, const Tensor& cached, const Tens
     } else if (const float* wide = AsFloats(from, dtype, width, spare); scales) {
       *scales.Row<float>(row, index) = Quantize(wide, width, static_cast<int8_t*>(to));
     } else {
-      Narrow(wide, width, cached.dtype, to);
+      Round(wide, width, cached.dtype, to);
     }
   }
 }
@@ -75,6 +85,7 @@ void RopeAppend(Call& call, Threads& threads) {
   const int64_t query_width = qkv.dims[1] - 2 * kv_width;
   Require(width > 0 && width == args.value_dim && query_width >= 0 && query_width % width == 0,
           "qkv must hold whole heads of the cache's one size");
+  Require(!args.key_scale, "the cache must hold floats");
   const Tensor positions = call.Input("positions", DType::kS32, {args.tokens});
   const Tensor frequencies = call.Shared("frequencies", kFloats, {kAny});
   const int64_t pairs = frequencies.dims[0];

@@ -11,7 +11,10 @@ __device__ void StoreVector(Floats from, const Tensor& cache, const Tensor& scal
   const int64_t size = cache.dims[2];
   if (!scales) {
     const Floats to = FloatsOf(cache, row, slot * size);
-    for (int64_t i = Lane(); i < size; i += kWarp) to.Set(i, from[i]);
+    for (int64_t i = Lane(); i < size; i += kWarp) {
+      const float x = from[i];
+      to.Set(i, fabsf(x) >= OverflowOf(cache.dtype) && fabsf(x) < INFINITY ? NAN : x);
+    }
     return;
   }
   uint32_t largest = 0;  // Compared as bits, a NaN beats every number.

@@ -73,6 +73,7 @@ void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
     b.Normals("value", b.FloatType(), {s.rows, capacity, s.kv_heads, s.value_dim});
   }
   AddRestrictions(b, {s.rows, heads, queries, capacity});
+  if (b.OneIn(8)) b.Bools("overflowed", {s.rows});
   b.SetFloat("scale", 0.3);
   b.Output("out", dtype, {s.rows, queries, heads, s.value_dim});
   if (b.SetInt("residual", b.OneIn(2))) b.Output("residual", kF32, {s.rows, queries, heads});
@@ -98,16 +99,15 @@ void Append(Builder& b, DType stored, int64_t tokens) {
   b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
 }
 
-// Keys that become int8 are left as they are, since their last bits could change a code.
 void RopeAppend(Builder& b, DType stored, int64_t tokens) {
   CacheShape s = CacheShapeOf(b, 9);
   const int64_t size = s.key_dim = s.value_dim = b.Pick({2, 7, 18, 64}), heads = 2 * s.kv_heads;
   AddState(b, s, stored, tokens);
   b.Normals("qkv", kF32, {s.rows, tokens, (heads + 2 * s.kv_heads) * size});
   b.Ints("positions", {s.rows, tokens}, [&] { return b.Between(0, 99); });
-  b.Normals("frequencies", kF32, {stored == kS8 ? 0 : b.Between(0, size / 2)}).free_axis = 0;
+  b.Normals("frequencies", kF32, {b.Between(0, size / 2)}).free_axis = 0;
   if (b.OneIn(2)) b.Normals("query_norm", b.FloatType(), {size});
-  if (stored != kS8 && b.OneIn(2)) b.Normals("key_norm", b.FloatType(), {size});
+  if (b.OneIn(2)) b.Normals("key_norm", b.FloatType(), {size});
   b.SetFloat("eps", 1e-5);
   b.Output("query", kF32, {s.rows, tokens, heads, size});
 }
@@ -124,12 +124,13 @@ void AddAttentionCases(Suite& suite) {
     };
     for (const int64_t capacity : kAwkwardSizes) add(1, capacity);
     for (const int64_t capacity : {300, 700}) add(1, capacity);
-    for (const int64_t queries : {0, 2, 3, 5, 13, 17}) {
+    for (const int64_t queries : {0, 2, 5, 16, 17, 31}) {
       for (const int64_t capacity : {1, 18, 101}) add(queries, capacity);
     }
     add(50, 200);
     for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 5, 12}) {
       suite.Add("kv_cache_append", kExact, [&](Builder& b) { Append(b, stored, tokens); });
+      if (stored == kS8) continue;
       suite.Add("rope_append", kRounding, [&](Builder& b) { RopeAppend(b, stored, tokens); });
     }
   }

@@ -23,7 +23,8 @@ void HideRestOfVector(float* terms, int64_t count) {
 void Attention(Call& call, Threads& threads) {
   const AttentionArgs args = ReadAttentionArgs(call);
   if (args.rows == 0 || args.queries == 0 || args.heads == 0) return;
-  const bool many = args.queries > 1 && args.queries * args.group > kMaxDecodedColumns;
+  const bool many =
+      args.queries > kMaxLoneQueries && args.queries * args.group > kMaxDecodedColumns;
   (many && !args.indices ? Prefill : Decode)(args, threads);
 }
 

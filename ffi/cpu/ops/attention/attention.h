@@ -11,6 +11,9 @@ namespace jaxops::attention {
 
 // A column is one head of one query. Those of a KV head are numbered query by query.
 constexpr int64_t kMaxDecodedColumns = 64;
+// Up to this many queries are computed one by one, so that each has the bits of a decoding step
+// and checking a draft cannot change a reply.
+constexpr int64_t kMaxLoneQueries = 16;
 
 // For many columns, which fill the lanes of a vector. Bound by arithmetic.
 void Prefill(const AttentionArgs& args, Threads& threads);
@@ -78,6 +81,11 @@ void ListColumns(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_
 void LoadTerms(const AttentionArgs& args, QueryHead at, int64_t first, int64_t count, float* to);
 void GatherTerms(const AttentionArgs& args, QueryHead at, const int32_t* keys, int64_t count,
                  float* to);
+
+// What multiplies a row's softmax totals: NaN if its cache has lost a token.
+inline float Soundness(const AttentionArgs& args, int64_t row) {
+  return args.Overflowed(row) ? NAN : 1;
+}
 
 inline void StoreResidual(const AttentionArgs& args, QueryHead at, float peak, float total) {
   if (args.residual) *args.residual.Row<float>(at.row, at.Index(args)) = peak + std::log(total);

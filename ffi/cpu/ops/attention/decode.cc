@@ -16,8 +16,10 @@ struct Span {
   int64_t low, high;
 };
 
-// Each query lists keys of its own.
-int64_t QueriesPerGroup(const AttentionArgs& args) { return args.indices ? 1 : args.queries; }
+// With `kv_indices`, each query lists keys of its own.
+int64_t QueriesPerGroup(const AttentionArgs& args) {
+  return args.indices || args.queries <= kMaxLoneQueries ? 1 : args.queries;
+}
 int64_t ColumnsPerGroup(const AttentionArgs& args) { return QueriesPerGroup(args) * args.group; }
 
 // Describes group `index`, and adds its spans to `spans`: at least one, which may be empty.
@@ -98,6 +100,7 @@ void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
     Store(ExpOfNonPositive(Load(shares + i) - Origin(Splat(peak))), shares + i);
   }
   for (int64_t i = 0; i < spans; ++i) total += shares[i] * softmax[i * step].total;
+  total *= Soundness(args, at.row);
   StoreResidual(args, at, peak, total);
   WithFloat(args.out.dtype, [&, stride = step * Padded(args.value_dim)]<typename T>(T*) {
     T* out = args.out.Row<T>(at.row, at.Index(args) * args.value_dim);

@@ -133,9 +133,11 @@ class SpanKernel {
         peaks_(Padded(columns)),
         decays_(Padded(columns)),
         query_scales_(columns),
+        remainder_scales_(columns),
         weight_scales_(columns),
         totals_(columns),
         rounded_queries_(columns * keys_.width()),
+        rounded_remainders_(columns * keys_.width()),
         rounded_weights_(columns * kTileTokens) {}
 
   // Leaves each real column's softmax over the listed keys in `result`, and its sum of values in
@@ -193,12 +195,36 @@ class SpanKernel {
         WidenPadded(query, args_.key_dim, args_.scale, queries_ + c * width);
       });
       if (rounds_queries()) {
-        query_scales_[c] =
-            RoundToFactors(queries_ + c * width, width, rounded_queries_ + c * width);
+        RoundQuery(c);
       } else if (keeps_halves()) {
         const void* query = args_.query.Row(group.row, at_[c].Index(args_) * width);
         std::memcpy(rounded_queries_ + c * width, query, width * sizeof(Half));
         query_scales_[c] = args_.scale;
+      }
+    }
+  }
+
+  // A query too large for 16 bits to resolve its scores gets 16 more, for what those left over.
+  void RoundQuery(int64_t column) {
+    constexpr float kCoarsestStep = 0x1p-14f;
+    const int64_t width = keys_.width(), first = column * width;
+    float* const query = queries_ + first;
+    const float step = RoundToFactors(query, width, rounded_queries_ + first);
+    query_scales_[column] = step;
+    remainder_scales_[column] = 0;
+    if (!(step > kCoarsestStep)) return;
+    for (int64_t i = 0; i < width; ++i) query[i] -= step * rounded_queries_[first + i];
+    remainder_scales_[column] = RoundToFactors(query, width, rounded_remainders_ + first) / step;
+  }
+
+  void ScoreRemainders(const Addresses& keys, int64_t count) {
+    const int64_t width = keys_.width();
+    for (int64_t c = 0; c < columns_; ++c) {
+      if (remainder_scales_[c] == 0) continue;
+      float rest[kTileTokens], *const scores = ScoresOf(c);
+      ScoreKeys<int8_t, 1>(rounded_remainders_ + c * width, keys, count, width, keys, rest);
+      for (int64_t i = 0; i < count; i += kLanes) {
+        Store(MulAdd(Load(rest + i), Splat(remainder_scales_[c]), Load(scores + i)), scores + i);
       }
     }
   }
@@ -227,6 +253,7 @@ class SpanKernel {
         });
       }
     });
+    if (rounds_queries()) ScoreRemainders(keys, count);
     keys_.Rescale(list, count, columns_, scores_);
   }
 
@@ -322,9 +349,9 @@ class SpanKernel {
   const Scratch<QueryHead> at_;
   const Scratch<KeyRange> visible_;
   const Scratch<float> queries_, scores_, transposed_;
-  const Scratch<float> peaks_, decays_, query_scales_, weight_scales_;
+  const Scratch<float> peaks_, decays_, query_scales_, remainder_scales_, weight_scales_;
   const Scratch<Floats> totals_;
-  const Scratch<int16_t> rounded_queries_, rounded_weights_;
+  const Scratch<int16_t> rounded_queries_, rounded_remainders_, rounded_weights_;
 };
 
 }  // namespace jaxops::attention

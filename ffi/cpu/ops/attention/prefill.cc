@@ -326,7 +326,7 @@ class Task {
     for (int v = 0; v * kLanes < panel.columns; ++v) {
       const QueryHead* at = panel.at + v * kLanes;
       const int count = std::min<int64_t>(panel.columns - v * kLanes, kLanes);
-      const Floats total = panel.total[v];
+      const Floats total = panel.total[v] * Soundness(args_, row_);
       WithFloat(args_.out.dtype, [&]<typename T>(T*) {
         T* outs[kLanes];
         for (int i = 0; i < count; ++i) {

@@ -88,6 +88,8 @@ struct Partials {
 
   __device__ static void Finish(const AttentionArgs& args, int64_t query, int dim, Softmax softmax,
                                 float sum) {
+    if (args.overflowed && args.Overflowed(query / (args.queries * args.heads)))
+      softmax.total = NAN;
     if (dim < args.value_dim) {
       const Floats out = {args.out.data, args.out.dtype};
       out.Set(query * args.value_dim + dim, softmax.total == 0 ? 0 : sum / softmax.total);

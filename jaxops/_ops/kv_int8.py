@@ -1,0 +1,51 @@
+"""How a cache holds keys and values in int8: turned, and then rounded on one scale each.
+
+Real models have a few channels that are hundreds of times the others, and a scale that fitted those
+would round the others away. Turning a vector spreads each channel over all. Queries are turned too,
+which leaves the scores as they were, and results are turned back.
+"""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core import checks
+from jaxops._ops.linear import linear
+
+# Below this, 127 / magnitude could overflow, so the vector is stored as zeros.
+_SMALLEST_MAGNITUDE = 1e-30
+
+
+@functools.cache
+def _rotation(size: int) -> np.ndarray:
+    """An orthogonal matrix with entries of about one size: Hadamard's, by cosines for the rest."""
+    odd = size // (size & -size)
+    centres = np.arange(odd) + 0.5
+    matrix = np.cos(np.pi / odd * np.outer(centres, centres)) * math.sqrt(2 / odd)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / math.sqrt(2)
+    # Without scattered signs, an offset that all channels share would gather in one.
+    scattered = np.arange(size, dtype=np.uint32) ** 3 * np.uint32(0x9E3779B1) >> np.uint32(31)
+    return np.where(scattered, -matrix, matrix).astype(np.float32)
+
+
+def turned(x: Array, implementation: str | None = None, *, back: bool = False) -> Array:
+    """Each vector of `x` in the cache's basis, or `back` from it; in float32 at least."""
+    x = x.astype(checks.sum_dtype(x))
+    if x.size == 0:
+        return x
+    matrix = _rotation(x.shape[-1])
+    return linear(x, matrix.T if back else matrix, exact=True, implementation=implementation)
+
+
+def rounded(x: Array) -> tuple[Array, Array]:
+    """int8 codes, and one scale for each vector. The scale carries any NaN or infinity."""
+    x = lax.stop_gradient(x).astype(jnp.float32)
+    magnitude = jnp.max(jnp.abs(x), axis=-1, initial=0)
+    magnitude = jnp.where(jnp.isnan(x).any(axis=-1), jnp.nan, magnitude)
+    usable = ((magnitude > _SMALLEST_MAGNITUDE) & (magnitude < jnp.inf))[..., None]
+    codes = jnp.where(usable, jnp.round(x * (127 / magnitude)[..., None]), 0)
+    return codes.astype(jnp.int8), magnitude * np.float32(1 / 127)
