@@ -60,7 +60,11 @@ def case(kind: str, tokens: int, out: int, width: int) -> Case:
     def ours() -> Run:
         weights: list[Any] = jax.device_put(matrices())
         if kind in FORMATS:
-            weights = [jaxops.QuantizedArray.from_ggml(w, kind, (out, width)) for w in weights]
+            scale = 1 if kind == "nvfp4" else None
+            weights = [
+                jaxops.QuantizedArray.from_ggml(w, kind, (out, width), global_scale=scale)
+                for w in weights
+            ]
 
         def chain(x: jax.Array, weights: list[Any]) -> jax.Array:
             for weight in weights:  # Each waits for the last, as a model's layers do.

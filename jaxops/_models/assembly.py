@@ -17,7 +17,7 @@ from jaxops._models.mixers import Attention, Mamba
 from jaxops._models.model import Layer, Model
 from jaxops._models.source import Source, mlp_suffix
 from jaxops._models.tensors import FLOATS, Tensor
-from jaxops._ops.fused import reads_bands
+from jaxops._ops.fused import runs_on_kernels
 from jaxops._quant import banded
 from jaxops._quant.array import QuantizedArray
 from jaxops._quant.banded import Banded
@@ -120,13 +120,14 @@ class Assembler:
         data, kind = self._read(parts), parts[0].kind
         if kind in FLOATS:
             return _on_device(data.view(FLOATS[kind]))
-        if not (reads_bands() and banded.fits(*data.shape[-2:])):
-            return QuantizedArray(*_quantized_fields(data, parts))
+        if not (runs_on_kernels() and banded.fits(*data.shape[-2:])):
+            return QuantizedArray(_on_device(data), *_description(parts))
         rows = data.reshape(-1, data.shape[-1])
         for first in range(0, len(rows), _BANDED_ROWS):
             some = rows[first : first + _BANDED_ROWS]
             some[:] = banded.to_bands(some)
-        return Banded(*_quantized_fields(data, parts))
+        bands = data.reshape(banded.shape_in_bands(data.shape))
+        return Banded(_on_device(bands), *_description(parts))
 
     def _read(self, parts: Sequence[Tensor]) -> np.ndarray:
         experts, heights = parts[0].shape[:-2], [part.shape[-2] for part in parts]
@@ -143,14 +144,13 @@ class Assembler:
             self._progress(self._bytes_read / self._bytes)
 
 
-def _quantized_fields(
-    data: np.ndarray, parts: Sequence[Tensor]
-) -> tuple[Array, Array | None, str, int]:
-    kind, experts, scale = parts[0].kind, data.shape[:-2], None
+def _description(parts: Sequence[Tensor]) -> tuple[Array | None, str, int]:
+    """The fields of a quantised weight that follow its bytes."""
+    kind, experts, scale = parts[0].kind, parts[0].shape[:-2], None
     if any(part.scale for part in parts):  # Each part keeps its own, so there is one per row.
         scales = [part.row_scales(range(part.rows)).reshape(*experts, -1) for part in parts]
         scale = _on_device(np.concatenate(scales, axis=-1))
-    return _on_device(data), scale, kind, -parts[0].width % tensors.block_size(kind)
+    return scale, kind, -parts[0].width % tensors.block_size(kind)
 
 
 def _on_device(values: np.ndarray) -> Array:

@@ -41,7 +41,8 @@ def _decoded(tensor: Tensor, rows: range) -> np.ndarray:
     if tensor.kind in FLOATS:
         return data.view(FLOATS[tensor.kind])
     padded = tensor.width + -tensor.width % tensors.block_size(tensor.kind)
-    packed = QuantizedArray.from_ggml(data, tensor.kind, (len(rows), padded))
+    unscaled = 1 if tensor.kind == "nvfp4" else None
+    packed = QuantizedArray.from_ggml(data, tensor.kind, (len(rows), padded), global_scale=unscaled)
     values = np.asarray(jaxops.dequantize(packed))[:, : tensor.width]
     return values * tensor.row_scales(rows)[:, None]
 

@@ -35,8 +35,8 @@ def fuses() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def reads_bands() -> bool:
-    """Whether `project` will run on its kernel, which alone gains from a `Banded` weight."""
+def runs_on_kernels() -> bool:
+    """Whether a model will run on the CPU's kernels, which alone gain from a `Banded` weight."""
     plain = options.current().implementation == "xla"
     return fuses() and not plain and "project" in native.backend("cpu").kernels
 
@@ -71,6 +71,7 @@ _look_up = Op(
 )
 
 
+@jax.jit  # Called eagerly, reshaping the bands would copy them.
 def look_up(table: Array | QuantizedArray | Banded, ids: Array) -> Array:
     """`embed`, for a table that may lie in bands."""
     if not isinstance(table, Banded):
@@ -110,6 +111,7 @@ _project = Op(
 )
 
 
+@jax.jit(static_argnames=("gated", "eps", "factor"))
 def project(
     x: Array,
     weight: Array | QuantizedArray | Banded,
@@ -211,7 +213,7 @@ def rope_append(
     """
     steps: dict[str, Any] = {"qkv": qkv, "positions": positions, "frequencies": frequencies}
     steps |= {"lengths": lengths, "query_norm": query_norm, "key_norm": key_norm, "eps": float(eps)}
-    if not fuses():
+    if not fuses() or cache.dtype == jnp.int8:
         return _rope_append_in_steps(cache, **steps)
     *state, query = _rope_append(
         **cache._operands(),

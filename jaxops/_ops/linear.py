@@ -6,14 +6,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._core.sharding import varying_like
 from jaxops._quant import weights
 from jaxops._quant.banded import ROWS as BAND_ROWS
 from jaxops._quant.banded import from_bands
 
 # The reference decodes this many weights at a time.
-_SLAB = 1 << 22
+_SLAB = 1 << 21
+_SMALL = 1 << 16  # A weight of no more is not worth a loop.
 
 
 def _product(x: Array, matrix: Array) -> Array:
@@ -33,15 +34,16 @@ def reference(
     **_: object,
 ) -> Array:
     out, width = weight.shape[0], x.shape[-1]
-    slab = max(_SLAB // max(width, 1) // BAND_ROWS, 1) * BAND_ROWS
 
     def product(rows: Array, scales: Array | None) -> Array:
         return _product(
             x, weights.values(from_bands(rows) if banded else rows, scales, format, width)
         )
 
-    if format is None or out <= slab:
+    if format is None or out * width <= _SMALL or out < 2 * BAND_ROWS:
         return product(weight, scale).astype(x.dtype)
+    # Two slabs at least: outside a loop, XLA would decode all of a model's weights at its start.
+    slab = min(max(_SLAB // width // BAND_ROWS, 1), -(-out // (2 * BAND_ROWS))) * BAND_ROWS
 
     @jax.checkpoint  # Or the backward pass would keep every decoded slab.
     def fill(y: Array, start: Array) -> tuple[Array, None]:
@@ -67,6 +69,7 @@ def check_width(op: str, x: Array, weight_shape: tuple[int, ...]) -> None:
         )
 
 
+@public
 def linear(
     x: ArrayLike, weight: weights.Weight, *, exact: bool = False, implementation: str | None = None
 ) -> Array:

@@ -6,10 +6,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._quant import floats, formats, weights
 from jaxops._quant.arithmetic import divide
-from jaxops._quant.array import QuantizedArray
+from jaxops._quant.array import QuantizedArray, for_each_matrix
 
 
 def _quantize(x: Array, multiplier: Array | None, format: str) -> Array:
@@ -32,12 +32,14 @@ _quantize_op = Op("quantize", "x: ... n, multiplier:", _quantize)
 _dequantize_op = Op("dequantize", "weight: ... b, scale: ...?, grid: g e", _dequantize)
 
 
+@public
 def quantize(x: ArrayLike, format: str, *, implementation: str | None = None) -> QuantizedArray:
     """Packs `x` along its last axis into one of ggml's block formats.
 
     Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and MXFP4 get exactly ggml's bytes. The K and IQ4 formats search
     for scales, and there the two implementations give the same error but not always the same
-    bytes. A block that holds NaN or infinity decodes to unspecified values.
+    bytes. A block that holds NaN or infinity, or needs a scale beyond float16's range, decodes to
+    NaN. MXFP4 has no NaN, and gives infinity; in NVFP4 the whole array becomes NaN.
 
     Args:
         x: [..., n], where n is a multiple of 32; of 256 for the K formats and IQ4_XS; of 16 for
@@ -62,16 +64,19 @@ def quantize(x: ArrayLike, format: str, *, implementation: str | None = None) ->
         format=layout.name,
         implementation=implementation,
     )
+    scale = None if scale is None else for_each_matrix(scale, x.shape)
     return QuantizedArray(data, scale, layout.name, -x.shape[-1] % layout.block_size)
 
 
 def _global_scale(x: Array) -> Array:
     """What puts the largest block at the largest block scale; 1 if there is nothing to scale."""
-    largest = jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0)
+    largest = jnp.max(jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)), initial=0)
     scale = divide(largest, floats.E2M1_MAX * floats.E4M3_MAX)
-    return jnp.where(scale >= np.finfo(np.float32).tiny, scale, 1)
+    scale = jnp.where(scale >= np.finfo(np.float32).tiny, scale, 1)
+    return jnp.where(scale < jnp.inf, scale, jnp.nan)  # No block can say that it is not finite.
 
 
+@public
 def dequantize(
     q: QuantizedArray, dtype: DTypeLike = jnp.float32, *, implementation: str | None = None
 ) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
@@ -24,7 +24,8 @@ class QuantizedArray:
 
     Attributes:
         format: ggml's name for the block format, in lower case.
-        global_scale: NVFP4's float32 multiplier of all the values, or None.
+        global_scale: NVFP4's float32 multiplier of the values, or None. A stack has one for each
+            matrix.
     """
 
     _data: Array  # uint8 [..., bytes of a row], in GGUF's layout.
@@ -68,8 +69,8 @@ class QuantizedArray:
             data: uint8, flat or with a row of bytes for each row of values.
             format: ggml's name, in any letter case.
             shape: The shape of the values, slowest axis first.
-            global_scale: For NVFP4, a multiplier: a scalar, or one for each index of the first
-                axes, such as each expert or each row.
+            global_scale: The multiplier that NVFP4 needs and its bytes lack; 1 if there is none.
+                A scalar, or one for each index of the first axes, such as each expert or row.
         """
         op = "QuantizedArray.from_ggml"
         layout = formats.find(op, format)
@@ -88,17 +89,9 @@ class QuantizedArray:
                 f"{op}: data must hold {math.prod(rows)} bytes for {layout.name} {list(shape)}, "
                 f"got {packed.size}"
             )
-        scale = None
-        if global_scale is not None:
-            if layout.name != "nvfp4":
-                raise ValueError(f"{op}: only nvfp4 has a global_scale, got one for {layout.name}")
-            scale = checks.array(op, "global_scale", global_scale).astype(jnp.float32)
-            scale = scale.reshape(()) if scale.size == 1 else scale
-            if scale.shape != shape[:-1][: scale.ndim]:
-                raise ValueError(
-                    f"{op}: global_scale must be a scalar, or have the first axes of "
-                    f"{list(shape[:-1])}, got {list(scale.shape)}"
-                )
+        if layout.name != "nvfp4" and global_scale is not None:
+            raise ValueError(f"{op}: only nvfp4 has a global_scale, got one for {layout.name}")
+        scale = _checked_scale(op, global_scale, shape) if layout.name == "nvfp4" else None
         return cls(jnp.asarray(packed.reshape(rows)), scale, layout.name)
 
     def to_ggml(self) -> Array:
@@ -110,3 +103,25 @@ class QuantizedArray:
                 f"{block}, got {self.shape[-1]}"
             )
         return self._data
+
+
+def for_each_matrix(scale: Array, shape: tuple[int, ...]) -> Array:
+    """Gives `scale` every axis of a stack, since `vmap` and `scan` need those in every leaf."""
+    axes = shape[: max(len(shape) - 2, scale.ndim)]
+    return lax.broadcast_in_dim(scale, axes, range(scale.ndim))
+
+
+def _checked_scale(op: str, global_scale: ArrayLike | None, shape: tuple[int, ...]) -> Array:
+    if global_scale is None:
+        raise ValueError(
+            f"{op}: nvfp4 needs global_scale=, which its bytes leave out: pass the array's "
+            "`.global_scale`, the GGUF file's `.scale` tensor, or 1 if there is none"
+        )
+    scale = checks.array(op, "global_scale", global_scale).astype(jnp.float32)
+    scale = scale.reshape(()) if scale.size == 1 else scale
+    if scale.shape != shape[:-1][: scale.ndim]:
+        raise ValueError(
+            f"{op}: global_scale must be a scalar, or have the first axes of "
+            f"{list(shape[:-1])}, got {list(scale.shape)}"
+        )
+    return for_each_matrix(scale, shape)

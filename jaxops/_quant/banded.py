@@ -23,6 +23,12 @@ def to_bands(data: Any) -> Any:
     return turns.reshape(words.shape).view(data.dtype)
 
 
+def shape_in_bands(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """For bytes [..., rows, row bytes]."""
+    *matrices, rows, row_bytes = shape
+    return *matrices, rows // ROWS, row_bytes // _WORD, ROWS * _WORD
+
+
 def from_bands(data: Array) -> Array:
     return _turns(data).swapaxes(-3, -2).reshape(data.shape)
 
@@ -46,18 +52,26 @@ class Banded:
     A product with few tokens otherwise spends a third of its arithmetic on making that order.
     """
 
-    data: Array
+    data: Array  # It has `shape_in_bands`, so that no checkpoint of rows can be restored into it.
     global_scale: Array | None
     format: str = dataclasses.field(metadata={"static": True})
     padding: int = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.as_it_lies().shape
+        return jax.eval_shape(Banded.as_it_lies, self).shape
 
     def as_it_lies(self) -> QuantizedArray:
         """For its shape and its operands; its values mean nothing."""
-        return QuantizedArray(self.data, self.global_scale, self.format, self.padding)
+        if self.data.ndim < 3 or self.data.shape[-1] != ROWS * _WORD:
+            raise ValueError(
+                f"a weight of the model has bytes {list(self.data.shape)} in another layout than "
+                "its own; restore leaves only into a model that was loaded as theirs was"
+            )
+        *matrices, bands, words, _ = self.data.shape
+        data = self.data.reshape(*matrices, bands * ROWS, words * _WORD)
+        return QuantizedArray(data, self.global_scale, self.format, self.padding)
 
     def in_rows(self) -> QuantizedArray:
-        return QuantizedArray(from_bands(self.data), self.global_scale, self.format, self.padding)
+        weight = self.as_it_lies()
+        return dataclasses.replace(weight, _data=from_bands(weight._data))

@@ -82,7 +82,10 @@ def mxfp4(x: Array) -> tuple[Array, Array]:
     above = ((bits >> 23) - 126).astype(jnp.float32)
     logarithm = above - rounded_product(shortfall, jnp.float32(np.log2(np.e)))
     exponent = jnp.clip(jnp.floor(logarithm).astype(jnp.int32) + 125, 0, 253)
-    return exponent, _fp4_codes(x * from_bits((254 - exponent) << 23), ties_to_even=False)
+    codes = _fp4_codes(x * from_bits((254 - exponent) << 23), ties_to_even=False)
+    # ggml decodes no NaN in this format, so a block that is not finite gets the largest codes.
+    finite = jnp.isfinite(x).all(axis=-1, keepdims=True)
+    return jnp.where(finite, exponent, 255), jnp.where(finite, codes, 7)
 
 
 def nvfp4(x: Array) -> tuple[Array, Array]:

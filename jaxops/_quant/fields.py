@@ -16,7 +16,9 @@ class Half:
         return lax.bitcast_convert_type(data, jnp.float16).astype(jnp.float32)[..., None]
 
     def pack(self, value: Array) -> Array:
-        return lax.bitcast_convert_type(value[..., 0].astype(jnp.float16), jnp.uint8)
+        """What would round to infinity becomes NaN."""
+        half = jnp.where(jnp.abs(value) < 65520, value, jnp.nan)[..., 0].astype(jnp.float16)
+        return lax.bitcast_convert_type(half, jnp.uint8)
 
 
 @dataclasses.dataclass(frozen=True)

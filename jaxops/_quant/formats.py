@@ -10,6 +10,9 @@ from jax import Array
 from jaxops._quant import encoders, floats, grids
 from jaxops._quant.fields import Bits, Field, Half, SixBitPairs
 
+# No format with a float16 scale holds this, and the searches' squares of more could overflow.
+_BEYOND_HALF_SCALES = 2.0**29
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Format:
@@ -41,8 +44,12 @@ class Format:
         assert self.choose is not None
         *leading, size = x.shape
         count = size // self.block_size
-        chosen = self.choose(x.reshape(*leading, count, self.block_size))
-        parts = [field.pack(value) for field, value in zip(self.fields, chosen, strict=True)]
+        blocks = x.reshape(*leading, count, self.block_size)
+        fits = jnp.all(jnp.abs(blocks) < _BEYOND_HALF_SCALES, axis=-1, keepdims=True)
+        parts = [
+            field.pack(jnp.where(fits, value, jnp.nan) if isinstance(field, Half) else value)
+            for field, value in zip(self.fields, self.choose(blocks), strict=True)
+        ]
         return jnp.concatenate(parts, axis=-1).reshape(*leading, count * self.block_bytes)
 
 

@@ -27,7 +27,9 @@ def arguments(weight: Array | QuantizedArray) -> dict[str, Any]:
         return {"weight": weight, "format": None}
     scale, grid = weight.global_scale, formats.FORMATS[weight.format].grid
     if scale is not None:
-        scale = lax.expand_dims(scale.astype(jnp.float32), range(scale.ndim, weight.ndim - 1))
+        # A quantised weight is a constant, and one step of an optimiser would dwarf its scale.
+        scale = lax.stop_gradient(scale).astype(jnp.float32)
+        scale = lax.expand_dims(scale, range(scale.ndim, weight.ndim - 1))
     return {
         "weight": weight._data,
         "scale": scale,

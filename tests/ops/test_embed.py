@@ -29,7 +29,7 @@ def test_ids_outside_the_table_give_zeros(implementation):
 
 def test_each_row_has_its_global_scale(implementation):
     data = random_blocks("nvfp4", 3, 64).to_ggml()
-    plain = jaxops.QuantizedArray.from_ggml(data, "nvfp4", (3, 64))
+    plain = jaxops.QuantizedArray.from_ggml(data, "nvfp4", (3, 64), global_scale=1)
     scaled = jaxops.QuantizedArray.from_ggml(data, "nvfp4", (3, 64), global_scale=[1, 2, 4])
     np.testing.assert_array_equal(jaxops.embed(scaled, 2), 4 * jaxops.embed(plain, 2))
 

@@ -77,7 +77,7 @@ def test_a_global_scale_may_have_been_cast(implementation):
 
 def test_bands_go_back_to_rows():
     weight, _ = weight_and_values("q4_0", 48, 1024)
-    assert not np.array_equal(in_bands(weight).data, weight.to_ggml())
+    assert not np.array_equal(in_bands(weight).data.ravel(), weight.to_ggml().ravel())
     assert_same_bits(in_bands(weight).in_rows().to_ggml(), weight.to_ggml())
 
 

@@ -125,6 +125,32 @@ def test_no_implementation_builds_the_whole_matrix(implementation):
     assert program.memory_analysis().temp_size_in_bytes < 16384 * 4096
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
+@pytest.mark.parametrize("width", [512, 2048])
+def test_plain_jax_unpacks_one_layer_at_a_time(transform, width):
+    def layers(x, weights):
+        for weight in weights:
+            x = jaxops.linear(x, weight, implementation="xla")
+        return x.sum()
+
+    weight = jax.eval_shape(lambda: jaxops.quantize(jnp.zeros((width, width)), "q4_k"))
+    program = compiled(transform(layers), normal(0, 2, width), [weight] * 6)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * width * width
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU's kernels")
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [("float32", 45), ("bfloat16", 2118), ("float16", 576), ("q8_0", 96), ("q4_k", 512)],
+)
+def test_a_row_has_the_same_bits_among_any_others(kernel, kind, width):
+    weight, _ = weight_and_values(kind, 70, width)
+    x = normal(0, 41, width)
+    *fewer, whole = each_slice(jaxops.linear, [1, 5, 12, 41])(x, weight)
+    for y in fewer:
+        assert_same_bits(y, np.asarray(whole)[: len(y)])
+
+
 def test_the_reference_covers_a_last_short_slab():
     weight, values = weight_and_values("q8_0", 1100, 4096)
     x = normal(0, 2, 4096)

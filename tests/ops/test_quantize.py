@@ -1,7 +1,10 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxops
 from jaxops._quant import arithmetic
@@ -14,6 +17,7 @@ pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 # The relative error of ggml's encoders on unit normal data, with no importance matrix.
 GGML_ERRORS = {"q2_k": 0.29, "q3_k": 0.15, "q4_k": 0.071, "q5_k": 0.036, "q6_k": 0.018}
 GGML_ERRORS |= {"iq4_nl": 0.076, "iq4_xs": 0.077, "nvfp4": 0.094}
+from_ggml = jaxops.QuantizedArray.from_ggml
 BYTE_EXACT = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"]
 
 
@@ -28,7 +32,8 @@ def test_random_bytes_decode_as_in_gguf(implementation, gguf, format):
     data = np.random.default_rng(0).integers(0, 256, (300, 5 * layout.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
-    q = jaxops.QuantizedArray.from_ggml(data.ravel(), format.upper(), expected.shape)
+    scale = 1 if format == "nvfp4" else None
+    q = from_ggml(data.ravel(), format.upper(), expected.shape, global_scale=scale)
     np.testing.assert_array_equal(jaxops.dequantize(q), expected)
     assert_same_bits(q.to_ggml(), data)
 
@@ -57,9 +62,12 @@ def awkward_rows():
 @pytest.mark.parametrize("format", BYTE_EXACT)
 def test_bytes_equal_ggufs(implementation, gguf, format):
     x = awkward_rows()
-    with np.errstate(over="ignore"):
-        expected = gguf.quants.quantize(x, gguf.GGMLQuantizationType[format.upper()])
-    assert_same_bits(jaxops.quantize(x, format).to_ggml(), expected)
+    kind, q = gguf.GGMLQuantizationType[format.upper()], jaxops.quantize(x, format)
+    with np.errstate(all="ignore"):
+        expected = gguf.quants.quantize(x, kind)
+        fits = np.isfinite(gguf.quants.dequantize(expected, kind)).all(axis=1)
+    assert_same_bits(np.asarray(q.to_ggml())[fits], expected[fits])
+    assert np.isnan(jaxops.dequantize(q)[~fits]).all() and fits.mean() > 0.99
 
 
 @pytest.mark.parametrize("format", GGML_ERRORS)
@@ -96,14 +104,49 @@ def test_a_quantized_array_is_a_pytree_of_its_rows():
         q.to_ggml()
 
 
+@pytest.mark.parametrize("format", sorted({*BYTE_EXACT, *GGML_ERRORS} - {"nvfp4"}))
+def test_what_a_block_cannot_hold_is_not_hidden(implementation, format):
+    strays = [1e5, -1e5, -1e7, 3e8, 1e12, -1e20, 3e38, np.inf, -np.inf, np.nan]
+    x = normal(0, len(strays), 512)
+    x[:, 5] = strays
+    values = np.asarray(jaxops.dequantize(jaxops.quantize(x, format)))
+    lost = ~np.isfinite(values[:, 5])
+    np.testing.assert_allclose(values[~lost, 5], x[~lost, 5], rtol=0.3)
+    assert np.isnan(values[lost, 5]).all() or format == "mxfp4"
+    assert lost[-3:].all() and not lost[0] and np.isfinite(values[:, 256:]).all()
+
+
+@pytest.mark.parametrize("stray", [np.nan, -np.inf])
+def test_nvfp4_does_not_hide_what_is_not_finite(implementation, stray):
+    x = normal(0, 4, 32)
+    x[1, 5] = stray
+    assert np.isnan(jaxops.dequantize(jaxops.quantize(x, "nvfp4"))).all()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_stack_of_nvfp4_matrices_can_be_mapped(count):
+    stack = jaxops.quantize(normal(0, count, 8, 64), "nvfp4")
+    expected = jaxops.dequantize(stack)
+    scalar = stack.global_scale[0]
+    for q in stack, from_ggml(stack.to_ggml(), "nvfp4", stack.shape, global_scale=scalar):
+        assert_same_bits(lax.map(jaxops.dequantize, q), expected)
+        assert_same_bits(jax.vmap(jaxops.dequantize)(q), expected)
+
+
+def test_a_stack_stored_with_one_scale_still_opens():
+    stack = jaxops.quantize(normal(0, 3, 8, 64), "nvfp4")
+    stored = [np.asarray(stack.to_ggml()), np.asarray(stack.global_scale[0])]
+    template = dataclasses.replace(stack, global_scale=jnp.float32(1))
+    assert [x.shape for x in jax.tree.leaves(template)] == [x.shape for x in stored]
+    q = jax.tree.unflatten(jax.tree.structure(stack), stored)
+    assert_same_bits(jaxops.dequantize(q), jaxops.dequantize(stack))
+
+
 def test_division_is_correctly_rounded():
     rng = np.random.default_rng(0)
     a, b = (rng.integers(70 << 23, 180 << 23, 100_000, np.int32).view("f") for _ in range(2))
     assert_same_bits(jax.jit(arithmetic.divide)(a, -b), a / -b)
     assert_same_bits(jax.jit(lambda a: arithmetic.divide(a, 127))(a), a / np.float32(127))
-
-
-from_ggml = jaxops.QuantizedArray.from_ggml
 
 
 @pytest.mark.parametrize(
@@ -116,6 +159,7 @@ from_ggml = jaxops.QuantizedArray.from_ggml
         (lambda: from_ggml(np.zeros(17, "u1"), "q4_0", [32]), ValueError, "18 bytes .* got 17"),
         (lambda: from_ggml(np.zeros(18, "i1"), "q4_0", [32]), TypeError, "uint8, got int8"),
         (lambda: from_ggml(np.zeros(18, "u1"), "q4_0", [32], global_scale=2), ValueError, "nvfp4"),
+        (lambda: from_ggml(np.zeros(36, "u1"), "nvfp4", [64]), ValueError, "needs global_scale="),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

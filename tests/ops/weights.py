@@ -26,7 +26,8 @@ def random_blocks(format, *shape, seed=0):
         blocks[:, at : at + 2] = (rng.normal(0, 0.01, (count, 1))).astype(np.float16).view(np.uint8)
     if format == "mxfp4":
         blocks[:, 0] = rng.integers(120, 125, count)
-    return jaxops.QuantizedArray.from_ggml(blocks, format, shape)
+    scale = 1 if format == "nvfp4" else None
+    return jaxops.QuantizedArray.from_ggml(blocks, format, shape, global_scale=scale)
 
 
 @functools.cache
@@ -41,7 +42,8 @@ def weight_and_values(kind, *shape):
 
 def in_bands(weight):
     rows = np.asarray(weight.to_ggml())
-    data = banded.to_bands(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
+    data = banded.to_bands(rows.reshape(-1, rows.shape[-1]))
+    data = data.reshape(banded.shape_in_bands(rows.shape))
     return banded.Banded(jnp.asarray(data), weight.global_scale, weight.format, 0)
 
 

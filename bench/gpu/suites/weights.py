@@ -24,7 +24,8 @@ def _weight(kind: str, *shape: int) -> Any:
     with jax.default_device(jax.devices("cpu")[0]):  # Where the encoders have kernels.
         rows = jaxops.quantize(normal(256, shape[-1]), kind).to_ggml()
     data = jnp.tile(np.asarray(rows), (math.prod(shape[:-1]) // 256, 1))
-    return jaxops.QuantizedArray.from_ggml(data, kind, shape)
+    scale = 1 if kind == "nvfp4" else None
+    return jaxops.QuantizedArray.from_ggml(data, kind, shape, global_scale=scale)
 
 
 def _packed_bytes(kind: str, count: int) -> int:

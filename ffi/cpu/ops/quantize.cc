@@ -13,6 +13,9 @@ using Writer = BlockWriter<Format::kBlockBytes>;
 template <typename Format, typename... Choices>
 concept OneOf = (std::is_same_v<Format, Choices> || ...);
 
+// No format with a float16 scale holds this, and the searches' squares of more could overflow.
+constexpr float kBeyondHalfScales = 0x1p29f;
+
 // Stores `code(value)` for `count` values from `first`.
 template <typename Format, typename Code>
 void PutCodes(Values x, int first, int count, Writer<Format>& out, Code code) {
@@ -67,8 +70,12 @@ void Encode(Values x, Writer<Format>& out) {
   const Floats floor = above - shortfall * 1.44269504f == above ? above : above - 1;
   const Ints exponent = Truncate(Within(floor + 125, 0, 253));
   const Floats inverse = (Floats)((254 - exponent) << 23);
-  out.Put(typename Format::Scales(), 0, exponent);
-  PutCodes<Format>(x, 0, 32, out, [&](Floats value) { return Fp4Code<false>(value * inverse); });
+  // ggml decodes no NaN in this format, so a block that is not finite gets the largest codes.
+  const Ints broken = Reaches(x, 32, kInfinity);
+  out.Put(typename Format::Scales(), 0, broken ? Splat(255) : exponent);
+  PutCodes<Format>(x, 0, 32, out, [&](Floats value) {
+    return broken ? Splat(7) : Fp4Code<false>(value * inverse);
+  });
 }
 
 template <OneOf<NVFP4> Format>
@@ -166,6 +173,7 @@ Encoder EncoderOf(std::string_view name) {
     } else {
       return {Format::kBlockSize, Format::kBlockBytes, [](Values x, int blocks, uint8_t* out) {
                 Writer<Format> writer;
+                writer.spoilt = Reaches(x, Format::kBlockSize, kBeyondHalfScales);
                 Encode<Format>(x, writer);
                 for (int lane = 0; lane < blocks; ++lane) {
                   writer.CopyLane(lane, out + lane * Format::kBlockBytes);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "common/formats.h"
 #include "cpu/simd/simd.h"
@@ -15,14 +16,17 @@ using Values = const Floats*;
 template <int kBytes>
 class BlockWriter {
  public:
+  Ints spoilt = {};
+
   // Little-endian bits that do not cross a multiple of four bytes.
   void PutBits(int byte, int shift, Ints bits) {
     words_[byte / 4] |= (Uints)bits << (byte % 4 * 8 + shift);
   }
 
+  // A block whose scale is too large for float16 becomes NaN, and so does one that is `spoilt`.
   void PutHalf(int byte, Floats value) {
     Half halves[kLanes];
-    Store(value, halves);
+    Store((Abs(value) < 0x1.ffep15f) & ~spoilt ? value : Splat(NAN), halves);
     PutBits(byte, 0, __builtin_convertvector(LoadBits<Vector<uint16_t, 2 * kLanes>>(halves), Ints));
   }
 
@@ -79,6 +83,13 @@ inline Floats Extreme(Values x, int count) {
   Floats found = x[0];
   for (int i = 1; i < count; ++i) found = Abs(x[i]) > Abs(found) ? x[i] : found;
   return found;
+}
+
+// Whether any value is NaN, or of at least this magnitude.
+inline Ints Reaches(Values x, int count, float magnitude) {
+  Ints largest = {};  // As integers, magnitudes keep their order and NaN is above them all.
+  for (int i = 0; i < count; ++i) largest = Max(largest, (Ints)Abs(x[i]));
+  return largest >= (Ints)Splat(magnitude);
 }
 
 // The searches stretch a run's range by this many steps either way.
