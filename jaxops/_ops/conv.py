@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops.sequence_arguments import SequenceKeywords
 from jaxops._ops.sequences import Sequences, reference, where
@@ -62,6 +62,7 @@ _update = Op(
 )
 
 
+@public
 def causal_conv1d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -91,6 +92,7 @@ def causal_conv1d(
     return _call(_prefill, state, x, weight, bias, activation, None, implementation, sequences)
 
 
+@public
 def causal_conv1d_update(
     state: ArrayLike | None,
     x: ArrayLike,

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._quant import weights
 from jaxops._quant.banded import take_from_bands
 
@@ -32,6 +32,7 @@ def reference(
 _op = Op("embed", "ids: ..., weight: v b, scale: v?, grid: g e", reference)
 
 
+@public
 def embed(
     weight: weights.Weight,
     ids: ArrayLike,

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import linear
 from jaxops._quant import weights
 
@@ -56,6 +56,7 @@ _op = Op(
 )
 
 
+@public
 def expert_linear(
     x: ArrayLike,
     weight: weights.Weight,

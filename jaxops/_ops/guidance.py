@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import log_softmax
 
@@ -22,6 +22,7 @@ def _reference(logits: Array, guidance_logits: Array, scale: Array) -> Array:
 _op = Op("apply_guidance", "logits: ... V, guidance_logits: ...? V, scale: ...?", _reference)
 
 
+@public
 def apply_guidance(
     logits: ArrayLike,
     guidance_logits: ArrayLike,

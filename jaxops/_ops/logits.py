@@ -63,6 +63,12 @@ def below_maximum(logits: Array) -> Array:
     return jnp.where(at_infinity, 0, logits - jnp.maximum(maximum, FLOAT32.min))
 
 
+def divided(x: Array, divisor: Array) -> Array:
+    """XLA multiplies by the reciprocal, which for a huge divisor it flushes to zero."""
+    shrink = jnp.where(divisor > 2.0**100, 2.0**-4, 1)
+    return (x * shrink) / (divisor * shrink)
+
+
 def total(x: Array) -> Array:
     return x.sum(axis=-1, keepdims=True)
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import below_maximum, cleaned, leading, total
 
@@ -50,6 +50,7 @@ def _reference(
 _op = Op("mirostat", "logits: ... V, uniform: ..., mu: ...?, tau: ...?, eta: ...?", _reference)
 
 
+@public
 def mirostat(
     key: Array,
     logits: ArrayLike,

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._quant import floats
 from jaxops._quant.arithmetic import bits_of, divide
 from jaxops._quant.fields import Bits
@@ -104,6 +104,7 @@ def _checked_scale(op: str, global_scale: ArrayLike | None, tiled: bool) -> Arra
     return scale.reshape(()) if scale.size == 1 else scale if tiled else scale[..., None]
 
 
+@public
 def quantize_nvfp4(
     x: ArrayLike,
     *,
@@ -150,6 +151,7 @@ def quantize_nvfp4(
     return (codes if tiled else codes.squeeze(-2)), scales
 
 
+@public
 def dequantize_nvfp4(
     codes: ArrayLike,
     scales: ArrayLike,

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 
 
@@ -20,7 +20,7 @@ def _reference(
     repetition = jnp.where(repetition > 0, repetition, 1)[..., None]
     seen = (counts > 0) & jnp.isfinite(logits)
     z = jnp.where(seen, logits, 0)
-    z = jnp.where(z > 0, z / repetition, z * repetition)
+    z = jnp.where(z > 0, common.divided(z, repetition), z * repetition)
     return jnp.where(seen, z - (counts * frequency[..., None] + presence[..., None]), logits)
 
 
@@ -32,6 +32,7 @@ _op = Op(
 )
 
 
+@public
 def apply_penalties(
     logits: ArrayLike,
     history: ArrayLike,

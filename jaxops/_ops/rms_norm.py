@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 
 
 def _reference(x: Array, weight: Array, gate: Array | None, eps: float, groups: int) -> Array:
@@ -21,6 +21,7 @@ def _reference(x: Array, weight: Array, gate: Array | None, eps: float, groups: 
 _op = Op("rms_norm", "x: ... d, weight: d, gate: ... d", _reference)
 
 
+@public
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike,

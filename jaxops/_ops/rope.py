@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 
 
 def _reference(x: Array, positions: Array, frequencies: Array, interleaved: bool) -> Array:
@@ -23,6 +23,7 @@ def _reference(x: Array, positions: Array, frequencies: Array, interleaved: bool
 _op = Op("rope", "x: ... n d, positions: ...?, frequencies: f", _reference)
 
 
+@public
 def rope(
     x: ArrayLike,
     positions: ArrayLike,

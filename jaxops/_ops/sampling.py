@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import FLOAT32, below_maximum, cleaned, leading, total
 
@@ -67,8 +67,9 @@ def _survivors(
 
 def _filter_reference(logits: Array, **filters: Any) -> Array:
     survivors, temperature = _survivors(logits, **filters)
-    kept = survivors > -jnp.inf
-    return jnp.where(kept, jnp.where(kept, logits.astype(jnp.float32), 0) / temperature, -jnp.inf)
+    finite = jnp.isfinite(survivors)
+    scaled = common.divided(jnp.where(finite, logits.astype(jnp.float32), 0), temperature)
+    return jnp.where(finite, scaled, survivors)
 
 
 def _sample_reference(logits: Array, uniform: Array, **filters: Any) -> Array:
@@ -87,6 +88,7 @@ def _filters(op: str, top_k: Any, temperature_last: bool, **numbers: Any) -> dic
     }
 
 
+@public
 def filter_logits(
     logits: ArrayLike,
     *,
@@ -125,6 +127,7 @@ def filter_logits(
     )
 
 
+@public
 def sample(
     key: Array,
     logits: ArrayLike,

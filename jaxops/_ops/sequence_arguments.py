@@ -135,7 +135,7 @@ def _as_arrays(op: str, keywords: Mapping[str, Any]) -> dict[str, Array]:
 
 def _flags(op: str, name: str, value: Any) -> Array:
     flags = checks.array(op, name, value)
-    return flags if flags.dtype == bool else checks.integers(op, name, value) != 0
+    return flags if flags.dtype == bool else checks.integers(op, name, flags) != 0
 
 
 def _check_slots(

@@ -26,6 +26,21 @@ def _flat(x: Array) -> Array:
     return lax.collapse(x, 0, 2)
 
 
+def _put(pool: Array, slots: Array, states: Array) -> Array:
+    def scattered(pool: Array, slots: Array, states: Array) -> Array:
+        return pool.at[slots].set(states, mode="drop")
+
+    def selected(pool: Array, slots: Array, states: Array) -> Array:
+        order = jnp.arange(len(slots), dtype=jnp.int32)
+        source = scattered(jnp.full_like(slots, -1, shape=len(pool)), slots, order)
+        return where(source >= 0, jnp.take(states, source, axis=0, mode="clip"), pool)
+
+    if pool.dtype != jnp.bfloat16:
+        return scattered(pool, slots, states)
+    # To scatter bfloat16, XLA's CPU backend would make a float32 copy of the pool.
+    return lax.platform_dependent(pool, slots, states, cpu=selected, default=scattered)
+
+
 class Sequences:
     """The b sequences in one row of an Op, whose tokens are [r, t].
 
@@ -113,7 +128,7 @@ class Sequences:
     def _scatter(self, pool: Array, slots: Array, written: Array, states: Array) -> Array:
         # A negative index would wrap, even where those out of range are dropped.
         slots = jnp.where(written & self._in_pool(slots), slots, self._pool_size)
-        return pool.at[slots].set(states, mode="drop")
+        return _put(pool, slots, states)
 
     def scan(
         self, step: Callable[[Array, Any], tuple[Array, Any]], states: Array, tokens: Any, size: int

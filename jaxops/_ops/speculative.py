@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import below_maximum, cleaned, total
 
@@ -52,6 +52,7 @@ _op = Op(
 )
 
 
+@public
 def speculative_verify(
     key: Array,
     draft_tokens: ArrayLike,

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops import ssm_reference
 from jaxops._ops.sequence_arguments import Axes, SequenceKeywords
@@ -27,6 +27,7 @@ _update = Op(
 )
 
 
+@public
 def mamba_chunk_scan(
     x: ArrayLike,
     dt: ArrayLike,
@@ -93,6 +94,7 @@ def mamba_chunk_scan(
     )
 
 
+@public
 def selective_state_update(
     state: ArrayLike | None,
     x: ArrayLike,

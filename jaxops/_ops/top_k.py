@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.dispatch import Kernel
-from jaxops._core.op import Op
+from jaxops._core.op import Op, public
 from jaxops._ops import top_k_sharded
 
 _KERNEL_DTYPES = {"float32", "bfloat16", "float16"} | {
@@ -99,6 +99,7 @@ def misfit(x: Array, **_: Any) -> str | None:
 _op = Op("top_k", "x: ... n, lengths: ...?", _reference, kernels={"cpu": Kernel(misfit=misfit)})
 
 
+@public
 def top_k(
     x: ArrayLike,
     k: int,

@@ -20,6 +20,7 @@ class Case:
         state: The position of the argument that is updated in place.
         new_state: Picks that argument's next value out of the result.
         differentiable: Whether float results have derivatives in the float arguments.
+        helpers: The other kernels that it calls, once for each call.
         tolerance: Of the largest value, between the kernel and the reference.
     """
 
@@ -31,6 +32,7 @@ class Case:
     state: int | None = None
     new_state: Callable = lambda result: result
     differentiable: bool = True
+    helpers: tuple[str, ...] = ()
     tolerance: float = 1e-5
 
     @property

@@ -17,13 +17,16 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from jaxops import _ops
 from jaxops._core.op import Op
+from jaxops._quant.banded import Banded
 from tests.contract.case import all_cases
-from tests.support import assert_close, assert_same_bits, compiled, kernels_in, normal
+from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
 
 CASES = all_cases()
 PLATFORM = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
 DEVICES = np.array(jax.devices()[:4])
 GRID = DEVICES.reshape((2, 2) if DEVICES.size == 4 else (-1, 1))
+QUANTIZED = jaxops.QuantizedArray | Banded
+STEP = 2**-11
 COLLECTIVES = re.compile(r"all-gather|all-reduce|all-to-all|collective-permute")
 
 
@@ -58,7 +61,7 @@ def assert_matches(case, actual, expected):
 
 def assert_one_local_call(case, program):
     if PLATFORM == "cpu" or case.op in jaxops.info()["kernels"][PLATFORM]:
-        assert kernels_in(program) == [case.op]
+        assert sorted(kernels_in(program)) == sorted([case.op, *case.helpers])
         assert not COLLECTIVES.search(program.as_text())
     else:
         assert case.op not in kernels_in(program)
@@ -126,6 +129,18 @@ def test_x64_changes_nothing(case):
     with jax.enable_x64():
         check(case, case.function, arguments_of(case), expected)
         assert_matches(case, reference(case, *arguments_of(case)), expected)
+
+
+@for_cases()
+def test_strict_modes_change_nothing(case):
+    arguments = arguments_of(case)
+    loss, floats = as_function_of_floats(case, arguments)
+    functions = [(case.function, arguments)] + [(jax.grad(loss), (floats,))] * case.differentiable
+    for function, inputs in functions:
+        expected = jax.eval_shape(function, *inputs)
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            actual = jax.eval_shape(function, *inputs)
+        chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
 
 
 @for_cases()
@@ -209,41 +224,77 @@ def test_sharded_jit(case, kind):
 
 
 @for_cases()
+def test_plain_jax_keeps_to_each_devices_rows(case):
+    mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES["explicit"])
+    sharded = placed(case, arguments_of(case), mesh, P(("a", "b")))
+    with jaxops.options(implementation="xla"):
+        program = compiled(case.function, *sharded)
+    assert not COLLECTIVES.search(program.as_text())
+    assert_matches(case, program(*sharded), reference(case, *arguments_of(case)))
+
+
+@for_cases()
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_vmap_over_a_sharded_axis(case, kind):
     mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind])
     arguments, expected = stacked(case, 2)
     sharded = placed(case, arguments, mesh, P("a", "b"))
     with jax.set_mesh(mesh):
-        check(case, jax.vmap(case.function, axes(case, 0, None)), sharded, expected)
+        function = jax.vmap(case.function, axes(case, 0, None))
+        check(case, function, sharded, expected)
+        if kind == "explicit":
+            with jaxops.options(implementation="xla"):
+                assert_matches(case, jax.jit(function)(*sharded), expected)
 
 
 def as_function_of_floats(case, arguments):
-    """The sum of squares of the finite float results, and the float leaves that it depends on."""
-    leaves, tree = jax.tree.flatten(arguments)
-    floats = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)}
+    """A sum over the finite float results, and the float leaves that it depends on."""
+    leaves, tree = jax.tree.flatten(arguments, lambda x: isinstance(x, QUANTIZED))
+    floats = {
+        i: x
+        for i, x in enumerate(leaves)
+        if not isinstance(x, QUANTIZED) and jnp.issubdtype(x.dtype, jnp.floating)
+    }
 
     def loss(floats):
         results = case.function(*tree.unflatten([floats.get(i, x) for i, x in enumerate(leaves)]))
         results = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
         return sum(
-            jnp.sum(jnp.where(jnp.isfinite(y), y, 0).astype("float32") ** 2) for y in results
+            jnp.sum((jnp.where(jnp.isfinite(y), y, 0).astype(float) + 1) ** 2) for y in results
         )
 
     return loss, floats
 
 
 @for_cases(lambda case: case.differentiable)
-def test_derivatives(case):
+def test_derivatives_match_finite_differences(case):
     loss, floats = as_function_of_floats(case, arguments_of(case))
     gradient = jax.jit(jax.grad(loss))(floats)
-    chex.assert_tree_all_finite(gradient)
-    squared_norm = sum(np.sum(np.asarray(g, np.float64) ** 2) for g in gradient.values())
-    assert squared_norm > 0
-    _, slope = jax.jit(lambda x, v: jax.jvp(loss, (x,), (v,)))(floats, gradient)
-    np.testing.assert_allclose(slope, squared_norm, rtol=1e-2)
-    with jaxops.options(implementation="xla"):
-        assert_matches(case, gradient, jax.jit(jax.grad(loss))(floats))
+    direction = {i: normal(i, *x.shape, dtype=x.dtype) * abs(x) for i, x in floats.items()}
+    _, slope = jax.jit(lambda x, v: jax.jvp(loss, (x,), (v,)))(floats, direction)
+
+    with jax.enable_x64(), jaxops.options(implementation="xla"):
+        value, changes = jax.jit(loss), {}
+        for i, x in floats.items():
+            wide = jax.tree.map(f64, floats)
+            ahead, behind = (
+                value(wide | {i: f64(x) + step * f64(direction[i])}) for step in (STEP, -STEP)
+            )
+            changes[i] = float(ahead - behind) / (2 * STEP)
+    assert any(changes.values())
+    for i, change in changes.items():
+        terms = f64(gradient[i]) * f64(direction[i])
+        assert abs(terms.sum() - change) <= 1e-2 * np.linalg.norm(terms), i
+    assert slope == pytest.approx(sum(changes.values()), abs=1e-2 * sum(map(abs, changes.values())))
+
+
+@for_cases(lambda case: any(isinstance(x, QUANTIZED) for x in case.shared(0)))
+def test_quantised_weights_get_no_gradient(case):
+    def loss(weight):
+        return jnp.sum(case.function(*case.rows(0), weight) ** 2)
+
+    gradient = jax.jit(jax.grad(loss, allow_int=True))(*case.shared(0))
+    assert gradient.global_scale is None or not np.any(gradient.global_scale)
 
 
 @for_cases(lambda case: case.differentiable)

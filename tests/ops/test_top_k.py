@@ -245,3 +245,12 @@ def test_llama_cpp_shapes(k, dtype):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=f"top_k: {message}"):
         jaxops.top_k(**{"x": normal(0, 2, 8), "k": 2} | arguments)
+
+
+@pytest.mark.parametrize(
+    "x", [np.array([1, 2**32, 5]), np.uint64([1, 2**32]), [np.array([-(2**31) - 1])], [1, 2**40]]
+)
+def test_integers_that_jax_would_wrap_are_refused(x):
+    with pytest.raises(ValueError, match="top_k: x holds an integer too large"):
+        jaxops.top_k(x, 1)
+    assert jaxops.top_k(np.array([1, 2**31 - 1, 5]), 1)[0] == 2**31 - 1

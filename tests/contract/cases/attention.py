@@ -9,6 +9,8 @@ from tests.contract.case import BATCH, Case
 from tests.ops.attention_oracle import cache_of, random_indices
 from tests.support import normal
 
+TURNS = ("linear", "linear")  # Into and out of an int8 cache.
+
 
 def lengths(seed, most):
     return np.random.default_rng(seed).integers(1, most + 1, BATCH, np.int32)
@@ -43,7 +45,8 @@ def append(dtype):
         ),
         variant=jnp.dtype(dtype).name,
         state=0,
-        differentiable=dtype != jnp.int8,
+        differentiable=dtype == jnp.float32,
+        helpers=TURNS if dtype == jnp.int8 else (),
     )
 
 
@@ -77,7 +80,8 @@ CASES = [
             random_indices(seed, BATCH, 2, 20, 12),
         ),
         variant="sparse-int8",
+        helpers=TURNS,
     ),
-    append(jnp.bfloat16),
+    append(jnp.float32),
     append(jnp.int8),
 ]

@@ -14,6 +14,7 @@ CASES = [
         lambda ids, table: fused.look_up(table, ids),
         rows=lambda seed: (np.random.default_rng(seed).integers(-1, 34, (BATCH, 3), np.int32),),
         shared=lambda seed: (in_bands(jaxops.quantize(normal(seed, 32, 64), "nvfp4")),),
+        differentiable=False,
     ),
     Case(
         "project",

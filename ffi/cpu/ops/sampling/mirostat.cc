@@ -19,7 +19,7 @@ int64_t ZipfCount(const float* logits, int64_t vocabulary, float mu) {
   float best[kFittedTokens];
   BestLogits(logits, vocabulary, fitted, best);
   double products = 0, squares = 0;
-  for (int64_t i = 1; i < fitted && std::isfinite(Below(best[0], best[i])); ++i) {
+  for (int64_t i = 1; i < fitted && Below(best[0], best[i]) >= -FLT_MAX; ++i) {
     const double step = std::log1p(1.0 / i);
     products += step * (Below(best[0], best[i - 1]) - Below(best[0], best[i]));
     squares += step * step;
