@@ -1,7 +1,6 @@
 """A model's cache, and what generation does to one besides reading tokens into it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,7 @@ class Cache:
 
     @property
     def overflowed(self) -> Array:
-        """[B]: whether a row has read more than fits, which makes its later logits wrong."""
+        """[B]: whether a row has read more than fits, which makes its logits NaN."""
         flags = (state.overflowed for state in self.layers if isinstance(state, KVCache))
         return next(flags, jnp.zeros(self.lengths.shape, bool))
 
@@ -52,7 +51,6 @@ def recording(cache: Cache, on: bool) -> Cache:
     return _changed(cache, MambaHistory, lambda state: dataclasses.replace(state, recording=on))
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
 def rewound(cache: Cache, lengths: Array) -> Cache:
     """Forgets all but `lengths` tokens. Recurrent layers must have recorded the others."""
     cache = _changed(cache, KVCache, lambda state: state.truncate(lengths))
@@ -60,15 +58,21 @@ def rewound(cache: Cache, lengths: Array) -> Cache:
     return Cache(cache.layers, lengths)
 
 
-@functools.partial(jax.jit, donate_argnames="empty")
-def _copied(state: KVCache, empty: KVCache) -> KVCache:
-    return empty.append(*state.read(), state.lengths)
+def grown(cache: Cache, capacity: int) -> Cache:
+    """The same bits, with more room."""
+
+    def padded(x: Array) -> Array:
+        if x.ndim == 1:
+            return x
+        return jnp.pad(x, [(0, capacity - n if axis == 2 else 0) for axis, n in enumerate(x.shape)])
+
+    return _changed(cache, KVCache, lambda state: jax.tree.map(padded, state))
 
 
-def grown(cache: Cache, empty: Cache) -> Cache:
-    """Moves the contents of `cache` into `empty`, which has a larger capacity."""
-    layers = (
-        _copied(state, room) if isinstance(state, KVCache) else state
-        for state, room in zip(cache.layers, empty.layers, strict=True)
-    )
-    return Cache(tuple(layers), cache.lengths)
+def in_float16(cache: Cache) -> Cache:
+    """For one whose keys and values are float32."""
+
+    def narrowed(x: Array) -> Array:
+        return x.astype(jnp.float16) if x.dtype == jnp.float32 else x
+
+    return _changed(cache, KVCache, lambda state: jax.tree.map(narrowed, state))

@@ -151,8 +151,8 @@ class Mamba:
             activation="silu",
             **sequences,
         )
-        group_width = config.groups * config.state_size
-        x, b, c = _split(xbc, config.inner_size, group_width, group_width)
+        x, bc = jnp.split(xbc, [config.inner_size], axis=-1)
+        b, c = self._groups(*jnp.split(bc, 2, axis=-1))
         y, ssm = scan(
             state=state.ssm,
             x=_in_heads(x, config.head_dim),
@@ -167,6 +167,10 @@ class Mamba:
             **sequences,
         )
         return _joined(y), MambaState(conv, ssm)
+
+    def _groups(self, b: Array, c: Array) -> tuple[Array, Array]:
+        """On a mesh, other devices may have computed some of B and C."""
+        return b, c
 
     def _recur_in_ring(
         self, xbc: Array, dt: Array, history: MambaHistory, length: Array

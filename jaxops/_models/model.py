@@ -8,12 +8,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
-from jaxops._models.cache import Cache
+from jaxops._core.op import differentiable_like, public
+from jaxops._models.cache import Cache, in_float16
 from jaxops._models.config import Config
 from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
 from jaxops._models.mixers import Attention, Mamba, Span
 from jaxops._models.tokenizer import Tokenizer
 from jaxops._ops.fused import look_up, project
+from jaxops._ops.kv_cache import KVCache
 
 
 @pytree
@@ -81,6 +83,7 @@ class Model:
         states = tuple(layer.mixer.init_state(batch, capacity, dtype) for layer in self.layers)
         return Cache(states, jnp.zeros(batch, jnp.int32))
 
+    @public
     def __call__(
         self,
         tokens: ArrayLike,
@@ -94,25 +97,64 @@ class Model:
         Args:
             tokens: [B, T] ids.
             cache: From `init_cache` or an earlier call; None starts an empty one of capacity T.
+                Under `grad` it must be None, or of float32.
             lengths: [B], the real tokens of each right-padded row. Padding leaves no trace in the
                 cache, and its logits mean nothing.
             last_only: Computes only the logits that follow each row's last real token, [B, 1, V].
 
         Returns:
             The float32 logits [B, T, V], and the cache with the new tokens.
+
+        Raises:
+            ValueError: A token is outside the vocabulary, or the cache is full. Inside `jit`,
+                such a row's logits are NaN instead.
         """
         tokens = checks.integers("model", "tokens", tokens)
         if tokens.ndim != 2:
             raise ValueError(f"model: tokens must be [batch, length], got {list(tokens.shape)}")
         batch, length = tokens.shape
-        cache = self.init_cache(batch, length) if cache is None else cache
-        if (len(cache.layers), cache.lengths.shape) != (len(self.layers), (batch,)):
+        counts = None if lengths is None else _counts(lengths, batch, length)
+        if cache is None:
+            logits, cache = self._read_afresh(tokens, counts, last_only)
+        elif (len(cache.layers), cache.lengths.shape) == (len(self.layers), (batch,)):
+            logits, cache = self._read(tokens, cache, counts, last_only=last_only)
+        else:
             raise ValueError(
                 f"model: cache must have {len(self.layers)} layers and a batch of [{batch}], "
                 f"got {len(cache.layers)} and {list(cache.lengths.shape)}"
             )
-        counts = None if lengths is None else _counts(lengths, batch, length)
-        return self._read(tokens, cache, counts, last_only=last_only)
+        if not isinstance(logits, jax.core.Tracer):
+            self._explain_nan(logits, tokens, counts, cache)
+        return logits, cache
+
+    def _explain_nan(
+        self, logits: Array, tokens: Array, lengths: Array | None, cache: Cache
+    ) -> None:
+        strays = _strays(tokens, lengths, self.config.vocab_size)
+        if strays.any():
+            stray = jnp.max(tokens, where=strays, initial=jnp.iinfo(tokens.dtype).min)
+            raise ValueError(
+                f"model: the token {stray} is outside the vocabulary of {self.config.vocab_size}"
+            )
+        if state := next((state for state in cache.layers if isinstance(state, KVCache)), None):
+            state._check_whole("model", logits)
+
+    def _read_afresh(
+        self, tokens: Array, lengths: Array | None, last_only: bool
+    ) -> tuple[Array, Cache]:
+        """On a cache of float16, with the derivatives of one of float32, which lose nothing."""
+        leaves, structure = jax.tree.flatten((self, tokens, lengths))
+
+        def reading_into(dtype: DTypeLike) -> Any:
+            def read(*leaves: Array) -> tuple[Array, Cache]:
+                model, tokens, lengths = jax.tree.unflatten(structure, leaves)
+                empty = model.init_cache(*tokens.shape, dtype=dtype)
+                logits, cache = model._read(tokens, empty, lengths, last_only=last_only)
+                return logits, in_float16(cache)
+
+            return public(read)
+
+        return differentiable_like(reading_into(jnp.float16), reading_into(jnp.float32))(*leaves)
 
     def _read(
         self, tokens: Array, cache: Cache, lengths: Array | None, last_only: bool
@@ -122,7 +164,8 @@ class Model:
         positions = cache.lengths[:, None] + jnp.arange(length, dtype=jnp.int32)
         span = Span(positions, lengths)
 
-        h = self._embed(tokens) * self.config.embedding_multiplier
+        strays = _strays(tokens, lengths, self.config.vocab_size)[..., None]
+        h = self._embed(tokens) * jnp.where(strays, jnp.nan, self.config.embedding_multiplier)
         states = []
         for layer, state in zip(self.layers, cache.layers, strict=True):
             h, state = layer(h, state, span)
@@ -137,6 +180,15 @@ class Model:
 
     def _logits(self, h: Array) -> Array:
         return project(h, self.embedding if self.head is None else self.head)
+
+
+@jax.jit(static_argnums=2)
+def _strays(tokens: Array, lengths: Array | None, vocab_size: int) -> Array:
+    """Marks the ids that are outside the vocabulary, and not padding."""
+    outside = (tokens < 0) | (tokens >= vocab_size)
+    if lengths is None:
+        return outside
+    return outside & (jnp.arange(tokens.shape[1]) < lengths[:, None])
 
 
 def _counts(lengths: ArrayLike, batch: int, length: int) -> Array:

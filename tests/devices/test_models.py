@@ -58,7 +58,7 @@ def test_quantised_logits_match_one_device(wide, mix):
     assert_close(logits_of(split), logits_of(jaxops.load(wide, quantize=mix)), 5e-3)
 
 
-def test_a_device_holds_its_share_and_only_sums_and_logits_travel(wide):
+def test_a_device_holds_its_share_and_only_activations_travel(wide):
     whole, done = jaxops.load(wide, quantize="q8_0"), []
     mesh = make_mesh(data=2, model=2)
     with jax.set_mesh(mesh):
@@ -72,10 +72,12 @@ def test_a_device_holds_its_share_and_only_sums_and_logits_travel(wide):
     kernels = {"look_up", "linear", "project", "expert_project", "rope_append", "attention"}
     kernels |= {"causal_conv1d", "mamba_chunk_scan"}
     assert kernels <= set(kernels_in(program))
-    *sums, (last, logits) = collectives(program)
+    *others, (last, logits) = collectives(program)
     assert (last, np.prod(logits)) == ("all-gather", 19 * whole.config.vocab_size)
+    (gather, groups), *sums = sorted(others)
+    assert (gather, np.prod(groups)) == ("all-gather", 19 * 2 * whole.config.mixers[0].state_size)
     # The embedding, two for each layer, and Mamba's norm.
-    assert sorted(sums) == [("all-reduce", (1, 19, 1)), *[("all-reduce", (1, 19, 256))] * 5]
+    assert sums == [("all-reduce", (1, 19, 1)), *[("all-reduce", (1, 19, 256))] * 5]
 
 
 def test_data_parallel_needs_no_collective(tmp_path):
@@ -88,7 +90,7 @@ def test_data_parallel_needs_no_collective(tmp_path):
 def test_a_vocabulary_need_not_divide_and_gradients_are_whole(tmp_path):
     weights = {name: x[:47] if len(x) == 48 else x for name, x in tiny.tensors("llama").items()}
     folder = tiny.write(tmp_path, "llama", weights=weights, vocab_size=47)
-    tokens = np.int32([[46, 47, -1, 23, 24], [0, 1, 2, 3, -(2**31)]])
+    tokens = np.int32([[46, 45, 0, 23, 24], [0, 1, 2, 3, 46]])
 
     @jax.jit
     def run(model):
@@ -103,6 +105,25 @@ def test_a_vocabulary_need_not_divide_and_gradients_are_whole(tmp_path):
     split = jaxops.load(folder, mesh=make_mesh(data=2, model=2))
     for actual, expected in zip(run(split), run(jaxops.load(folder)), strict=True):
         assert_close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "devices"), [("hybrid-experts", 2), ("mamba2", 4)])
+def test_a_step_of_training_matches_one_device(tmp_path, name, devices):
+    @jax.jit
+    def step(model):
+        gradient = jax.grad(lambda model: jnp.mean(jnp.sin(3 * logits_of(model))))(model)
+        return logits_of(jax.tree.map(jnp.subtract, model, gradient)) - logits_of(model)
+
+    folder = tiny.write(tmp_path, name)
+    split, whole = jaxops.load(folder, mesh=make_mesh(model=devices)), jaxops.load(folder)
+    assert_close(step(split), step(whole), 1e-3)
+
+
+def test_the_leaves_of_shares_do_not_fit_the_whole_model(tmp_path):
+    folder = tiny.write(tmp_path, "hybrid")
+    split, whole = jaxops.load(folder, mesh=make_mesh(model=2)), jaxops.load(folder)
+    pairs = zip(jax.tree.leaves(split), jax.tree.leaves(whole), strict=True)
+    assert any(x.shape != y.shape for x, y in pairs)
 
 
 def generated(model, prompts=PROMPTS, count=9, **settings):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.files import samples
 from tests.models import tiny
 from tests.support import assert_close
 
@@ -25,6 +26,11 @@ def empty(model, batch=2):
 def rows(*starts):
     """TOKENS from each start, padded with a token that would show if it were read."""
     return np.stack([np.pad(tiny.TOKENS[i:], (0, i), constant_values=5) for i in starts])
+
+
+@jax.jit
+def call(model, tokens, cache, lengths):
+    return model(tokens, cache, lengths=lengths)
 
 
 @every_model
@@ -89,11 +95,34 @@ class TestInterface:
         step = 1e-2 / sum(squares)
         assert float(loss(moved(step)) - loss(moved(-step))) == pytest.approx(2e-2, rel=1e-2)
 
-    def test_a_full_cache_says_so(self, model):
-        _, cache = model(rows(0, 0), empty(model), lengths=[LENGTH, 1])
-        for _ in range(2):
-            _, cache = model(rows(0, 0), cache, lengths=[LENGTH, 1])
-        np.testing.assert_array_equal(cache.overflowed, [True, False])
+    def test_the_gradient_of_a_small_loss_is_not_lost_in_the_cache(self, model):
+        def gradient(cache):
+            return jax.jit(jax.grad(lambda model: 2.0**-30 * model(rows(0), cache)[0].sum()))(model)
+
+        jax.tree.map(assert_close, gradient(None), gradient(empty(model, 1)))
+        for dtype in jnp.float16, jnp.int8:
+            with pytest.raises(ValueError, match="would lose the derivatives"):
+                gradient(model.init_cache(1, LENGTH, dtype=dtype))
+
+    def test_a_full_cache_gives_nan_or_says_so(self, model):
+        _, cache = model(rows(0, 0), model.init_cache(2, LENGTH), lengths=[LENGTH, 1])
+        logits, after = call(model, rows(0, 0), cache, [1, 1])
+        np.testing.assert_array_equal(after.overflowed, [True, False])
+        np.testing.assert_array_equal(np.isnan(logits[:, 0]).mean(-1), [1, 0])
+        with pytest.raises(ValueError, match=f"overflowed its capacity of {LENGTH} tokens"):
+            model([[1]], model(rows(0))[1])
+
+    @pytest.mark.parametrize("stray", [tiny.VOCAB, -1])
+    def test_a_token_outside_the_vocabulary_gives_nan_or_is_named(self, model, name, stray):
+        tokens = rows(0, 0)
+        tokens[:, -1] = stray
+        lengths = [LENGTH, LENGTH - 1]  # Padding may be anything.
+        logits, _ = call(model, tokens, empty(model), lengths)
+        assert np.isnan(logits[0, -1]).all()
+        assert_close(logits[1, :-1], tiny.logits(name)[:-1], 1e-4)
+        with pytest.raises(ValueError, match=f"token {stray} is outside the vocabulary of 48"):
+            model(tokens, empty(model), lengths=lengths)
+        assert np.isfinite(model(tokens, empty(model), lengths=[LENGTH - 1] * 2)[0]).all()
 
     def test_bad_arguments_are_named(self, model):
         with pytest.raises(ValueError, match=r"tokens must be \[batch, length\]"):
@@ -112,3 +141,31 @@ def test_the_cache_of_another_model_is_refused(tmp_path):
     other = jaxops.load(tiny.write(tmp_path / "other", "llama", **heads))
     with pytest.raises(ValueError, match="cache must have 2 KV heads of size 8, got 1 of size 16"):
         model(tiny.TOKENS[None], other.init_cache(1, 32))
+
+
+@pytest.mark.parametrize("name", ["hybrid-experts"])
+@pytest.mark.parametrize("implementation", ["xla", "native"])
+def test_strict_modes_change_nothing(model, implementation):
+    def loss(model):
+        return model(rows(0, 0), lengths=[3, 4], last_only=True)[0].sum()
+
+    with (
+        jaxops.options(implementation=implementation),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        assert jax.eval_shape(jax.grad(loss), model).norm.weight.shape == (32,)
+        assert jax.eval_shape(call, model, rows(0), model.init_cache(1, 32, dtype="int8"), [3])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has a second layout")
+def test_leaves_cannot_be_restored_into_another_layout(tmp_path):
+    folder = samples.wide(tmp_path, "llama")
+    for_kernels = jaxops.load(folder, quantize="q8_0")
+    with jaxops.options(implementation="xla"):
+        plain = jaxops.load(folder, quantize="q8_0")
+    for stored, into in (for_kernels, plain), (plain, for_kernels):
+        pairs = zip(jax.tree.leaves(stored), jax.tree.leaves(into), strict=True)
+        assert all(x.shape != y.shape or np.array_equal(x, y) for x, y in pairs)
+        with pytest.raises(ValueError, match=r"shape|layout"):  # If the library checks nothing.
+            jax.tree.unflatten(jax.tree.structure(into), jax.tree.leaves(stored))([[1]])

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._models.config import AttentionConfig, MambaConfig
 from jaxops._models.layers import MLP, Norm, Projection, pytree, static
 from jaxops._models.mesh.axes import MODEL
+from jaxops._models.mesh.shares import PartOfGroup
+from jaxops._models.mixers import Mamba
 from jaxops._models.model import Layer, Model
 
 _Node = TypeVar("_Node")
@@ -77,12 +78,26 @@ class _PartOfGroupNorm(Norm):
         return h * lax.rsqrt(mean + self.eps) * self.weight
 
 
-def split_layer(layer: Layer, whole: AttentionConfig | MambaConfig, count: int) -> Layer:
+@pytree
+class _PartOfGroupMamba(Mamba):
+    config: PartOfGroup = static()
+
+    def _groups(self, b: Array, c: Array) -> tuple[Array, Array]:
+        devices = self.config.devices
+        runs = lax.all_gather(jnp.stack([b, c]), MODEL, axis=b.ndim)
+        first = lax.axis_index(MODEL) // devices * devices
+        own = lax.dynamic_slice_in_dim(runs, first, devices, axis=b.ndim)
+        b, c = lax.collapse(own, b.ndim)[..., : self.config.state_size]
+        return b, c
+
+
+def split_layer(layer: Layer, count: int) -> Layer:
     """Makes a layer that was assembled from one of `count` shares work with the others."""
     replace, mlp, experts = dataclasses.replace, layer.mlp, layer.experts
     mixer: Any = replace(layer.mixer, output=recast(layer.mixer.output, _Term))
-    if isinstance(whole, MambaConfig) and whole.groups < count:
-        mixer = replace(mixer, norm=recast(mixer.norm, _PartOfGroupNorm, groups=whole.groups))
+    if isinstance(mixer.config, PartOfGroup):
+        norm = recast(mixer.norm, _PartOfGroupNorm, groups=count // mixer.config.devices)
+        mixer = recast(mixer, _PartOfGroupMamba, norm=norm)
     mlp = mlp and replace(mlp, down=recast(mlp.down, _Term))
     experts = experts and replace(experts, mlps=recast(experts.mlps, _OwnExperts))
     return recast(layer, _SplitLayer, mixer=mixer, mlp=mlp, experts=experts)

@@ -59,5 +59,5 @@ def _for_mesh(share: Model, source: Source, mesh: Mesh) -> MeshModel:
     model, count = recast(share, MeshModel, config=source.config, mesh=mesh), size_of(mesh, MODEL)
     if count == 1:
         return model
-    pairs = zip(model.layers, source.config.mixers, strict=True)
-    return dataclasses.replace(model, layers=tuple(split_layer(*pair, count) for pair in pairs))
+    layers = tuple(split_layer(layer, count) for layer in model.layers)
+    return dataclasses.replace(model, layers=layers)

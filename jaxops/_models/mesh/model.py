@@ -18,6 +18,7 @@ from jaxops._models.mesh.layers import SplitModel, recast
 from jaxops._models.model import Model
 
 _REPLICATED = {"mixer_norm", "mlp_norm", "query_norm", "key_norm", "router"}
+_FUSED = {"qkv", "input", "gate_up"}
 
 
 def per_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
@@ -62,7 +63,11 @@ class MeshModel(Model):
                 return P()
             if {"output", "down"}.intersection(fields) and "experts" not in fields:
                 # Cut by columns, so what it has for each row, a bias or a scale, is whole.
-                return spec(self.mesh, None, MODEL) if x.ndim == 2 else P()
+                return spec(self.mesh, None, MODEL) if x.ndim > 1 else P()
+            if _FUSED.intersection(fields) and "experts" not in fields and x.ndim > 1:
+                # One below the other, the shares would have the whole matrix's shape with its rows
+                # in another order, and a checkpoint of either could be restored into the other.
+                return spec(self.mesh, None, MODEL)
             return spec(self.mesh, MODEL)
 
         return jax.tree.map_with_path(of_leaf, self)

@@ -7,6 +7,7 @@ rows, and the maps out of them by columns, so a device's output is one term of a
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,21 @@ def _is_cut_by_columns(name: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
+class PartOfGroup(MambaConfig):
+    """Some heads of a group that lies on several `devices`.
+
+    Each computes a run of the group's B and C. Were those weights copied, a copy would get only
+    its own device's part of their gradient.
+    """
+
+    devices: int = 1
+
+    @property
+    def conv_channels(self) -> int:
+        return self.inner_size + 2 * -(-self.state_size // self.devices)
+
+
+@dataclasses.dataclass(frozen=True)
 class Share:
     """Number `index` of `count`."""
 
@@ -76,7 +92,10 @@ class Share:
         heads = config.heads // self.count
         if isinstance(config, AttentionConfig):
             return dataclasses.replace(config, heads=heads, kv_heads=config.kv_heads // self.count)
-        return dataclasses.replace(config, heads=heads, groups=len(self._groups(config)))
+        if config.groups >= self.count:
+            return dataclasses.replace(config, heads=heads, groups=config.groups // self.count)
+        own: dict[str, Any] = {"heads": heads, "groups": 1, "devices": self.count // config.groups}
+        return PartOfGroup(**vars(config) | own)
 
     def _tensor(
         self, name: str, tensor: Tensor, mixer: AttentionConfig | MambaConfig | None
@@ -95,19 +114,24 @@ class Share:
         return tensor
 
     def _run(self, total: int) -> np.ndarray:
-        """Only a vocabulary may not divide, and is then padded with its last token."""
+        """A vocabulary or a state may not divide, and is then padded with its last entry."""
         size = -(-total // self.count)
         return np.minimum(self.index * size + np.arange(size), total - 1)
 
-    def _groups(self, config: MambaConfig) -> np.ndarray:
-        return np.unique(self._run(config.heads) // (config.heads // config.groups))
+    def _state_channels(self, config: MambaConfig) -> np.ndarray:
+        """Its own among those of B, or of C."""
+        if config.groups >= self.count:
+            return self._run(config.groups * config.state_size)
+        devices = self.count // config.groups
+        group, place = divmod(self.index, devices)
+        return group * config.state_size + Share(place, devices)._run(config.state_size)
 
     def _mamba(self, role: str, tensor: Tensor, config: MambaConfig) -> Tensor:
         inner, size = config.inner_size, config.state_size
         x = self._run(inner)
         if role == "ssm_norm":
             return tensors.computed(x.shape, lambda: tensor.values().ravel()[x])
-        B = inner + (self._groups(config)[:, None] * size + np.arange(size)).ravel()
+        B = inner + self._state_channels(config)
         channels = np.concatenate([x, B, B + config.groups * size])
         if role == "ssm_conv1d":
             return tensors.take(tensor, channels)
