@@ -32,10 +32,11 @@ class Engine:
     """It can be started again, and then keeps what its caches hold of the new prompts."""
 
     def __init__(self, model: Model, settings: Settings, batch: int) -> None:
-        self._stopwatch = Stopwatch(mesh.clock_for(model, settings.draft))
+        agreed = mesh.agreement_for(model, settings.draft)
+        self._stopwatch = Stopwatch(lambda: mesh.clock(agreed))
         depth = speculation.longest_draft(settings)
         chooser = sampler.create(settings, batch, model.config)
-        setup = Setup(chooser, self._stopwatch, settings.kv_dtype, depth)
+        setup = Setup(chooser, self._stopwatch, agreed, settings.kv_dtype, depth)
         self._target = mesh.runner_for(model, settings.target_threads, setup)
         self._speculator = speculation.create(model, self._target, settings, setup)
         self._runners = [self._target, *(self._speculator.runners if self._speculator else [])]

@@ -1,6 +1,7 @@
 """Generation on a mesh. Each program runs whole on every device, which reads only its own rows.
 
-The logits are gathered, so every device draws the same tokens, and every host sees them.
+The logits are gathered, so every device draws, and every host sees the tokens. Unlike hosts may
+round apart, so between processes the first one's clock, drafts and draws hold for all.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import multihost_utils
@@ -16,9 +18,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._generation.runner import Runner, Setup
+from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
+from jaxops._generation.transcript import Transcript
 from jaxops._models import Cache, Model
-from jaxops._models import cache as caches
 from jaxops._models.layers import pytree
 from jaxops._models.mesh import DATA, MeshModel, cache_specs, own_rows, per_device, size_of
 
@@ -27,18 +30,42 @@ def runner_for(model: Model, threads: Threads, setup: Setup) -> Runner:
     return (_MeshRunner if isinstance(model, MeshModel) else Runner)(model, threads, setup)
 
 
-def clock_for(*models: Any) -> Callable[[], float]:
-    """Time decides the lengths of bursts and drafts, on which all processes must agree."""
-    meshes = [model.mesh for model in models if isinstance(model, MeshModel)]
-    if not any(mesh.is_multi_process for mesh in meshes):
-        return time.perf_counter
+def agreement_for(*models: Any) -> Callable[[Any], Any]:
+    """What gives every process that runs these models the first one's NumPy arrays."""
+    if any(isinstance(model, MeshModel) and model.mesh.is_multi_process for model in models):
+        return _of_first_process
+    return lambda arrays: arrays
 
-    def first_process_clock() -> float:
-        bits = np.array([time.perf_counter()]).view(np.uint32)  # JAX would round a float64.
-        with jax.set_mesh(None):
-            return multihost_utils.broadcast_one_to_all(bits).view(np.float64).item()
 
-    return first_process_clock
+def _of_first_process(arrays: Any) -> Any:
+    with jax.set_mesh(None):
+        return multihost_utils.broadcast_one_to_all(arrays)
+
+
+def clock(agreed: Callable[[Any], Any]) -> float:
+    """Time decides the lengths of bursts and drafts."""
+    bits = np.array([time.perf_counter()]).view(np.uint32)  # JAX would round a float64.
+    return agreed(bits).view(np.float64).item()
+
+
+@pytree
+class _Unanimous:
+    """Inside `per_device`, a sampler whose draws are those of the first device."""
+
+    sampler: Sampler
+
+    @property
+    def is_end(self) -> Array:
+        return self.sampler.is_end
+
+    def draw(
+        self, logits: Array, transcript: Transcript, active: Array
+    ) -> tuple[Transcript, Array]:
+        axes = jax.sharding.get_abstract_mesh().axis_names
+        longer, tokens = self.sampler.draw(logits, transcript, active)
+        own = (jnp.where(lax.axis_index(axes) == 0, x, 0) for x in (tokens, longer.mu))
+        tokens, mu = lax.psum(tuple(own), axes)
+        return transcript.appended(tokens, mu, active), tokens
 
 
 @pytree
@@ -59,30 +86,35 @@ class _Gathered:
 
 
 @functools.cache
-def _spread(program: Any, **static: Any) -> Any:
+def _spread(program: Any) -> Any:
     """For a program from a model, its cache and more, to a result and the cache."""
 
-    def local(model: MeshModel, cache: Cache, inputs: Any) -> Any:
-        return program(_Gathered(model), cache, *inputs, **static)
+    def spread(model: MeshModel, cache: Cache, *inputs: Any, **static: Any) -> Any:
+        def local(model: MeshModel, cache: Cache, inputs: Any) -> Any:
+            if model.mesh.is_multi_process:
+                inputs = (_Unanimous(x) if isinstance(x, Sampler) else x for x in inputs)
+            return program(_Gathered(model), cache, *inputs, **static)
 
-    def spread(model: MeshModel, cache: Cache, *inputs: Any) -> Any:
         states = cache_specs(cache, model.mesh)
         specs = (model.specs(), states, P()), (P(), states)
         return per_device(local, model.mesh, *specs)(model, cache, inputs)
 
-    return jax.jit(spread, donate_argnames="cache")
+    return spread
 
 
 @functools.cache
-def _rewind_on(mesh: Mesh) -> Any:
-    def local(cache: Cache, lengths: Array) -> Cache:
-        return caches.rewound(cache, own_rows(lengths, cache))
+def _spread_change(change: Callable[..., Cache], mesh: Mesh) -> Callable[..., Cache]:
+    """For one from a cache and numbers for its rows, to a cache."""
 
-    def rewind(cache: Cache, lengths: Array) -> Cache:
-        states = cache_specs(cache, mesh)
-        return per_device(local, mesh, (states, P()), states)(cache, lengths)
+    def spread(cache: Cache, *inputs: Array, **static: Any) -> Cache:
+        def local(cache: Cache, inputs: tuple[Array, ...]) -> Cache:
+            return change(cache, *(own_rows(x, cache) for x in inputs), **static)
 
-    return jax.jit(rewind, donate_argnames="cache")
+        specs = cache_specs(cache, mesh), P()
+        changed = jax.eval_shape(per_device(local, mesh, specs, P()), cache, inputs)
+        return per_device(local, mesh, specs, cache_specs(changed, mesh))(cache, inputs)
+
+    return spread
 
 
 class _MeshRunner(Runner):
@@ -91,18 +123,8 @@ class _MeshRunner(Runner):
     def _empty_cache(self, rows: int, capacity: int) -> Cache:
         return super()._empty_cache(rows + -rows % size_of(self._model.mesh, DATA), capacity)
 
-    def _rebuilt(self, change: Callable[..., Cache], *old: Cache) -> Cache:
-        mesh = self._model.mesh
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), old)
-        inputs = tuple(cache_specs(cache, mesh) for cache in old)
-        outputs = cache_specs(jax.eval_shape(change, *shapes), mesh)
-        return jax.jit(per_device(change, mesh, inputs, outputs))(*old)
+    def _change(self, change: Callable[..., Cache], *inputs: Any, **static: Any) -> None:
+        super()._change(_spread_change(change, self._model.mesh), *inputs, **static)
 
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
-        return jax.device_get(super()._run(_spread(program, **static), threads, *inputs))
-
-    def _compiled(
-        self, program: Any, threads: int | None, *inputs: Any, **static: Any
-    ) -> jax.stages.Compiled:
-        program = _rewind_on(self._model.mesh) if program is caches.rewound else program
-        return super()._compiled(program, threads, *inputs, **static)
+        return jax.device_get(super()._run(_spread(program), threads, *inputs, **static))

@@ -1,11 +1,10 @@
-"""The compiled programs of generation. Each updates its cache in place."""
+"""The programs that generation compiles. Each updates its cache in place."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.transcript import NO_TOKEN, Transcript
@@ -13,22 +12,21 @@ from jaxops._models import Cache, Model
 from jaxops._models.cache import recording, rewound
 from jaxops._models.mesh import own_rows
 
-_program = functools.partial(jax.jit, donate_argnames="cache")
+
+def empty_cache(model: Model, rows: int, capacity: int, dtype: DTypeLike | None) -> Cache:
+    return model.init_cache(rows, capacity, dtype=dtype)
 
 
-@_program
 def read(model: Model, cache: Cache, tokens: Array, lengths: Array) -> tuple[Array, Cache]:
     """The logits [rows, V] that follow each row's tokens."""
     logits, cache = model(tokens, cache, lengths=lengths, last_only=True)
     return logits[:, 0], cache
 
 
-@jax.jit
 def draw(sampler: Sampler, logits: Array, transcript: Transcript, active: Array) -> Transcript:
     return sampler.draw(logits, transcript, active)[0]
 
 
-@functools.partial(_program, static_argnames="undoable")
 def decode(
     model: Model,
     cache: Cache,
@@ -52,7 +50,6 @@ def decode(
     return transcript, recording(cache, False)
 
 
-@_program
 def verify(
     model: Model,
     cache: Cache,

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._core import options
-from jaxops._generation import programs
+from jaxops._generation import compiling, programs
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
 from jaxops._generation.stopwatch import Stopwatch
@@ -33,34 +33,18 @@ def next_chunk(unread: int, rows: int, has_experts: bool) -> tuple[int, int]:
     return next(size for size in sizes if size >= unread - later), later
 
 
-@jax.tree_util.register_static
-class _Shelf:
-    def __init__(self) -> None:
-        self.programs: dict[Any, jax.stages.Compiled] = {}
-
-
-def _compile(program: Any, *inputs: Any, **static: Any) -> jax.stages.Compiled:
-    """Shares programs between replies, since even lowering what JAX has cached is slow."""
-    # JAX traces `_Shelf` anew when a setting or an option changes, and when its caches are cleared.
-    programs = jax.eval_shape(_Shelf).programs
-    arrays, structure = jax.tree.flatten(inputs)
-    kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in arrays)
-    key = program, *static.values(), structure, *kinds
-    if (compiled := programs.get(key)) is None:
-        compiled = programs[key] = program.lower(*inputs, **static).compile()
-    return compiled
-
-
 @dataclasses.dataclass(frozen=True)
 class Setup:
     """What the target's runner and the draft's have in common.
 
     Attributes:
+        agreed: Gives every process the first one's arrays.
         undo_depth: The most tokens that are ever taken back after a draft.
     """
 
     sampler: Sampler
     stopwatch: Stopwatch
+    agreed: Callable[[Any], Any]
     kv_dtype: DTypeLike | None
     undo_depth: int
 
@@ -92,20 +76,21 @@ class Runner:
         rows, capacity = transcript.tokens.shape
         if capacity == self._capacity:
             return
+        self._programs = {}
         with self._setup.stopwatch.paused():
-            cache = self._empty_cache(rows, capacity)
             if self._capacity:
-                cache = self._rebuilt(caches.grown, self._cache, cache)
-            elif depth := self._setup.undo_depth:
-                cache = self._rebuilt(lambda cache: caches.with_history(cache, depth), cache)
-        self._cache, self._capacity, self._programs = cache, capacity, {}
+                self._change(caches.grown, in_place=False, capacity=capacity)
+            else:
+                self._cache = self._empty_cache(rows, capacity)
+                if depth := self._setup.undo_depth:
+                    self._change(caches.with_history, in_place=False, depth=depth)
+        self._capacity = capacity
 
     def rewind(self, lengths: np.ndarray) -> None:
         """Keeps at most `lengths` tokens of each row."""
         if (lengths < self.held).any():
             self.held = np.minimum(self.held, lengths)
-            inputs = self._cache, self.held
-            self._cache = self._compiled(caches.rewound, None, *inputs)(*inputs)
+            self._change(caches.rewound, self.held)
 
     def unread(self, transcript: Transcript, active: np.ndarray) -> np.ndarray:
         return np.where(transcript.in_every_row(active), transcript.lengths - self.held, 0)
@@ -123,7 +108,8 @@ class Runner:
 
     def draw(self, logits: Array, transcript: Transcript, active: np.ndarray) -> Transcript:
         inputs = self._setup.sampler, logits, transcript, active
-        return jax.device_get(self._compiled(programs.draw, self._threads.batch, *inputs)(*inputs))
+        longer = self._compiled(programs.draw, self._threads.batch, *inputs)(*inputs)
+        return self._setup.agreed(jax.device_get(longer))
 
     def decode(
         self, transcript: Transcript, budgets: np.ndarray, undoable: bool = False
@@ -141,15 +127,17 @@ class Runner:
         self, program: Any, threads: int | None, transcript: Transcript, *inputs: Any, **static: Any
     ) -> Transcript:
         longer = self._run(program, threads, self._setup.sampler, transcript, *inputs, **static)
-        longer = jax.tree.map(np.asarray, longer)
+        longer = self._setup.agreed(jax.tree.map(np.asarray, longer))
         self.held = self.held + longer.lengths - transcript.lengths
         return longer
 
     def _empty_cache(self, rows: int, capacity: int) -> Cache:
-        return self._model.init_cache(rows, capacity, dtype=self._setup.kv_dtype)
+        static = {"rows": rows, "capacity": capacity, "dtype": self._setup.kv_dtype}
+        return self._compiled(programs.empty_cache, None, self._model, **static)(self._model)
 
-    def _rebuilt(self, change: Callable[..., Cache], *old: Cache) -> Cache:
-        return change(*old)
+    def _change(self, change: Callable[..., Cache], *inputs: Any, **static: Any) -> None:
+        inputs = self._cache, *inputs
+        self._cache = self._compiled(change, None, *inputs, **static)(*inputs)
 
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
         inputs = self._model, self._cache, *inputs
@@ -166,5 +154,5 @@ class Runner:
                 jaxops.options(**self._options),
                 jaxops.options(threads=threads),
             ):
-                self._programs[key] = _compile(program, *inputs, **static)
+                self._programs[key] = compiling.compiled(program, *inputs, **static)
         return self._programs[key]

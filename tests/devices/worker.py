@@ -39,7 +39,8 @@ def main(address, process, folder):
     with jaxops.options(threads=1):
         jaxops.generate(model, PROMPTS, **SETTINGS)
     with jaxops.options(threads=1 + int(process)):  # Only one of them has to compile again.
-        completions = jaxops.generate(model, PROMPTS, **SETTINGS)
+        # Another seed stands for a CPU that rounds otherwise.
+        completions = jaxops.generate(model, PROMPTS, **SETTINGS, seed=int(process))
     results = {
         "logits": multihost_utils.process_allgather(logits, tiled=True).tolist(),
         "tokens": [completion.tokens for completion in completions],

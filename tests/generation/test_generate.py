@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import gc
 import itertools
 
 import jax
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import engine, runner
+from jaxops._generation import compiling, engine, runner
 from tests.generation.support import EXACT, PROMPT
 from tests.models import tiny
 
@@ -79,10 +81,10 @@ def test_each_filter_is_applied_and_compiles_nothing(model, narrow, caplog):
 def test_a_program_compiles_once_and_off_the_stopwatch(model, caplog, monkeypatch):
     ticks = itertools.count()
 
-    def clock():
+    def clock(agreed):
         return 1000 * caplog.text.count("XLA compilation") + next(ticks) / 1000
 
-    monkeypatch.setattr(engine.mesh, "clock_for", lambda *models: clock)
+    monkeypatch.setattr(engine.mesh, "clock", clock)
     with jax.log_compiles():  # No other test has this batch, so the programs are new.
         stats = jaxops.generate(model, [PROMPT] * 7, **EXACT)[0].stats
     assert stats["prompt_seconds"] + stats["decode_seconds"] < 1
@@ -90,17 +92,28 @@ def test_a_program_compiles_once_and_off_the_stopwatch(model, caplog, monkeypatc
 
 
 def test_replies_share_programs_only_under_the_same_options(model, monkeypatch):
-    compiled, compile = [], runner._compile
+    compiled, compile = [], compiling.compiled
 
     def record(*inputs, **static):
         compiled.append(compile(*inputs, **static))
         return compiled[-1]
 
-    monkeypatch.setattr(runner, "_compile", record)
+    monkeypatch.setattr(compiling, "compiled", record)
     for threads in 1, 1, 2:
         jaxops.generate(model, PROMPT, max_new_tokens=1, threads=threads)
-    first, again, other = compiled[::2]  # Each reads the prompt, and draws.
+    first, again, other = compiled[1::3]  # Each makes a cache, reads the prompt, and draws.
     assert first is again and first is not other
+
+
+def test_compiled_programs_do_not_pile_up(model, monkeypatch):
+    def alive_after(batch):
+        jaxops.generate(model, [PROMPT] * batch, max_new_tokens=1)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
+    monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 3)
+    assert alive_after(11) == alive_after(12) == alive_after(13)
 
 
 def test_temperature_last_filters_the_unscaled_logits(model):

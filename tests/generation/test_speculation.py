@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import itertools
 import json
 import re
 
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import programs, runner
+from jaxops._generation import compiling, programs, runner
 from jaxops._generation.speculation import ngram, pacer
 from jaxops._generation.stopwatch import Stopwatch
+from tests.files import samples
 from tests.generation.support import EXACT, PROMPT, next_logits, perturbed
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
@@ -37,6 +40,35 @@ def test_rejected_drafts_leave_no_trace_in_a_batch(load, name, kind, temperature
     drafted = jaxops.generate(model, BATCH, draft=draft, draft_tokens=3, **settings)
     assert tokens_of(drafted) == tokens_of(jaxops.generate(model, BATCH, **settings))
     assert 0 < total(drafted, "accepted") < total(drafted, "drafted")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU's kernels")
+@pytest.mark.parametrize(("name", "quantize"), [("hybrid-experts", None), ("llama", "q4_0")])
+def test_a_checked_token_has_the_bits_of_a_plain_step(tmp_path, monkeypatch, name, quantize):
+    """The draws are made to follow the last bits of the logits, so that any other would show."""
+
+    def by_bits(key, logits, **filters):
+        bits = jax.lax.bitcast_convert_type(logits, np.uint32).sum(-1, dtype=np.uint32)
+        return (3 + bits % 7).astype(np.int32)
+
+    model = jaxops.load(samples.wide(tmp_path, name), quantize=quantize)
+    monkeypatch.setattr(jaxops, "sample", by_bits)
+    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
+    settings = {"max_new_tokens": 40, "ignore_eos": True}
+    plain = jaxops.generate(model, PROMPT, **settings)
+    drafted = jaxops.generate(model, PROMPT, draft=model, draft_tokens=20, **settings)
+    assert drafted.tokens == plain.tokens and len(set(plain.tokens)) > 4
+    assert drafted.stats["accepted"] == drafted.stats["drafted"] > 30
+
+
+def test_without_the_kernels_the_clock_chooses_nothing(model, monkeypatch):
+    def drafted(ticks):
+        monkeypatch.setattr(Stopwatch, "now", lambda self: next(ticks))
+        with jaxops.options(implementation="xla"):
+            return jaxops.generate(model, [4, 7] * 6, draft="ngram", **LONG).stats["drafted"]
+
+    monkeypatch.setattr(pacer, "WIDTHS", (3,))
+    assert drafted(itertools.count(step=1e-4)) == drafted(1.1**n for n in itertools.count()) > 0
 
 
 def test_a_hybrid_draft_rolls_back_to_what_it_would_have_read(load, monkeypatch):
@@ -135,6 +167,7 @@ def test_ngram_drafts_follow_the_latest_of_the_longest_matches(tokens, draft, ma
     assert ngram.continuation(np.array(tokens), 4) == (draft, matched)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere costs are not measured")
 @pytest.mark.parametrize(
     ("agrees", "draft_cost", "least_speed", "most_drafted"),
     [(True, 0.1, 4.0, 300), (False, 0.3, 0.93, 30), (True, 1.5, 0.95, 15)],

@@ -17,22 +17,45 @@ def width_for(length: int) -> int:
 
 
 class Pacer:
-    """Costs are measured as generation goes, in units of one plain step."""
+    """Costs are guessed, in units of one plain step."""
 
     def __init__(self, drafting_cost: float) -> None:
-        self._step_seconds = math.inf
         self._drafting = Estimate(drafting_cost, guess_weight=0.25)  # Per token.
         self._verifying = {width: Estimate(1 + 0.08 * width, guess_weight=0.5) for width in WIDTHS}
 
     def length(self, chances: np.ndarray) -> int:
         """`chances` [rows, K] are those of each row's draft being accepted up to each place."""
-        if self._step_seconds == math.inf:
-            return 0
         speeds = [_LEAST_SPEEDUP]
         for length, gain in enumerate(np.cumsum(chances.mean(axis=0)).tolist(), start=1):
             cost = self._verifying[width_for(length)].value + length * self._drafting.value
             speeds.append((1 + gain) / cost)
         return speeds.index(max(speeds))
+
+    def burst(self, wanted: int, in_time: int) -> int:
+        """How many plain steps to take, of which `in_time` fit before the caller wants text."""
+        return wanted
+
+    def decoded(self, seconds_per_step: float) -> None: ...
+
+    def drafted(self, seconds_per_token: float) -> None: ...
+
+    def verified(self, width: int, seconds: float) -> None: ...
+
+    def fade(self, tokens: int) -> None:
+        for estimate in self._drafting, *self._verifying.values():
+            estimate.fade(tokens)
+
+
+class TimedPacer(Pacer):
+    """Costs are measured as generation goes."""
+
+    _step_seconds = math.inf
+
+    def length(self, chances: np.ndarray) -> int:
+        return 0 if self._step_seconds == math.inf else super().length(chances)
+
+    def burst(self, wanted: int, in_time: int) -> int:
+        return min(wanted, in_time)
 
     def decoded(self, seconds_per_step: float) -> None:
         # Disturbances only ever add time, so the estimate falls at once and rises slowly.
@@ -44,7 +67,3 @@ class Pacer:
     def verified(self, width: int, seconds: float) -> None:
         self._step_seconds = min(self._step_seconds, seconds)
         self._verifying[width].add(seconds / self._step_seconds)
-
-    def fade(self, tokens: int) -> None:
-        for estimate in self._drafting, *self._verifying.values():
-            estimate.fade(tokens)

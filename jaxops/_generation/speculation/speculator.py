@@ -10,13 +10,14 @@ from jaxops._generation.settings import Settings
 from jaxops._generation.speculation import pacer
 from jaxops._generation.speculation.draft_model import ModelDrafter, check_vocabulary
 from jaxops._generation.speculation.ngram import NgramDrafter
-from jaxops._generation.stopwatch import Stopwatch
 from jaxops._generation.transcript import NO_TOKEN, Transcript, shared_length
 from jaxops._models import Model
+from jaxops._ops.fused import runs_on_kernels
 
 # A return to the host costs about a sixth of a small model's step. So plain steps run one more at a
 # time for every _PATIENCE tokens that drafts did not help with.
 _PATIENCE, _LONGEST_BURST = 4, 16
+_LONGEST_PASS = 15  # With the last token, as many as `attention` computes one by one.
 _CATCHING_UP = 8  # After this many plain tokens, a draft's time is mostly that of reading them.
 
 
@@ -39,11 +40,14 @@ class Drafter(Protocol):
 
 class Speculator:
     def __init__(
-        self, target: Runner, drafter: Drafter, stopwatch: Stopwatch, fixed_length: int | None
+        self, target: Runner, drafter: Drafter, setup: Setup, fixed_length: int | None
     ) -> None:
-        self._target, self._drafter, self._now = target, drafter, stopwatch.now
+        self._target, self._drafter, self._now = target, drafter, setup.stopwatch.now
+        self._is_end = np.asarray(setup.sampler.is_end)
         self._fixed_length = fixed_length
-        self._pacer = pacer.Pacer(drafter.guessed_cost)
+        # Only the CPU's kernels give a checked token the bits of a plain step. Elsewhere the
+        # clock must not choose between the two, or a call could give another text each time.
+        self._pacer = (pacer.TimedPacer if runs_on_kernels() else pacer.Pacer)(drafter.guessed_cost)
         self._plain_tokens = 0  # Since the last draft.
         self._unhelped_tokens = 0  # Each accepted token halves it.
         self.runners = drafter.runners
@@ -62,7 +66,7 @@ class Speculator:
             longer = self._verify(transcript, drafts, active)
         else:
             drafts = [[] for _ in lengths]
-            longer = self._decode(transcript, budgets, 1 if self._fixed_length else burst)
+            longer = self._decode(transcript, budgets, burst)
         drawn = longer.since(transcript)
         self._drafter.learn(longer, drafts, drawn)
         self._pacer.fade(max(map(len, drawn)))
@@ -81,16 +85,27 @@ class Speculator:
     def _verify(
         self, transcript: Transcript, drafts: list[list[int]], active: np.ndarray
     ) -> Transcript:
-        width = self._fixed_length or pacer.width_for(max(map(len, drafts)))
-        padded = np.array([draft + [NO_TOKEN] * (width - len(draft)) for draft in drafts], np.int32)
-        start = self._now()
-        longer = self._target.verify(transcript, padded, active)
+        """A draft too long for one pass takes several, for as long as it is right."""
+        longest = max(map(len, drafts))
+        width = min(self._fixed_length or pacer.width_for(longest), _LONGEST_PASS)
+        longer, start = transcript, self._now()
+        for first in range(0, longest, width + 1):
+            pairs = zip(drafts, longer.since(transcript), strict=True)
+            active = active & [self._is_going(draft, drawn, first) for draft, drawn in pairs]
+            if active.any():
+                rest = [(draft[first:] + [NO_TOKEN] * width)[:width] for draft in drafts]
+                longer = self._target.verify(longer, np.array(rest, np.int32), active)
         if not self._fixed_length:
             self._pacer.verified(width, self._now() - start)
         return longer
 
+    def _is_going(self, draft: list[int], drawn: list[int], count: int) -> bool:
+        """Whether `count` tokens of the draft were accepted, and the reply has not ended."""
+        return shared_length(draft, drawn) == count and not self._is_end[drawn].any()
+
     def _decode(self, transcript: Transcript, budgets: np.ndarray, burst: int) -> Transcript:
-        most = min(burst, 1 + self._unhelped_tokens // _PATIENCE, _LONGEST_BURST)
+        most = min(1 + self._unhelped_tokens // _PATIENCE, _LONGEST_BURST)
+        most = 1 if self._fixed_length else self._pacer.burst(most, burst)
         start = self._now()
         longer = self._target.decode(transcript, np.minimum(budgets, most))
         steps = int((longer.lengths - transcript.lengths).max())
@@ -112,4 +127,4 @@ def create(model: Model, target: Runner, settings: Settings, setup: Setup) -> Sp
         check_vocabulary(model, settings.draft)
         drafter = ModelDrafter(runner_for(settings.draft, settings.draft_threads, setup), longest)
     fixed_length = None if settings.draft_tokens is None else longest
-    return Speculator(target, drafter, setup.stopwatch, fixed_length) if longest else None
+    return Speculator(target, drafter, setup, fixed_length) if longest else None
