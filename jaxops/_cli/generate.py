@@ -75,7 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("-sys needs the chat template, which --raw leaves out")
     if not arguments.prompt and sys.stdin.isatty():
         raise ValueError("give a prompt with -p or -f, or pipe one in")
-    prompt: Any = texts.join(arguments.prompt or [text_file.STDIN], arguments.escape, required=True)
+    parts = arguments.prompt or [text_file.STDIN]
+    prompt: Any = texts.join(parts, arguments.escape, required=True, keep_ending=True)
     model, chosen = prepare(arguments)
     has_template = model.tokenizer and model.tokenizer.template is not None
     chosen["chat"] = bool(not arguments.raw and (has_template or system))

@@ -130,7 +130,7 @@ def _meaning(flag: _Flag, value: Any, escape: bool) -> Any:
     if flag.setting == "stop":
         return [texts.join([stop], escape) for stop in value]
     if flag.setting == "negative_prompt":
-        return texts.join([value], escape)
+        return texts.join([value], escape, keep_ending=True)
     return value
 
 

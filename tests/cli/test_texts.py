@@ -12,10 +12,12 @@ from tests.models.scripted import REPLY
     ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")]
 )
 def test_a_file_is_read_as_people_save_it(request_of, tmp_path, pipe_in, encoding, newline):
-    path, text = tmp_path / "a prompt.txt", "é 日\n[b]{x}"
-    path.write_text(text + "\n", encoding, newline=newline)
+    path, text = tmp_path / "a prompt.txt", "é 日\n[b]{x}\n"
+    path.write_text(text, encoding, newline=newline)
     request = request_of("-f", path, "--cfg-negative-prompt-file", path, "-sysf", path)
-    assert request["prompt"] == [{"role": role, "content": text} for role in ("system", "user")]
+    system, user = request["prompt"]
+    assert system == {"role": "system", "content": text[:-1]}
+    assert user == {"role": "user", "content": text}
     assert request["negative_prompt"] == text
     pipe_in(path.read_bytes())
     assert request_of("-f", "-")["prompt"] == text
@@ -50,7 +52,7 @@ def test_a_bad_file_gets_one_line(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "prompt"),
-    [("", "piped"), ("-p why -f -", "why\n\npiped"), ("-f - -p a -p -b", "piped\n\na\n\n-b")],
+    [("", "piped\n"), ("-p why -f -", "why\n\npiped\n"), ("-f - -p a -p -b", "piped\n\na\n\n-b")],
 )
 def test_the_parts_of_a_prompt_are_joined_in_order(request_of, pipe_in, flags, prompt):
     pipe_in(b"piped\n")
