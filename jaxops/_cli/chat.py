@@ -12,6 +12,8 @@ from jaxops._cli import generate, output, text_file, texts
 if TYPE_CHECKING:
     from jaxops._generation.conversation import Conversation
 
+_EXITS, _CLEAR = ("/exit", "/quit"), "/clear"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generate.add_shared_arguments(parser)
@@ -27,9 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     conversation = Conversation(model, system, **settings)
     is_typed = sys.stdin.isatty()
     for message in filter(None, _typed_messages() if is_typed else text_file.stdin_lines()):
-        if message.strip() in ("/exit", "/quit"):
+        if message.strip() in _EXITS:
             return
-        if message.strip() == "/clear":
+        if message.strip() == _CLEAR:
             conversation.clear()
             continue
         try:
@@ -53,7 +55,7 @@ def _typed_messages() -> Iterator[str]:
     from jaxops._cli import line_editor  # Slow to import, and only a terminal needs it.
 
     output.note("Alt-Enter adds a line, Ctrl-C stops a reply, and /exit or Ctrl-D ends the chat.")
-    return line_editor.messages()
+    return line_editor.messages(commands=[*_EXITS, _CLEAR])
 
 
 @contextlib.contextmanager

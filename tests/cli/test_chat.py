@@ -90,6 +90,12 @@ def test_on_a_terminal(launch, folder, last_keys, status):
         assert "context size of 99" in screen_after("a" * 99 + "\r")
         screen = screen_after("\x1b[200~one\rtwo\rthree\x1b[201~\x1b\rfour\r")
         assert REPLY in screen and tokens_read(screen) == [19 + len("one\ntwo\nthree\nfour")]
+        # Keys that come during a reply wait together, and a paste among them is not marked.
+        screen = screen_after("/clear\r1\n\n\t2\n3\n" + last_keys.replace("\r", "\n"))
+        last_keys = ""
+        while not tokens_read(screen):
+            screen += screen_after("")
+        assert tokens_read(screen) == [12 + len("1\n\n\t2\n3")]
     os.write(keyboard, last_keys.encode())
     assert process.wait(120) == status
     os.close(keyboard)
