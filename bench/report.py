@@ -92,6 +92,7 @@ def _plot_curves(results: Sequence[Result], path: Path) -> None:
 
 
 def _replace(path: Path, write: Callable[[Path], Any]) -> None:
+    path = path.resolve()  # As with `open`, a link's target is written.
     partial = path.with_name(f".{path.name}.partial")
     write(partial)
     partial.replace(path)

@@ -10,8 +10,6 @@ from jaxops._models.config import Config
 from jaxops._models.fields import Fields
 from jaxops._models.gguf.container import Value
 
-END_SPELLINGS = end_tokens.SPELLINGS
-
 _AT = "tokenizer.ggml"
 _END_NAMES = ("eos", "eot", "eom", *end_tokens.INFILL_ENDS)
 _ALL_ENDS = f"{_AT}.eos_token_ids"  # Ollama's key, which llama.cpp does not read.

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxops._models import end_tokens
 from jaxops._models.fields import Fields
 from jaxops._models.gguf import splitting, token_ids
 from jaxops._models.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer
@@ -83,7 +84,7 @@ def _tokens(fields: Fields) -> tuple[list[str], list[int]]:
         raise ValueError(f"{fields.origin} has {len(tokens)} tokens; the limit is {_MAX_TOKENS}")
     if len(kinds) != len(tokens):
         fields.refuse(f"{AT}.token_type", f"a list of {len(tokens)} types")
-    control = token_ids.END_SPELLINGS | _FILL_IN_SPELLINGS
+    control = end_tokens.SPELLINGS | _FILL_IN_SPELLINGS
     pairs = zip(tokens, kinds, strict=True)
     return tokens, [Kind.CONTROL if text in control else kind for text, kind in pairs]
 
