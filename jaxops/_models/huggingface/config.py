@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
 from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jaxops._models.huggingface import generation, rotary
+from jaxops._models.huggingface import generation, layout, rotary
 
 _QWEN = {
     "max_position_embeddings": 32768,
@@ -47,6 +47,9 @@ _OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 
 
 def read(folder: Path) -> Config:
+    for name, problem in layout.REFUSED.items():
+        if (folder / name).exists():
+            raise ValueError(f"{folder} has {name}: {problem}")
     fields = Fields.read(folder / "config.json")
     family = fields.get("model_type")
     if not isinstance(family, str):
@@ -57,10 +60,6 @@ def read(folder: Path) -> Config:
             f"the architecture {family!r:.80} is not supported; these are: {', '.join(_DEFAULTS)}"
         )
     _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
-    if (folder / "hadamard_packing.json").exists():
-        raise ValueError(
-            "weights that are rotated, as hadamard_packing.json says, are not supported"
-        )
     if fields.get("hidden_act", "silu") not in ("silu", "swish"):
         fields.refuse("hidden_act", "silu")
     for key, harmless in _NOT_IMPLEMENTED.items():

@@ -6,11 +6,17 @@ from pathlib import Path
 
 from jaxops._models.fields import Fields
 
+# Each says that the weights alone are not the model.
+REFUSED = {
+    "hadamard_packing.json": "rotated weights are not supported",
+    "adapter_config.json": "adapters are not supported. Merge it into the weights; if that has "
+    "been done, load a copy of the folder without this file",
+}
 _SETTINGS = (
+    *REFUSED,
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
-    "hadamard_packing.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
