@@ -96,8 +96,6 @@ def test_banned_tokens_are_read_from_each_place_and_written(tmp_path):
         ("bad_words_ids", [], [[5, 6]]),
         ("sequence_bias", None, [[[5], -2.0]]),
         ("forced_bos_token_id", None, 0),
-        ("no_repeat_ngram_size", 0, 3),
-        ("min_new_tokens", 0, 8),
         ("stop_strings", [], ["User:"]),
     ],
 )
@@ -105,3 +103,9 @@ def test_other_rules_are_refused_by_name(tmp_path, key, harmless, value):
     assert jaxops.load(folder(tmp_path, {key: harmless})).config.suppressed_tokens == ()
     with pytest.raises(ValueError, match=f"generation_config.json: {key}"):
         jaxops.load(folder(tmp_path, {key: value}))
+
+
+def test_a_taste_in_length_or_repetition_does_not_keep_a_model_from_loading(tmp_path):
+    source = folder(tmp_path, {"no_repeat_ngram_size": 3, "min_length": -1, "min_new_tokens": 8})
+    with pytest.warns(UserWarning, match="suggests no_repeat_ngram_size, min_new_tokens, which"):
+        assert jaxops.load(source).tokenizer

@@ -3,6 +3,7 @@
 How the others are sampled is the caller's choice, so `temperature` and its kin are not read.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "force_words_ids": ([],),
     "forced_decoder_ids": ([],),
     "forced_bos_token_id": (),
+}
+# Like `repetition_penalty` they are an author's taste, but no setting can stand in for them.
+_PREFERENCES: dict[str, tuple[object, ...]] = {
     "forced_eos_token_id": (),
     "no_repeat_ngram_size": (0,),
-    "min_length": (0, 1),
+    "min_length": (-1, 0, 1),
     "min_new_tokens": (0,),
     "exponential_decay_length_penalty": (),
     "watermarking_config": (),
@@ -31,6 +35,11 @@ def listed_tokens(folder: Path, config: Fields) -> dict[str, Any]:
     fields = _settings(folder)
     for key, harmless in _NOT_IMPLEMENTED.items():
         fields.expect(key, *harmless)
+    if asked := [key for key, idle in _PREFERENCES.items() if fields.get(key) not in (None, *idle)]:
+        warnings.warn(
+            f"{fields.origin} suggests {', '.join(asked)}, which generation does not apply",
+            stacklevel=1,
+        )
     ends = _eos_ids(config if fields.get("eos_token_id") is None else fields)
     words = fields.items("bad_words_ids", list, default=[])
     if any(list(map(type, word)) != [int] for word in words):
