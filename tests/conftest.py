@@ -5,18 +5,20 @@ import jax
 import pytest
 
 import jaxops
+from tests import compiling
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes so many objects that collecting would take a tenth.
 
 
 def _implementations():
-    """Plain JAX and every kernel this machine runs. Missing kernels fail, and never fall back."""
+    """Plain JAX and the kernels. Missing kernels fail, and never fall back."""
     if jax.default_backend() != "cpu":
         return ["xla", "native"]
-    if isa := os.environ.get("JAXOPS_ISA"):
-        return ["xla", isa]
-    return ["xla", *(jaxops.info()["isas"] or ["native"])]
+    # tests/native compares the lesser instruction sets with the best.
+    info = jaxops.info()
+    isas = info["isas"] if os.environ.get("JAXOPS_TEST_ALL_ISAS") else [info["isa"]]
+    return ["xla", *(isas if info["isas"] else ["native"])]
 
 
 def _forcing(name):
@@ -58,9 +60,14 @@ def _drop_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compile_on_one_thread():
+    with compiling.on_one_thread():
+        yield
+
+
 @pytest.fixture
 def quick_compiles():
     """For tests of the logic around the ops, whose time would mostly go to XLA's optimiser."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    with compiling.quickly():
+        yield

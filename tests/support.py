@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.compiling import USUAL_GENERATOR
+
 FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16]
 
 
@@ -49,4 +51,4 @@ def kernels_in(compiled):
 
 
 def compiled(function, *arguments, **jit_options):
-    return jax.jit(function, **jit_options).lower(*arguments).compile()
+    return jax.jit(function, **jit_options).lower(*arguments).compile(USUAL_GENERATOR)
