@@ -8,6 +8,12 @@ function(add_isa name)
   # -O2: the kernels vectorise and unroll by hand, so -O3 would only double the build's time.
   # No contraction: a fused multiply-add is one that the source asks for.
   target_compile_options(${library} PRIVATE -O2 -ffp-contract=off -fno-math-errno ${ISA_FLAGS})
+  # clang would report each loop that it cannot unroll as asked.
+  target_compile_options(${library} PRIVATE $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
+  # Parsing these is much of the time, unless it reuses another's objects and compiles little.
+  if(NOT ISA_SOURCES MATCHES TARGET_OBJECTS)
+    target_precompile_headers(${library} PRIVATE <algorithm> <cmath> <numeric> <cpu/kernel.h>)
+  endif()
   target_link_libraries(${library} PRIVATE common)
   install(TARGETS ${library} LIBRARY DESTINATION jaxops)
 endfunction()
@@ -40,8 +46,9 @@ if(has__x86_64__)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   # GCC would put off the additions of a tile's products until they spill.
-  set_source_files_properties(ops/linear/quantized.cc PROPERTIES COMPILE_OPTIONS
-                              "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fno-tree-ter>")
+  set_source_files_properties(ops/linear/quantized.cc PROPERTIES
+    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fno-tree-ter>"
+    SKIP_PRECOMPILE_HEADERS ON)  # They were compiled with other options.
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
   # Only the matrix products, and decoding over an int8 cache, gain from these two.

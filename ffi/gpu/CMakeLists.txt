@@ -27,7 +27,7 @@ if(JAXOPS_HIP)
     add_custom_command(
       OUTPUT "${object}"
       # Left to itself, hipcc hands over to nvcc wherever it finds one.
-      COMMAND "${CMAKE_COMMAND}" -E env HIP_PLATFORM=amd
+      COMMAND "${CMAKE_COMMAND}" -E env HIP_PLATFORM=amd ${CMAKE_CXX_COMPILER_LAUNCHER}
               "${HIPCC}" -std=c++20 -O3 -fPIC -fvisibility=hidden ${targets}
               -I "${PROJECT_SOURCE_DIR}" -MD -MF "${object}.d"
               -c "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${object}"

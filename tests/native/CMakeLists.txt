@@ -23,16 +23,14 @@ foreach(library ${libraries})
     list(TRANSFORM options REPLACE "^-m(avx512.*)" "-DEMULATE_\\1")
     list(APPEND options -Wno-psabi)
     target_include_directories(${library} SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
-    target_precompile_headers(${library} PRIVATE emulated_avx512.h)
+    target_include_directories(${library} PRIVATE .)
+    # It must come before the SIMD layer.
+    get_property(headers TARGET ${library} PROPERTY PRECOMPILE_HEADERS)
+    set_property(TARGET ${library} PROPERTY PRECOMPILE_HEADERS <emulated_avx512.h> ${headers})
   endif()
   # Below -O2, GCC takes a vector that is filled lane by lane for uninitialised.
-  list(APPEND options ${KERNEL_OPTIMIZATION} -Wno-maybe-uninitialized)
+  list(APPEND options ${KERNEL_OPTIMIZATION} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   set_target_properties(${library} PROPERTIES COMPILE_OPTIONS "${options}")
-  # Parsing these is half of a quick build, unless it reuses another's objects and compiles little.
-  get_target_property(sources ${library} SOURCES)
-  if(NOT sources MATCHES TARGET_OBJECTS)
-    target_precompile_headers(${library} PRIVATE <algorithm> <cmath> <numeric> ${ffi}/cpu/kernel.h)
-  endif()
 endforeach()
 
 find_package(Threads REQUIRED)

@@ -25,7 +25,7 @@ void Round(const float* x, int64_t count, DType dtype, void* to) {
   WithFloat(dtype, [&, overflow = OverflowOf(dtype)]<typename T>(T*) {
     ForEachVector(count, [&](int64_t i, auto lanes) {
       const Floats values = Load(x + i, lanes), size = Abs(values);
-      const Floats marked = (size >= overflow) & (size < kInfinity) ? Splat(NAN) : values;
+      const Floats marked = ((size >= overflow) & (size < kInfinity)) ? Splat(NAN) : values;
       Store(marked, static_cast<T*>(to) + i, lanes);
     });
   });
