@@ -120,8 +120,11 @@ class Reader {
       const int offset = reinterpret_cast<uintptr_t>(from) % 4;
       const uint32_t* whole = reinterpret_cast<const uint32_t*>(from - offset);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * offset);
+      for (int i = 0; i < kCount; ++i) {
+        // Without an offset, the word after the last holds nothing of this block.
+        const uint32_t next = i + 1 < kCount || offset ? whole[i + 1] : 0;
+        words[i] = __funnelshift_r(whole[i], next, 8 * offset);
+      }
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
