@@ -75,10 +75,11 @@ inline void Append(const ffi::AnyBuffer& buffer, Buffers& buffers) {
                                     buffer.dimensions().begin()};
 }
 
-// Calls `run(kernel name, call)`, and reports what it throws as an XLA error.
+// Calls `run(kernel name, inputs, outputs, attributes)`, and reports what it throws as an XLA
+// error.
 template <typename Run>
-ffi::Error Serve(ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                 ffi::Dictionary dictionary, Run run) {
+ffi::Error ServeBuffers(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                        ffi::Dictionary dictionary, Run run) {
   std::string_view kernel;
   try {
     const XlaAttributes attributes(dictionary);
@@ -94,12 +95,21 @@ ffi::Error Serve(ffi::RemainingArgs arguments, ffi::RemainingRets results,
       if (buffer.has_error()) return buffer.error();
       Append(**buffer, outputs);
     }
-    Call call(inputs, outputs, attributes);
-    run(kernel, call);
+    run(kernel, inputs, outputs, attributes);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument("jaxops " + std::string(kernel) + ": " + error.what());
   }
+}
+
+// The same, for `run(kernel name, call)`.
+template <typename Run>
+ffi::Error Serve(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                 ffi::Dictionary dictionary, Run run) {
+  return ServeBuffers(arguments, results, dictionary, [&](std::string_view kernel, auto&... parts) {
+    Call call(parts...);
+    run(kernel, call);
+  });
 }
 
 }  // namespace jaxops

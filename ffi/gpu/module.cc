@@ -6,21 +6,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "common/registry.h"
 #include "common/xla.h"
-#include "gpu/stream.h"
+#include "gpu/handlers.h"
 
 namespace jaxops::gpu {
 namespace {
 
 ffi::Error Handle(void* queue, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
-  return Serve(arguments, results, attributes, [&](std::string_view kernel, Call& call) {
-    const auto handler = Registry<Stream>().find(kernel);
-    Require(handler != Registry<Stream>().end(), "there is no such kernel");
-    Stream stream{queue};
-    handler->second(call, stream);
-  });
+  return Serve(arguments, results, attributes,
+               [&](std::string_view kernel, Call& call) { RunHandler(kernel, call, queue); });
 }
 
 XLA_FFI_DEFINE_HANDLER(
@@ -36,13 +31,7 @@ XLA_FFI_DEFINE_HANDLER(
 
 JAXOPS_DEFINE_MODULE(JAXOPS_MODULE, m) {
   using namespace jaxops::gpu;
-  m.def("kernels", [] {
-    std::vector<std::string_view> names;
-    for (const auto& [name, handler] : jaxops::Registry<Stream>()) names.push_back(name);
-    return names;
-  });
-  m.def("scratch_bytes", [](std::string_view kernel, const Sizes& sizes) {
-    return ScratchRules().at(kernel)(sizes);
-  });
+  m.def("kernels", KernelNames);
+  m.def("scratch_bytes", ScratchBytesOf);
   m.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(kHandler)); });
 }
