@@ -1,6 +1,7 @@
 #include "common/call.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 
 namespace jaxops {
@@ -136,10 +137,16 @@ Tensor Call::Output(DTypes dtypes, Core core) {
 Tensor Call::AliasedOutput(const Tensor& input) {
   const Buffer& buffer = NextOutput();
   const int64_t size = Product(buffer.dims, buffer.rank);
-  Require(buffer.dtype == input.dtype && size == rows_ * input.row_size &&
-              (size == 0 || buffer.data == input.data),
+  Require(buffer.dtype == input.dtype && size == rows_ * input.row_size,
+          "a state's result must be like its operand");
+  Tensor result = input;
+  result.data = static_cast<char*>(buffer.data);
+  if (size == 0 || result.data == input.data) return result;
+  const int64_t bytes = size * SizeOf(input.dtype);
+  Require(copier_.copy && std::abs(intptr_t(result.data) - intptr_t(input.data)) >= bytes,
           "a state's result must alias its operand");
-  return input;
+  copier_.copy(copier_.queue, result.data, input.data, bytes);
+  return result;
 }
 
 void* Call::Scratch(int64_t bytes) {

@@ -45,6 +45,12 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Copies between two buffers, ahead of whatever is given to `queue` next.
+struct Copier {
+  void (*copy)(void* queue, void* to, const void* from, int64_t bytes) = nullptr;
+  void* queue = nullptr;
+};
+
 class Call {
  public:
   // The attribute "operands" names the inputs: "x,weight".
@@ -64,10 +70,13 @@ class Call {
   Tensor OptionalInput(std::string_view name, DTypes dtypes, Core core);
   Tensor OptionalShared(std::string_view name, DTypes dtypes, Core core);
 
+  // Without one, an aliased result must be at its operand's address.
+  void set_copier(Copier copier) { copier_ = copier; }
+
   // The next result.
   Tensor Output(DTypes dtypes, Core core);
-  // The next result, which must be the memory of `input`.
-  Tensor AliasedOutput(const Tensor& input);
+  // The next result, which holds the values of `input`, and is to be updated in its place.
+  [[nodiscard]] Tensor AliasedOutput(const Tensor& input);
   // The next result, as working memory of at least this size.
   void* Scratch(int64_t bytes);
 
@@ -81,6 +90,7 @@ class Call {
   const Buffers& outputs_;
   const Attributes& attributes_;
   std::string_view names_;
+  Copier copier_;
   int outputs_taken_ = 0;
   const int64_t* row_dims_ = nullptr;
   int row_rank_ = -1;

@@ -76,6 +76,16 @@ inline void Zero(Stream& stream, const Tensor& tensor, int64_t rows) {
   if (bytes) cudaMemsetAsync(tensor.data, 0, bytes, static_cast<VendorStream>(stream.handle));
   CheckLaunch();
 }
+
+// For a kernel that updates in place, before it reads its arguments. When a state is a slice of a
+// larger array, as under lax.scan, XLA may give its operand and its result different addresses.
+inline void CopyMovedStates(Call& call, Stream& stream) {
+  const auto copy = [](void* queue, void* to, const void* from, int64_t bytes) {
+    cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, static_cast<VendorStream>(queue));
+    CheckLaunch();
+  };
+  call.set_copier({copy, stream.handle});
+}
 #endif
 
 // Deals out aligned pieces of the scratch buffer. Without a buffer, it only measures them.

@@ -41,7 +41,7 @@ inline ConvArgs ReadConvArgs(Call& call) {
   a.sequences = ReadSequences(call, a.x, a.state);
   a.silu = call.attributes().Int("silu");
   a.y = call.Output(a.x.dtype, {a.x.dims[0], a.x.dims[1], a.channels});
-  call.AliasedOutput(a.state);
+  a.state = call.AliasedOutput(a.state);
   return a;
 }
 

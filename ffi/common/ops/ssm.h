@@ -60,7 +60,7 @@ inline SsmArgs ReadSsmArgs(Call& call) {
   a.dt_min = attributes.Has("dt_min") ? attributes.Float("dt_min") : -unlimited;
   a.dt_max = attributes.Has("dt_max") ? attributes.Float("dt_max") : unlimited;
   a.y = call.Output(a.x.dtype, {lines, width, a.heads, a.head_size});
-  call.AliasedOutput(a.state);
+  a.state = call.AliasedOutput(a.state);
   return a;
 }
 

@@ -61,6 +61,7 @@ __global__ void CommitRows(AppendArgs args) {
 }
 
 void Append(Call& call, Stream& stream) {
+  CopyMovedStates(call, stream);
   const AppendArgs args = ReadAppendArgs(call);
   const int64_t jobs = Max<int64_t>(2 * args.tokens * args.kv_heads, 1);
   const int warps = jobs <= kMaxWarps ? jobs : 8;

@@ -150,6 +150,7 @@ void LaunchConv(const ConvArgs& args, Stream& stream) {
 }
 
 void CausalConv(Call& call, Stream& stream) {
+  CopyMovedStates(call, stream);
   const ConvArgs args = ReadConvArgs(call);
   if (args.sequences.count() == 0) return Zero(stream, args.y, call.rows());
   WithFloatType(args.x.dtype, [&]<typename T>(T) {

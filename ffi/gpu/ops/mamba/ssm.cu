@@ -6,12 +6,14 @@ namespace jaxops::gpu::mamba {
 namespace {
 
 void StateUpdate(Call& call, Stream& stream) {
+  CopyMovedStates(call, stream);
   const SsmArgs args = ReadSsmArgs(call);
   if (args.sequences.count() == 0) return Zero(stream, args.y, call.rows());
   RunRecurrence(args, stream);
 }
 
 void ChunkScan(Call& call, Stream& stream) {
+  CopyMovedStates(call, stream);
   const SsmArgs args = ReadChunkScanArgs(call);
   if (args.sequences.count() == 0) return Zero(stream, args.y, call.rows());
   (FitsChunks(args) ? RunChunks : RunRecurrence)(args, stream);
