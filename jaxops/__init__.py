@@ -12,10 +12,9 @@ from jaxops import _process
 if _process.is_command():  # Its Ctrl-C must work during the imports below, which are slow.
     _process.take_over()
 
-from jaxops import _gpu  # noqa: F401  (It declares what each GPU kernel can do.)
-from jaxops._core.info import VERSION as __version__
 from jaxops._core.info import info
 from jaxops._core.options import options
+from jaxops._core.records import VERSION as __version__
 from jaxops._ops import fused as _fused  # noqa: F401  (`info` lists its kernels.)
 from jaxops._ops.attention import attention
 from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
@@ -35,6 +34,7 @@ from jaxops._ops.speculative import speculative_verify
 from jaxops._ops.ssm import mamba_chunk_scan, selective_state_update
 from jaxops._ops.top_k import top_k
 from jaxops._quant.array import QuantizedArray
+from jaxops._tuning import tune
 
 if TYPE_CHECKING:
     from jaxops._generation import Completion as Completion
@@ -70,6 +70,7 @@ __all__ = [
     "selective_state_update",
     "speculative_verify",
     "top_k",
+    "tune",
 ]
 
 # These need the `models` extra, so they are imported on first use.

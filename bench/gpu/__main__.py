@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jaxops
 from bench import timing
 from bench.__main__ import main
 from bench.case import OURS, Case
 from bench.gpu import suites
 from bench.gpu.runs import device_run, normal
 from bench.limits import Limits
-from jaxops import _gpu
 
 
 def _machine() -> dict[str, Any]:
@@ -35,5 +35,6 @@ if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
     if jax.default_backend() != "gpu":
         raise SystemExit("JAX has no GPU; `python -m bench` times the CPU")
-    _gpu.declare_all()
+    if jaxops.info()["advice"]:
+        jaxops.tune()
     main(suites, _machine, _limits)

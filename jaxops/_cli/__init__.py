@@ -10,7 +10,7 @@ import jax
 
 import jaxops
 from jaxops import _process
-from jaxops._cli import chat, generate, info, output, perplexity, quantize
+from jaxops._cli import chat, generate, info, output, perplexity, quantize, tune
 from jaxops._cli.parser import Parser
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "chat": chat,
     "perplexity": perplexity,
     "quantize": quantize,
+    "tune": tune,
     "info": info,
 }
 # What a shell reports for a program that the signal ended.

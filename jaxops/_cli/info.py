@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
             ", ".join(kernels) or f"none: {info['missing'].get(platform)}"
         )
         if others := [name for name in kernels if name not in info["defaults"][platform]]:
-            lines[f"{platform} untried"] = (
-                f"{', '.join(others)} (only with implementation 'native')"
-            )
+            lines[f"{platform} unused"] = f"{', '.join(others)} (only with implementation 'native')"
+    if info["advice"]:
+        lines["advice"] = info["advice"]
     for name, value in lines.items():
         print(f"{name:<15} {value}")

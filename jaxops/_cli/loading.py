@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import jaxops
 from jaxops import _process
-from jaxops._cli import compile_cache, progress
+from jaxops._cli import compile_cache, progress, tune
 
 if TYPE_CHECKING:
     from jaxops._models import Model
@@ -33,5 +33,6 @@ def load(arguments: argparse.Namespace, source: str | None = None) -> "Model":
     if source is None:
         source = arguments.model
         compile_cache.enable()
+        tune.once()
     with _process.tidy_when_killed(), progress.bar("Loading") as show:
         return jaxops.load(source, quantize=arguments.quantize, progress=show)

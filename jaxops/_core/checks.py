@@ -1,5 +1,6 @@
 """Turns users' arguments into arrays, with errors that name the op and the argument."""
 
+import math
 import operator
 from typing import Any
 
@@ -77,6 +78,10 @@ def static_float(op: str, name: str, value: Any) -> float:
         return float(value)
     except (TypeError, ValueError):
         raise TypeError(f"{op}: {name} must be a Python number, got {value!r}") from None
+
+
+def count_rows(x: Array, core_rank: int = 1) -> int:
+    return math.prod(x.shape[: x.ndim - core_rank])
 
 
 def sum_dtype(*arrays: Array) -> np.dtype:

@@ -1,7 +1,7 @@
 """Chooses between an op's kernel and its reference on each platform, and calls the kernel."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from jaxops._core import native, sharding
 from jaxops._core.options import Options
+from jaxops._core.records import Record
 from jaxops._core.sharding import Function, Layout
 from jaxops._core.signature import Operand
 
@@ -23,23 +24,39 @@ Cores = tuple[jax.ShapeDtypeStruct, ...]  # The results' types, without their ro
 
 
 @dataclasses.dataclass(frozen=True)
+class Substitute:
+    """A way to run an op through another library or op. Both take the reference's arguments."""
+
+    function: Callable[..., Array]
+    misfit: Callable[..., str | None]
+
+
+@dataclasses.dataclass(frozen=True)
 class Kernel:
     """What one platform's kernel can do. Each function takes the reference's arguments.
 
     Attributes:
         misfit: Why the kernel cannot run this call, or None if it can.
-        preferred: Whether it beats the reference here, and so is the default. None until it has
-            been measured on such hardware.
-        substitute: Where it is not preferred, a function that beats the reference, or None.
+        kind: Names a set of calls for which `tune` makes one choice among the kernel, its
+            `substitutes` and the reference. With None, the kernel is always the default.
         scratch: The bytes of working memory it needs, which it gets as a last result.
         float64: Whether it takes float64 operands.
     """
 
     misfit: Callable[..., str | None] = lambda **_: None
-    preferred: Callable[..., bool] | None = lambda **_: True
-    substitute: Callable[..., Callable[..., Array] | None] = lambda **_: None
+    kind: Callable[..., str] | None = None
+    substitutes: Mapping[str, Substitute] = dataclasses.field(default_factory=dict)
     scratch: Callable[..., int] | None = None
     float64: bool = False
+
+
+def one_kind(**_: Any) -> str:
+    return "all"
+
+
+def few_or_many(rows: int) -> str:
+    """Up to some, rows leave most of a GPU idle unless each is split."""
+    return "few rows" if rows <= 16 else "many rows"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +67,8 @@ class Call:
     operands: tuple[Operand, ...]
     attributes: tuple[tuple[str, Any], ...]
     options: Options
-    insists: bool  # The caller asked for this op's kernel, not for kernels in general.
+    insists: bool  # The caller named this op's implementation, and not that of ops in general.
+    record: Record | None  # Only where the choice is left to jaxops.
 
     def arguments(self, arrays: Sequence[Array]) -> dict[str, Any]:
         present = {operand.name: x for operand, x in zip(self.operands, arrays, strict=True)}
@@ -67,50 +85,66 @@ def by_platform(
     call: Call, reference: Function, results: Cores, arrays: Sequence[Array]
 ) -> tuple[Array, ...]:
     """Stages a branch per platform; lowering keeps the one that the program is compiled for."""
-    forced = call.options.implementation == "native"
-    branches: dict[str, Function] = {}
-    refusals: dict[str, str] = {}
-    for platform in native.PLATFORMS:
-        backend = native.backend(platform)
-        if call.op.name not in backend.kernels:
-            # Forcing kernels in general spares an op that has none, but not a missing module.
-            if call.insists or (forced and backend.problem):
-                refusals[platform] = backend.problem or f"it has no {platform} kernel"
-        elif misfit := _misfit(call, platform, results, arrays):
-            if forced:
-                refusals[platform] = misfit
-        elif function := _fastest(call, platform, results, arrays):
-            layout, devices = call.layout(arrays, results), jax.device_count(platform)
-            branches[platform] = sharding.per_device(function, reference, layout, devices)
+    branches = {
+        platform: function
+        for platform in native.PLATFORMS
+        if (function := _branch(call, platform, reference, results, arrays))
+    }
     default = reference
     if call.insists:
         default = _refusing(call, "it has no kernel for this platform", reference)
-    branches |= {name: _refusing(call, reason, reference) for name, reason in refusals.items()}
     if not branches:
-        return reference(*arrays)
+        return default(*arrays)
     return lax.platform_dependent(*arrays, default=default, **branches)
 
 
-def _misfit(call: Call, platform: str, results: Cores, arrays: Sequence[Array]) -> str | None:
-    kernel = call.kernel(platform)
+def _branch(
+    call: Call, platform: str, reference: Function, results: Cores, arrays: Sequence[Array]
+) -> Function | None:
+    """The first candidate that fits, or a refusal if that was asked for. None is the reference."""
+    backend = native.backend(platform)
+    for candidate in _candidates(call, platform, arrays):
+        obstacle = _obstacle(call, platform, candidate, results, arrays)
+        if obstacle is None:
+            function = _function(call, platform, candidate, results)
+            devices = jax.device_count(platform) if native.devices(platform) else 0
+            return sharding.per_device(function, reference, call.layout(arrays, results), devices)
+        # Forcing kernels in general spares an op that has none, but not a missing module.
+        is_spared = not (call.insists or backend.problem or call.op.name in backend.kernels)
+        if call.options.implementation and not is_spared:
+            return _refusing(call, obstacle, reference)
+    return None
+
+
+def _candidates(call: Call, platform: str, arrays: Sequence[Array]) -> list[str]:
+    kind = call.kernel(platform).kind
+    if call.record is None or kind is None:
+        return [call.options.implementation or "native"]
+    return call.record.candidates(platform, call.op.name, kind(**call.arguments(arrays)))
+
+
+def _obstacle(
+    call: Call, platform: str, candidate: str, results: Cores, arrays: Sequence[Array]
+) -> str | None:
+    kernel, backend = call.kernel(platform), native.backend(platform)
+    if candidate != "native" and candidate not in kernel.substitutes:
+        return f"it is not for {platform}"
+    if candidate == "native" and call.op.name not in backend.kernels:
+        return backend.problem or f"it has no {platform} kernel"
     dtypes = [x.dtype for x in arrays] + [core.dtype for core in results]
     if not kernel.float64 and jnp.dtype("float64") in dtypes:
         return "float64 runs on 'xla' only"
-    return kernel.misfit(**call.arguments(arrays))
+    return kernel.substitutes.get(candidate, kernel).misfit(**call.arguments(arrays))
 
 
-def _fastest(call: Call, platform: str, results: Cores, arrays: Sequence[Array]) -> Function | None:
-    """What runs a call that the kernel fits, unless that is the reference."""
-    kernel, arguments = call.kernel(platform), call.arguments(arrays)
-    preferred = kernel.preferred is not None and kernel.preferred(**arguments)
-    if preferred or call.options.implementation == "native":
+def _function(call: Call, platform: str, candidate: str, results: Cores) -> Function:
+    if candidate == "native":
         return _ffi_call(call, platform, results)
-    if substitute := kernel.substitute(**arguments):
-        # The jit keeps its constants from custom_partitioning, which takes none.
-        return jax.jit(
-            lambda *arrays: (sharding.varying_like(substitute(**call.arguments(arrays)), *arrays),)
-        )
-    return None
+    substitute = call.kernel(platform).substitutes[candidate].function
+    # The jit keeps its constants from custom_partitioning, which takes none.
+    return jax.jit(
+        lambda *arrays: (sharding.varying_like(substitute(**call.arguments(arrays)), *arrays),)
+    )
 
 
 def _attribute(value: Any) -> int | float | str:
@@ -169,5 +203,6 @@ mlir.register_lowering(_refuse, _raise_while_lowering)
 
 def _refusing(call: Call, reason: str, reference: Function) -> Function:
     """A branch that raises if it is compiled: only then is the platform known."""
-    message = f"{call.op.public_name}: implementation='native' cannot run: {reason}"
+    name = call.options.implementation
+    message = f"{call.op.public_name}: implementation={name!r} cannot run: {reason}"
     return lambda *arrays: tuple(_refuse.bind(y, message=message) for y in reference(*arrays))

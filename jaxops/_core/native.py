@@ -13,8 +13,8 @@ from types import ModuleType
 import jax
 import numpy as np
 
-_MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
-PLATFORMS = tuple(_MODULES)
+MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
+PLATFORMS = tuple(MODULES)
 _SELF_TEST = "self_test"
 
 
@@ -33,7 +33,7 @@ def target(kernel: str) -> str:
 
 @functools.cache
 def _module(platform: str) -> ModuleType:
-    module = importlib.import_module(_MODULES[platform])
+    module = importlib.import_module(MODULES[platform])
     if platform == "cpu":
         module.load_isas(str(Path(str(module.__file__)).parent))
     return module
@@ -56,6 +56,14 @@ def scratch_bytes(platform: str, kernel: str, **sizes: int) -> int:
     return _module(platform).scratch_bytes(kernel, {name: int(n) for name, n in sizes.items()})
 
 
+def devices(platform: str) -> list[jax.Device]:
+    """Those of this process, if JAX has the platform at all."""
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
 def _self_test(device: jax.Device) -> None:
     """Runs one handler: a module built on newer XLA headers registers, then fails when called."""
     word = jax.ShapeDtypeStruct((), np.int32)
@@ -66,11 +74,9 @@ def _self_test(device: jax.Device) -> None:
 
 
 def _load(platform: str) -> Backend:
-    if importlib.util.find_spec(_MODULES[platform]) is None:
+    if importlib.util.find_spec(MODULES[platform]) is None:
         return Backend(problem=f"jaxops was built without its {platform} module")
-    try:
-        device = jax.local_devices(backend=platform)[0]
-    except RuntimeError:
+    if not devices(platform):
         return Backend(problem=f"JAX has no {platform} device")
     try:
         module = _module(platform)
@@ -80,7 +86,7 @@ def _load(platform: str) -> Backend:
                 module.handler(),
                 platform="cpu" if platform == "cpu" else platform.upper(),
             )
-        _self_test(device)
+        _self_test(devices(platform)[0])
     except (ImportError, RuntimeError) as error:
         problem = f"the {platform} module does not work with jax {jax.__version__}: {error}"
         warnings.warn(f"jaxops runs on plain JAX, since {problem}", RuntimeWarning, stacklevel=1)

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core import dispatch, options, sharding, signature
-from jaxops._core.dispatch import Call, Kernel
+from jaxops._core import dispatch, options, records, sharding, signature
+from jaxops._core.dispatch import Call, Kernel, one_kind
 from jaxops._core.sharding import Function
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,7 +37,8 @@ class Op:
         operands: The array arguments; `signature` explains the notation. The first has rows.
         reference: The specification and the derivative. It takes the operands and the static
             attributes by keyword, and returns an array or a tuple of arrays.
-        kernels: What each platform's kernel can do, where that is less than the reference can.
+        kernels: Each GPU's kernel and its other candidates; the CPU's, if it can do less than the
+            reference.
         aliases: The operands that a kernel updates in place, with the result each becomes.
         expanded: The large operands to which the public function adds axes of size 1.
         public_name: The function that errors name, if it is not `name`.
@@ -66,12 +67,13 @@ class Op:
         Op.declared[name] = self
 
     def kernel(self, platform: str) -> Kernel:
-        """A GPU kernel becomes a default only by a declaration."""
-        return self.kernels.get(platform, Kernel() if platform == "cpu" else Kernel(preferred=None))
+        """A GPU kernel becomes a default only by tuning."""
+        return self.kernels.get(platform, Kernel(kind=None if platform == "cpu" else one_kind))
 
     def __call__(self, *, implementation: str | None, **arguments: Any) -> Any:
         """Runs the op. Operands may be None; the other arguments are static attributes."""
-        if implementation not in (None, *options.IMPLEMENTATIONS):
+        substitutes = (name for kernel in self.kernels.values() for name in kernel.substitutes)
+        if implementation not in (None, *options.IMPLEMENTATIONS, *substitutes):
             raise ValueError(
                 f"{self.public_name}: implementation must be None, 'xla' or 'native', "
                 f"got {implementation!r}"
@@ -83,12 +85,15 @@ class Op:
         }
         signature.check(self.public_name, arrays)
         # Options are read here, once: transformation rules may run after their block has ended.
+        chosen = options.current()
+        chosen = dataclasses.replace(chosen, implementation=implementation or chosen.implementation)
         call = Call(
             op=self,
             operands=tuple(arrays),
             attributes=tuple((k, v) for k, v in arguments.items() if k not in self.operands),
-            options=options.current().updated(implementation, None, None),
-            insists=implementation == "native",
+            options=chosen,
+            insists=implementation not in (None, "xla"),
+            record=None if chosen.implementation else records.current(),
         )
         results = _run(call, *arrays.values())
         return results[0] if len(results) == 1 else results
@@ -106,7 +111,8 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     @public  # Rules call it after the public function has returned.
     def reference(*arrays: Array) -> tuple[Array, ...]:
         with options.plain() as plain:
-            return _run_reference(dataclasses.replace(call, options=plain, insists=False), *arrays)
+            bare = dataclasses.replace(call, options=plain, insists=False, record=None)
+            return _run_reference(bare, *arrays)
 
     # Bare shapes, since the reference may not accept the operands' shardings as they are.
     shapes = jax.eval_shape(reference, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))

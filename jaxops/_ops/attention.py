@@ -7,13 +7,51 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core import checks, signature
+from jaxops._core import checks, native
+from jaxops._core.dispatch import Kernel, Substitute
 from jaxops._core.op import Op, public
 from jaxops._ops import attention_cudnn, kv_int8
 from jaxops._ops.attention_reference import reference
 from jaxops._ops.kv_cache import KVCache
 
 _MAX_REACH = 2**31 - 1
+_FEW_QUERIES = 16
+
+
+def _kind(query: Array, key: Array | None, kv_indices: Array | None, **others: Any) -> str:
+    size = (others["cached_key"] if key is None else key).dtype.itemsize
+    store = {1: "int8", 2: "16-bit"}.get(size, "float32")
+    if kv_indices is not None:
+        return f"sparse, {store}"
+    if query.shape[-3] <= _FEW_QUERIES:
+        return f"decoding, {store}"
+    return f"prompt, {store}" + " arrays" * (key is not None and size == 2)
+
+
+def _scratch(query: Array, kv_indices: Array | None, **others: Any) -> int:
+    if others["key"] is None:
+        key, value = others["cached_key"], others["cached_value"]
+        kv_heads, capacity = key.shape[-3:-1]
+    else:
+        key, value = others["key"], others["value"]
+        capacity, kv_heads = key.shape[-3:-1]
+    queries, heads, key_dim = query.shape[-3:]
+    return native.scratch_bytes(
+        "cuda",
+        "attention",
+        rows=checks.count_rows(query, 3),
+        queries=queries,
+        heads=heads,
+        kv_heads=kv_heads,
+        key_dim=key_dim,
+        value_dim=value.shape[-1],
+        sparse=kv_indices is not None,
+        candidates=capacity if kv_indices is None else kv_indices.shape[-1],
+        narrow=key.dtype == value.dtype != jnp.float32,
+    )
+
+
+_CUDNN = Substitute(attention_cudnn.attend, attention_cudnn.misfit)
 
 # Keys come as `key` and `value`, or in a cache's layout. They may broadcast, so that `vmap` over
 # queries alone copies no cache.
@@ -24,6 +62,7 @@ _op = Op(
     "bias: ...? n? t? s?, mask: ...? n? t? s?,"
     "query_seq_lengths: ...?, key_value_seq_lengths: ...?, overflowed: ...?, kv_indices: ... t j",
     reference,
+    kernels={"cuda": Kernel(kind=_kind, substitutes={"cudnn": _CUDNN}, scratch=_scratch)},
 )
 
 
@@ -115,9 +154,7 @@ def attention(
         "residual": bool(return_residual),
     }
     if implementation == "cudnn":
-        operands = {o: x for n, o in _op.operands.items() if (x := arguments.get(n)) is not None}
-        signature.check("attention", operands)
-        return attention_cudnn.attention(arguments)
+        attention_cudnn.check(**arguments)
     if isinstance(key, KVCache):
         return _on_cache(key, arguments, implementation)
     return _op(**arguments, implementation=implementation)

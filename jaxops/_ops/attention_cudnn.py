@@ -1,11 +1,16 @@
-"""`attention(implementation="cudnn")`: the calls on which cuDNN has the documented behaviour."""
+"""`attention` through cuDNN, for the calls on which that has the documented behaviour."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxops._core import native
+from jaxops._ops.attention_reference import reference
+
+_LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
 _UNSUPPORTED = {
     "cached_key": "it does not read a KVCache; pass `cache.read()` and `cache.lengths`",
     "kv_indices": "it takes no kv_indices",
@@ -15,8 +20,40 @@ _UNSUPPORTED = {
 }
 
 
-def misfit(arguments: dict[str, Any]) -> str | None:
-    """Why cuDNN cannot run the op with these operands and attributes, or None if it can."""
+def check(**arguments: Any) -> None:
+    """For a caller who names cuDNN, and so must not get plain JAX in its place."""
+    if reason := _misfit(arguments):
+        raise ValueError(f"attention: implementation='cudnn' cannot run: {reason}")
+
+
+def misfit(**arguments: Any) -> str | None:
+    """Why `attend` cannot run the op with these operands and attributes, or None if it can."""
+    return _misfit(_as_if_equal_lengths(arguments))
+
+
+def attend(**arguments: Any) -> Array:
+    if _misfit(arguments) is None:
+        return _attend_rows(arguments)
+    # Its causal mask is right only for as many queries as keys, which is known too late.
+    return lax.cond(
+        jnp.all(arguments[_LENGTHS[0]] == arguments[_LENGTHS[1]]),
+        lambda: _attend_rows(_as_if_equal_lengths(arguments)),
+        lambda: reference(**arguments),
+    )
+
+
+def _as_if_equal_lengths(arguments: dict[str, Any]) -> dict[str, Any]:
+    if any(arguments[name] is None for name in _LENGTHS):
+        return arguments
+    return arguments | {_LENGTHS[1]: arguments[_LENGTHS[0]]}
+
+
+def _largest_head() -> int:
+    capabilities = [float(device.compute_capability) for device in native.devices("cuda")]
+    return 256 if min(capabilities, default=0) >= 9 else 128
+
+
+def _misfit(arguments: dict[str, Any]) -> str | None:
     for name, reason in _UNSUPPORTED.items():
         if arguments.get(name) is not None:
             return reason
@@ -31,6 +68,8 @@ def misfit(arguments: dict[str, Any]) -> str | None:
         )
     if value.shape[-1] != key.shape[-1]:
         return f"values must be as wide as keys, got {value.shape[-1]} and {key.shape[-1]}"
+    if key.shape[-1] % 8 or key.shape[-1] > _largest_head():
+        return f"heads must be a multiple of 8 wide, up to {_largest_head()}; got {key.shape[-1]}"
     if arguments["residual"]:
         return "JAX would round its residual to 16 bits"
     left, right = arguments["left"], arguments["right"]
@@ -55,9 +94,21 @@ def _sees_every_key(arguments: dict[str, Any]) -> bool:
     return arguments["query"].shape[-3] == 1 and arguments["left"] is None
 
 
-def attention(arguments: dict[str, Any]) -> Array:
-    if reason := misfit(arguments):
-        raise ValueError(f"attention: implementation='cudnn' cannot run: {reason}")
+def _attend_rows(arguments: dict[str, Any]) -> Array:
+    """cuDNN has one batch axis, where `vmap` makes several."""
+    query = arguments["query"]
+    rows = query.shape[:-3]
+
+    def flat(x: Array, core_rank: int) -> Array:
+        core = x.shape[x.ndim - core_rank :]
+        return jnp.broadcast_to(x, rows + core).reshape(math.prod(rows), *core)
+
+    folded = {name: flat(arguments[name], 3) for name in ("query", "key", "value")}
+    folded |= {name: flat(arguments[name], 0) for name in _LENGTHS if arguments[name] is not None}
+    return _attend_batch(arguments | folded).reshape(query.shape)
+
+
+def _attend_batch(arguments: dict[str, Any]) -> Array:
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     if query.size == 0 or key.size == 0:
         return jnp.zeros_like(query)
@@ -78,8 +129,8 @@ def attention(arguments: dict[str, Any]) -> Array:
         _without_padding(query, query_lengths),
         _without_padding(key, key_lengths),
         _without_padding(value, key_lengths),
-        query_seq_lengths=jnp.maximum(query_lengths, 1).reshape(-1),
-        key_value_seq_lengths=jnp.maximum(key_lengths, 1).reshape(-1),
+        query_seq_lengths=jnp.maximum(query_lengths, 1),
+        key_value_seq_lengths=jnp.maximum(key_lengths, 1),
         **settings,
     )
     return _without_padding(out, jnp.where(key_lengths > 0, query_lengths, 0))

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops.sequence_arguments import SequenceKeywords
@@ -56,9 +57,16 @@ _OPERANDS = (
     + arguments.OPERANDS
 )
 _reference = reference(_OPERANDS, _convolve)
-_prefill = Op("causal_conv1d", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x"])
-_update = Op(
-    "causal_conv1d_update", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x"]
+_prefill, _update = (
+    Op(
+        name,
+        _OPERANDS,
+        _reference,
+        kernels={"cuda": Kernel(kind=one_kind)},
+        aliases=arguments.ALIASES,
+        expanded=["x"],
+    )
+    for name in ("causal_conv1d", "causal_conv1d_update")
 )
 
 

@@ -5,6 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._quant import weights
 from jaxops._quant.banded import take_from_bands
@@ -29,7 +30,12 @@ def reference(
     return jnp.where(((ids >= 0) & (ids < count))[..., None], rows.astype(dtype), 0)
 
 
-_op = Op("embed", "ids: ..., weight: v b, scale: v?, grid: g e", reference)
+_op = Op(
+    "embed",
+    "ids: ..., weight: v b, scale: v?, grid: g e",
+    reference,
+    kernels={"cuda": Kernel(kind=lambda format, **_: "dense" if format is None else "packed")},
+)
 
 
 @public

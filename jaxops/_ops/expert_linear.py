@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._ops import linear
 from jaxops._quant import weights
@@ -51,8 +52,16 @@ def reference(
     return y.at[place].get(mode="fill", fill_value=0).reshape(*experts.shape, out).astype(x.dtype)
 
 
+def _kind(x: Array, weight: Array, format: str | None, exact: bool, **_: object) -> str:
+    is_rounded = format is not None and not exact
+    return f"{'packed' if is_rounded else 'dense'}, {linear.rows_for_each_matrix(x, weight)}"
+
+
 _op = Op(
-    "expert_linear", "x: ... i, experts: ..., weight: n o b, scale: n? o?, grid: g e", reference
+    "expert_linear",
+    "x: ... i, experts: ..., weight: n o b, scale: n? o?, grid: g e",
+    reference,
+    kernels={"cuda": Kernel(kind=_kind, scratch=linear.scratch)},
 )
 
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._core import checks, native
 from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import log_softmax
@@ -19,7 +20,17 @@ def _reference(logits: Array, guidance_logits: Array, scale: Array) -> Array:
     return jnp.where(both, guided, c)
 
 
-_op = Op("apply_guidance", "logits: ... V, guidance_logits: ...? V, scale: ...?", _reference)
+def _scratch(logits: Array, **_: object) -> int:
+    sizes = {"rows": checks.count_rows(logits), "vocabulary": logits.shape[-1]}
+    return native.scratch_bytes("cuda", "apply_guidance", **sizes)
+
+
+_op = Op(
+    "apply_guidance",
+    "logits: ... V, guidance_logits: ...? V, scale: ...?",
+    _reference,
+    kernels=common.on_gpu(_scratch),
+)
 
 
 @public

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._ops import kv_int8
 
@@ -115,6 +116,11 @@ def _reference(
     return *stored, filled + count, overflowed | (count < wanted), *scales
 
 
+def _kind(cached_key: Array, key: Array, **_: object) -> str:
+    use = "decoding" if key.shape[-3] <= 16 else "prompt"
+    return f"{use}, {'int8' if cached_key.dtype == jnp.int8 else 'floats'}"
+
+
 # In the order of a `KVCache`'s fields.
 STATE = ("cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale")
 STATE_OPERANDS = (
@@ -127,6 +133,7 @@ _op = Op(
     "kv_cache_append",
     f"{STATE_OPERANDS}, key: ... t k d, value: ... t k e, lengths: ...?",
     _reference,
+    kernels={"cuda": Kernel(kind=_kind)},
     aliases=ALIASES,
     public_name="KVCache.append",
 )

@@ -1,13 +1,17 @@
 """A product with a dense or quantised weight."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core import checks
+from jaxops._core import checks, native
+from jaxops._core.dispatch import Kernel, Substitute, few_or_many
 from jaxops._core.op import Op, public
 from jaxops._core.sharding import varying_like
+from jaxops._ops.quantize import dequantize_op
 from jaxops._quant import weights
 from jaxops._quant.banded import ROWS as BAND_ROWS
 from jaxops._quant.banded import from_bands
@@ -58,7 +62,42 @@ def reference(
     return lax.scan(fill, y, jnp.arange(0, out, slab))[0].astype(x.dtype)
 
 
-_op = Op("linear", "x: ... i, weight: o b, scale: o?, grid: g e", reference)
+def rows_for_each_matrix(x: Array, weight: Array) -> str:
+    return few_or_many(-(-checks.count_rows(x) // max(checks.count_rows(weight, 2), 1)))
+
+
+def _kind(x: Array, weight: Array, format: str | None, exact: bool, **_: object) -> str:
+    storage = "dense" if format is None else "packed and exact" if exact else "packed"
+    return f"{storage}, {rows_for_each_matrix(x, weight)}"
+
+
+def scratch(x: Array, **_: object) -> int:
+    return native.scratch_bytes("cuda", "linear", rows=checks.count_rows(x), width=x.shape[-1])
+
+
+def _decoded_product(x: Array, exact: bool, **weight: Any) -> Array:
+    """Decodes the matrix for XLA's product: in bfloat16 or TensorFloat-32, unless `exact`."""
+    dtype = jnp.dtype(jnp.bfloat16 if x.dtype == jnp.bfloat16 and not exact else jnp.float32)
+    matrix = dequantize_op(**weight, width=x.shape[-1], dtype=dtype, implementation="native")
+    precision = lax.Precision.HIGHEST if exact else lax.Precision.HIGH
+    last_axes = (((x.ndim - 1,), (1,)), ((), ()))
+    return lax.dot_general(x.astype(dtype), matrix, last_axes, precision, "float32").astype(x.dtype)
+
+
+def _decoded_misfit(
+    weight: Array, scale: Array | None, format: str | None, **_: object
+) -> str | None:
+    is_one = weight.ndim == 2 and (scale is None or scale.ndim == 1)
+    return None if format and is_one else "it takes one packed matrix"
+
+
+_DECODED = Substitute(_decoded_product, _decoded_misfit)
+_op = Op(
+    "linear",
+    "x: ... i, weight: o b, scale: o?, grid: g e",
+    reference,
+    kernels={"cuda": Kernel(kind=_kind, substitutes={"decoded": _DECODED}, scratch=scratch)},
+)
 
 
 def check_width(op: str, x: Array, weight_shape: tuple[int, ...]) -> None:

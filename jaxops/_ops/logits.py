@@ -1,6 +1,7 @@
 """What the sampling ops share: their argument checks, their random numbers, and plain-JAX steps."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +10,26 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel, few_or_many
 from jaxops._ops.top_k import order_keys
 
 FLOAT32 = np.finfo(np.float32)
+_MAX_GPU_VOCABULARY = 1 << 27  # A row's weights are summed in 64-bit fixed point.
+
+
+def on_gpu(
+    scratch: Callable[..., int] | None = None, logits: str = "logits", core_rank: int = 1
+) -> dict[str, Kernel]:
+    """The CUDA kernel of an op whose operand of this name and rank holds the logits."""
+
+    def misfit(**arguments: Any) -> str | None:
+        fits = arguments[logits].shape[-1] <= _MAX_GPU_VOCABULARY
+        return None if fits else f"the vocabulary must be at most {_MAX_GPU_VOCABULARY}"
+
+    def kind(**arguments: Any) -> str:
+        return few_or_many(checks.count_rows(arguments[logits], core_rank))
+
+    return {"cuda": Kernel(misfit=misfit, kind=kind, scratch=scratch)}
 
 
 def checked(op: str, name: str, value: Any) -> Array:

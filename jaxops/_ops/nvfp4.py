@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._quant import floats
 from jaxops._quant.arithmetic import bits_of, divide
@@ -84,10 +85,16 @@ def _dequantize(
     return values.reshape(*batch, rows, 2 * size).astype(dtype)
 
 
+_KERNELS = {"cuda": Kernel(kind=lambda tiled, **_: "tiled" if tiled else "rows")}
 # Untiled, each row is a matrix of its own to these ops, so that the rows can be sharded.
-_quantize_op = Op("quantize_nvfp4", "x: ... r k, global_scale: ...?", _quantize, expanded=["x"])
+_quantize_op = Op(
+    "quantize_nvfp4", "x: ... r k, global_scale: ...?", _quantize, kernels=_KERNELS, expanded=["x"]
+)
 _dequantize_op = Op(
-    "dequantize_nvfp4", "codes: ... r c, scales: ... s, global_scale: ...?", _dequantize
+    "dequantize_nvfp4",
+    "codes: ... r c, scales: ... s, global_scale: ...?",
+    _dequantize,
+    kernels=_KERNELS,
 )
 
 

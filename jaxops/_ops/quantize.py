@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
 from jaxops._quant import floats, formats, weights
 from jaxops._quant.arithmetic import divide
@@ -29,7 +30,12 @@ def _dequantize(
 
 
 _quantize_op = Op("quantize", "x: ... n, multiplier:", _quantize)
-_dequantize_op = Op("dequantize", "weight: ... b, scale: ...?, grid: g e", _dequantize)
+dequantize_op = Op(
+    "dequantize",
+    "weight: ... b, scale: ...?, grid: g e",
+    _dequantize,
+    kernels={"cuda": Kernel(kind=one_kind)},
+)
 
 
 @public
@@ -83,7 +89,7 @@ def dequantize(
     """The values of `q`: in float32 exactly those that ggml decodes, then rounded to `dtype`."""
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
-    return _dequantize_op(
+    return dequantize_op(
         **weights.arguments(q),
         width=q.shape[-1],
         dtype=checks.float_dtype("dequantize", "dtype", dtype),

@@ -77,8 +77,15 @@ def _sample_reference(logits: Array, uniform: Array, **filters: Any) -> Array:
 
 
 _FILTERS = "temperature: ...?, top_k: ...?, typical_p: ...?, top_p: ...?, min_p: ...?"
-_filter_op = Op("filter_logits", f"logits: ... V, {_FILTERS}", _filter_reference)
-_sample_op = Op("sample", f"logits: ... V, uniform: ..., {_FILTERS}", _sample_reference)
+_filter_op = Op(
+    "filter_logits", f"logits: ... V, {_FILTERS}", _filter_reference, kernels=common.on_gpu()
+)
+_sample_op = Op(
+    "sample",
+    f"logits: ... V, uniform: ..., {_FILTERS}",
+    _sample_reference,
+    kernels=common.on_gpu(scratch=lambda logits, **_: 4 * logits.size),
+)
 
 
 def _filters(op: str, top_k: Any, temperature_last: bool, **numbers: Any) -> dict[str, Any]:

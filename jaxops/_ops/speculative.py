@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core import checks
+from jaxops._core import checks, native
 from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import below_maximum, cleaned, total
@@ -45,10 +45,17 @@ def _reference(
     return jnp.where(place < stop, drafts, jnp.where(place == stop, drawn, -1)), stop[..., 0] + 1
 
 
+def _scratch(target_logits: Array, **_: object) -> int:
+    places, vocabulary = target_logits.shape[-2:]
+    sizes = {"rows": checks.count_rows(target_logits, 2), "vocabulary": vocabulary}
+    return native.scratch_bytes("cuda", "speculative_verify", drafts=places - 1, **sizes)
+
+
 _op = Op(
     "speculative_verify",
     "target_logits: ... K+1 V, uniform: ... K+1, draft_tokens: ... K, draft_logits: ... K V",
     _reference,
+    kernels=common.on_gpu(_scratch, "target_logits", core_rank=2),
 )
 
 

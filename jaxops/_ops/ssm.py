@@ -1,5 +1,6 @@
 """Mamba's selective state-space model, for prompts and for decoding."""
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops import ssm_reference
@@ -19,12 +21,30 @@ _OPERANDS = (
     + arguments.OPERANDS
 )
 _reference = reference(_OPERANDS, ssm_reference.scan)
-_prefill = Op(
-    "mamba_chunk_scan", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x", "z"]
-)
-_update = Op(
-    "selective_state_update", _OPERANDS, _reference, aliases=arguments.ALIASES, expanded=["x", "z"]
-)
+_MAX_GPU_STATE = 256  # A warp holds a row of the state in registers.
+
+
+def _gpu_misfit(B: Array, **_: Any) -> str | None:
+    if B.shape[-1] > _MAX_GPU_STATE:
+        return f"the state size must be at most {_MAX_GPU_STATE} on a GPU, got {B.shape[-1]}"
+    return None
+
+
+def _scan_kind(x: Array, B: Array, C: Array, **_: Any) -> str:
+    """Whether the GPU's kernel can use tensor cores."""
+    sizes_fit = x.shape[-1] % 8 == B.shape[-1] % 8 == 0 and B.shape[-1] <= 128
+    return "in chunks" if sizes_fit and x.dtype == B.dtype == C.dtype else "token by token"
+
+
+def _declare(name: str, kind: Callable[..., str]) -> Op:
+    kernels = {"cuda": Kernel(misfit=_gpu_misfit, kind=kind)}
+    return Op(
+        name, _OPERANDS, _reference, kernels=kernels, aliases=arguments.ALIASES, expanded=["x", "z"]
+    )
+
+
+_prefill = _declare("mamba_chunk_scan", _scan_kind)
+_update = _declare("selective_state_update", one_kind)
 
 
 @public

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core import checks
-from jaxops._core.dispatch import Kernel
+from jaxops._core import checks, native
+from jaxops._core.dispatch import Kernel, few_or_many
 from jaxops._core.op import Op, public
 from jaxops._ops import top_k_sharded
 
@@ -92,11 +92,29 @@ def _reference(
     return _take(x, indices, _worst(x.dtype, largest)), indices
 
 
-def misfit(x: Array, **_: Any) -> str | None:
+def _misfit(x: Array, **_: Any) -> str | None:
     return None if x.dtype.name in _KERNEL_DTYPES else f"{x.dtype} runs on 'xla' only"
 
 
-_op = Op("top_k", "x: ... n, lengths: ...?", _reference, kernels={"cpu": Kernel(misfit=misfit)})
+def _kind(x: Array, k: int, **_: Any) -> str:
+    sizes = f"{'short' if x.shape[-1] <= 1024 else 'long'} rows, {'small' if k <= 256 else 'large'}"
+    return f"{sizes} k, {few_or_many(checks.count_rows(x))}"
+
+
+def _on_gpu(platform: str) -> Kernel:
+    def scratch(x: Array, k: int, sorted: bool, **_: Any) -> int:
+        sizes = {"rows": checks.count_rows(x), "n": x.shape[-1], "itemsize": x.dtype.itemsize}
+        return native.scratch_bytes(platform, "top_k", k=k, sorted=sorted, **sizes)
+
+    return Kernel(misfit=_misfit, kind=_kind, scratch=scratch)
+
+
+_op = Op(
+    "top_k",
+    "x: ... n, lengths: ...?",
+    _reference,
+    kernels={"cpu": Kernel(misfit=_misfit), "cuda": _on_gpu("cuda"), "rocm": _on_gpu("rocm")},
+)
 
 
 @public

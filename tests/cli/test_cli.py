@@ -5,6 +5,7 @@ import re
 import sys
 
 import huggingface_hub.constants
+import jax
 import pytest
 
 import jaxops
@@ -105,7 +106,9 @@ def test_hf_names_the_model_which_loads_on_the_threads_given(run, monkeypatch, c
     assert ending == (1, "", "jaxops: error: a/b:Q4_K_M on 7\n")
 
 
-@pytest.mark.parametrize("command", ["", "generate", "chat", "perplexity", "quantize", "info"])
+@pytest.mark.parametrize(
+    "command", ["", "generate", "chat", "perplexity", "quantize", "tune", "info"]
+)
 def test_an_unknown_flag_is_named(run, command):
     for flag in "-ngl", "-mli", "-fa", "-hff", "-cnv", "-sp", "-tx", "--top", "--no_mmap":
         status, out, err = run(*command.split(), flag, "0")
@@ -209,6 +212,13 @@ def test_output_that_lacks_a_character_gets_a_question_mark(run, folder, monkeyp
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "latin-1"))
     assert run("generate", "-m", folder, "-p", "[bold]{hi}")[0] == 0
     assert sys.stdout.buffer.getvalue().decode("latin-1") == "[b]é{x} ??<s>.!\n"
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it would tune the GPU")
+def test_tune_without_a_gpu_says_so_and_succeeds(run):
+    assert run("tune") == (0, "JAX has no GPU here, so there is nothing to tune.\n", "")
+    status, out, _ = run("tune", "--json")
+    assert (status, json.loads(out), jaxops.info()["advice"]) == (0, {"gpus": []}, None)
 
 
 def test_info(run):

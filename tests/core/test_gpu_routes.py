@@ -1,4 +1,4 @@
-"""The Python side of the GPU declarations, which the CPU can check."""
+"""The GPU's other candidates, and the choice among them, which the CPU can check."""
 
 import functools
 
@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops import _gpu
-from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
 from tests.ops.attention_oracle import inputs, oracle
 from tests.ops.weights import on_int8_grid, weight_and_values
 from tests.support import assert_close, compiled, f64, kernels_in
+from tests.tuning.support import as_if_won
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="tests/gpu has the real ones"
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def substitutes(monkeypatch):
-    """Gives the CPU the CUDA substitutes, and lists the calls that would have gone to cuDNN."""
+    """Lets the CUDA substitutes win on the CPU, and lists the calls that would go to cuDNN."""
     calls, attend = [], jax.nn.dot_product_attention
 
     def like_cudnn(query, *arrays, implementation, **settings):
@@ -30,30 +29,66 @@ def substitutes(monkeypatch):
         return attend(query, *arrays, **settings)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
-    monkeypatch.setattr(_gpu.attention, "_cudnn_takes", lambda head_dim: True)
-    for op, kernel in _gpu.CUDA.items():
-        monkeypatch.setitem(op.kernels, "cpu", Kernel(preferred=None, substitute=kernel.substitute))
+    for op in Op.declared["attention"], Op.declared["linear"]:
+        monkeypatch.setitem(op.kernels, "cpu", op.kernels["cuda"])
     jax.clear_caches()
-    return calls
+    with as_if_won("cpu", lambda op, kind: Op.declared[op].kernels["cuda"].substitutes):
+        yield calls
+    jax.clear_caches()
 
 
-def test_only_proven_kernels_are_defaults():
-    for platform, proven in ("cuda", _gpu.PROVEN - {"cudnn"}), ("rocm", set()):
-        assert {name for name, op in Op.declared.items() if op.kernel(platform).preferred} == proven
+@pytest.fixture
+def for_cuda(monkeypatch):
+    """Lowers a function for CUDA through JAX's own cuDNN wrapper, as if that were installed."""
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91400
+    )
+    return lambda f, *arrays: (
+        jax.jit(f).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    )
 
 
-@pytest.mark.parametrize("proven", [set(), {"attention", "dequantize"}, {"cudnn"}])
-def test_cudnn_is_a_default_only_once_proven(substitutes, monkeypatch, request, proven):
-    request.addfinalizer(lambda: _gpu.declare(_gpu.PROVEN))
-    _gpu.declare(proven)
-    op, arrays = Op.declared["attention"], inputs(2, 20, 20, dtype=jnp.bfloat16)
-    substitute = op.kernel("cuda").substitute
-    monkeypatch.setitem(op.kernels, "cpu", Kernel(preferred=None, substitute=substitute))
-    jax.eval_shape(jaxops.attention, *arrays)
-    assert bool(substitutes) == ("cudnn" in proven)
-    substitutes.clear()
-    jax.eval_shape(functools.partial(jaxops.attention, implementation="cudnn"), *arrays)
-    assert substitutes
+def test_a_candidate_is_a_default_only_for_the_kinds_that_it_won(for_cuda):
+    def uses_cudnn(queries):
+        return "__cudnn$fmha" in for_cuda(
+            jaxops.attention, *inputs(2, queries, 20, dtype="float16")
+        )
+
+    assert not uses_cudnn(20)
+    with as_if_won("cuda", lambda op, kind: ["cudnn"] * kind.startswith("prompt")):
+        assert uses_cudnn(20) and not uses_cudnn(2)
+    assert not uses_cudnn(20)
+
+
+def test_cudnn_by_name_follows_the_rules_of_every_op(for_cuda):
+    query, key, value = inputs(2, 63, 63, dtype=jnp.bfloat16)
+    lengths = np.int32([63, 5])
+
+    def attend(query, **settings):
+        return jaxops.attention(
+            query, key, value, is_causal=True, **settings, implementation="cudnn"
+        )
+
+    padded = functools.partial(attend, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    for function in attend, padded:
+        assert "__cudnn$fmha" in for_cuda(jax.vmap(function, 1), np.stack([query] * 3, axis=1))
+    assert for_cuda(lambda query: jax.jvp(attend, (query,), (query,)), query)
+    assert for_cuda(jax.grad(lambda query: attend(query).sum()), query)
+    with pytest.raises(ValueError, match="implementation='cudnn' cannot run: it is not for cpu"):
+        attend(query)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "reason"),
+    [
+        (inputs(1, 8, 8, width=20, dtype="float16"), {}, "a multiple of 8 wide, up to 128; got 20"),
+        (inputs(1, 8, 8), {}, "must all be bfloat16 or all float16"),
+        (inputs(1, 8, 9, dtype="float16"), {"is_causal": True}, "as many queries as keys"),
+    ],
+)
+def test_cudnn_by_name_says_why_it_cannot_run(arrays, settings, reason):
+    with pytest.raises(ValueError, match=f"implementation='cudnn' cannot run: .*{reason}"):
+        jaxops.attention(*arrays, **settings, implementation="cudnn")
 
 
 @pytest.mark.parametrize(

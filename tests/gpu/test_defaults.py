@@ -1,4 +1,4 @@
-"""What `implementation=None` runs on a GPU once every kernel is proven, and that it is right."""
+"""What `implementation=None` runs on a GPU that has been tuned, and that it is right."""
 
 import functools
 
@@ -9,18 +9,23 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops import _gpu
+from jaxops._core.op import Op
 from tests.models import tiny
 from tests.ops.attention_oracle import cache_of, inputs, oracle
 from tests.ops.weights import on_int8_grid, weight_and_values
 from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
+from tests.tuning.support import as_if_won
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _as_if_proven():
-    _gpu.declare_all()
-    yield
-    _gpu.declare(_gpu.PROVEN)
+@pytest.fixture(autouse=True)
+def _as_if_tuned():
+    def expected_winners(op, kind):
+        if op in ("attention", "linear", "expert_linear") and ("prompt" in kind or "many" in kind):
+            return Op.declared[op].kernels["cuda"].substitutes
+        return ["native"]
+
+    with as_if_won("cuda", expected_winners):
+        yield
 
 
 def uses_cudnn(function, *arguments, **keywords):
