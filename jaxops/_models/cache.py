@@ -59,14 +59,7 @@ def rewound(cache: Cache, lengths: Array) -> Cache:
 
 
 def grown(cache: Cache, capacity: int) -> Cache:
-    """The same bits, with more room."""
-
-    def padded(x: Array) -> Array:
-        if x.ndim == 1:
-            return x
-        return jnp.pad(x, [(0, capacity - n if axis == 2 else 0) for axis, n in enumerate(x.shape)])
-
-    return _changed(cache, KVCache, lambda state: jax.tree.map(padded, state))
+    return _changed(cache, KVCache, lambda state: state._with_capacity(capacity))
 
 
 def in_float16(cache: Cache) -> Cache:

@@ -161,13 +161,14 @@ def attention(
 
 
 def _on_cache(cache: KVCache, arguments: dict[str, Any], implementation: str | None) -> Any:
-    query, is_int8 = arguments["query"], cache.dtype == jnp.int8
-    if is_int8:
-        arguments = arguments | {"query": kv_int8.turned(query, implementation)}
+    query, channels = arguments["query"], cache._key_channels
+    if channels is not None:
+        turned = kv_int8.turned(kv_int8.within(query, channels), implementation)
+        arguments = arguments | {"query": turned}
     results = _op(**arguments, implementation=implementation)
     out = results[0] if arguments["residual"] else results
     cache._check_whole("attention", out)
-    if is_int8:
+    if channels is not None:
         out = kv_int8.turned(out, implementation, back=True).astype(query.dtype)
     return (out, results[1]) if arguments["residual"] else out
 

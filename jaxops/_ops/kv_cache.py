@@ -31,13 +31,16 @@ def _empty_fields(
     heads: tuple[int, int, int], head_dim: int, value_dim: int, dtype: np.dtype
 ) -> tuple[Array, ...]:
     held = jnp.uint16 if dtype == jnp.bfloat16 else dtype
-    return (
+    fields = (
         jnp.zeros((*heads, head_dim), held),
         jnp.zeros((*heads, value_dim), held),
         jnp.zeros(heads[0], jnp.int32),
         jnp.zeros(heads[0], bool),
-        *(jnp.zeros(heads, jnp.float32) for _ in range(2 if dtype == jnp.int8 else 0)),
     )
+    if dtype != jnp.int8:
+        return fields
+    scales = (jnp.zeros(heads, jnp.float32) for _ in range(2))
+    return *fields, *scales, jnp.zeros((*heads[:2], head_dim), bool)
 
 
 def _narrowed(x: Array, dtype: np.dtype) -> Array:
@@ -161,6 +164,7 @@ class KVCache:
     overflowed: Array
     _key_scale: Array | None = None  # [B, K, S], for int8.
     _value_scale: Array | None = None
+    _key_channels: Array | None = None  # [B, K, D], for int8: those that keys have used.
 
     @classmethod
     def create(
@@ -221,16 +225,22 @@ class KVCache:
             implementation: "xla", "native", or None for the fastest.
         """
         op = _op.public_name
+        key, value = checks.floats(op, "key", key), checks.floats(op, "value", value)
+        lengths = None if lengths is None else checks.integers(op, "lengths", lengths)
         state = _op(
             **self._operands(),
             filled=self.lengths,
             overflowed=self.overflowed,
-            key=self._incoming(checks.floats(op, "key", key), implementation),
-            value=self._incoming(checks.floats(op, "value", value), implementation),
-            lengths=None if lengths is None else checks.integers(op, "lengths", lengths),
+            key=self._incoming(key, implementation),
+            value=self._incoming(value, implementation),
+            lengths=lengths,
             implementation=implementation,
         )
-        return KVCache(*state)
+        cache = KVCache(*state)
+        if self._key_channels is None:
+            return cache
+        channels = self._key_channels | kv_int8.used_channels(key, lengths)
+        return dataclasses.replace(cache, _key_channels=channels)
 
     def _incoming(self, x: Array, implementation: str | None) -> Array:
         if self.dtype.itemsize < 4:
@@ -265,7 +275,20 @@ class KVCache:
                 stored = kv_int8.turned(stored * scale[..., None], back=True)
             return jnp.where(held, jnp.swapaxes(values_of(stored), -3, -2), 0)
 
-        return tokens(self._key, self._key_scale), tokens(self._value, self._value_scale)
+        keys = tokens(self._key, self._key_scale)
+        if self._key_channels is not None:
+            keys *= self._key_channels[..., None, :, :]
+        return keys, tokens(self._value, self._value_scale)
+
+    def _with_capacity(self, capacity: int) -> "KVCache":
+        """The same bits, with more room."""
+
+        def padded(x: Array) -> Array:
+            more = capacity - self.capacity
+            return jnp.pad(x, [(0, more * (axis == 2)) for axis in range(x.ndim)])
+
+        stores = {n: getattr(self, n) for n in ("_key", "_value", "_key_scale", "_value_scale")}
+        return dataclasses.replace(self, **jax.tree.map(padded, stores))
 
     def _check_whole(self, op: str, result: Array) -> None:
         """Where `result` is no tracer, its rows of NaN can be explained."""

@@ -3,11 +3,15 @@
 Real models have a few channels that are hundreds of times the others, and a scale that fitted those
 would round the others away. Turning a vector spreads each channel over all. Queries are turned too,
 which leaves the scores as they were, and results are turned back.
+
+Turning also spreads the rounding error, even to a channel that keys leave empty and where a query
+may therefore be huge. So the cache notes which channels its keys use, and queries keep to those.
 """
 
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +21,7 @@ from jaxops._ops.linear import linear
 
 # Below this, 127 / magnitude could overflow, so the vector is stored as zeros.
 _SMALLEST_MAGNITUDE = 1e-30
+_NEGLIGIBLE = 2.0**-16  # Of a key's largest channel.
 
 
 @functools.cache
@@ -39,6 +44,25 @@ def turned(x: Array, implementation: str | None = None, *, back: bool = False) -
         return x
     matrix = _rotation(x.shape[-1])
     return linear(x, matrix.T if back else matrix, exact=True, implementation=implementation)
+
+
+@jax.jit
+def used_channels(key: Array, lengths: Array | None) -> Array:
+    """bool [..., K, D]: where any real token of `key` [..., T, K, D] is more than negligible."""
+    size = jnp.abs(key.astype(checks.sum_dtype(key)))
+    used = ~(size <= _NEGLIGIBLE * size.max(axis=-1, keepdims=True, initial=0))
+    if lengths is not None:
+        used &= (jnp.arange(key.shape[-3]) < lengths[..., None])[..., None, None]
+    return used.any(axis=-3)
+
+
+@jax.jit
+def within(query: Array, channels: Array) -> Array:
+    """`query` [..., T, N, D] with zeros outside its KV head's `channels` [..., K, D]."""
+    *rows, kv_heads, size = channels.shape
+    group = query.shape[-2] // kv_heads
+    each = jnp.broadcast_to(channels[..., None, :], (*rows, kv_heads, group, size))
+    return query * each.reshape(*rows, kv_heads * group, size)[..., None, :, :]
 
 
 def rounded(x: Array) -> tuple[Array, Array]:

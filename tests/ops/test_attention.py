@@ -121,8 +121,19 @@ def test_an_outlier_does_not_swamp_an_int8_cache(implementation, queries, width)
 @ALSO_WITH_VNNI
 def test_an_outlier_of_the_query_costs_the_kernel_no_precision(implementation):
     query, key, value = inputs(1, 1, 128, width=128)
-    query[..., 3], key[..., 3] = 1e4, 0
+    query[..., 3] = 1e4
+    key[..., 3] *= 1e-4
     assert_cache_matches_oracle(query, cache_of(key, value, jnp.int8))
+
+
+@EITHER_KERNEL
+def test_a_huge_query_finds_no_noise_in_a_channel_that_keys_leave_empty(implementation, queries):
+    query, key, value = inputs(1, queries, 128, width=128)
+    query[:, :, :2, 3], key[:, :100, 0, 3] = 1e4, 0  # The other head, and padding, do use it.
+    cache = cache_of(key, value, jnp.int8, [100])
+    expected, _ = oracle(query, key, value, key_value_seq_lengths=[100])
+    assert np.abs(f64(jaxops.attention(query, cache)) - expected).max() < 2e-2
+    assert_cache_matches_oracle(query, cache)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU's kernels")
