@@ -194,11 +194,11 @@ template <typename Lane, int kTokens>
   constexpr int kSums = kTokens * kPanelVectors;
   Floats strands[kLanes * kSums];
   for (int strand = 0; strand < kLanes; ++strand) {
-    for (int64_t k = 0; k < panel.depth && next.IsBefore(end); k += 16) next.Advance<256>();
+    next.AdvanceTowards<1024>(end);
     Floats sums[kTokens][kPanelVectors] = {};
     const Floats* w = panel.Strand(strand);
     const float *x = tokens + strand * pitch, *const last = x + panel.depth;
-    _Pragma("GCC unroll 2") for (; x < last; ++x, w += kPanelVectors) {
+    _Pragma("GCC unroll 4") for (; x < last; ++x, w += kPanelVectors) {
       JAXOPS_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const Floats value = (Floats)BroadcastLane(x + t * stride);

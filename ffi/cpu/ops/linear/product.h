@@ -68,12 +68,10 @@ class Prefetcher {
     at_ += kBytes;
   }
 
-  bool IsBefore(const Prefetcher& end) const { return at_ < end.at_; }
-
   // Advances only as far as `end`.
   template <int kBytes>
   JAXOPS_INLINE void AdvanceTowards(const Prefetcher& end) {
-    if (IsBefore(end)) Advance<kBytes>();
+    if (at_ < end.at_) Advance<kBytes>();
   }
 
  private:
