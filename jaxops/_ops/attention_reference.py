@@ -4,20 +4,27 @@ Both loops have static lengths and rematerialised bodies, which makes that true 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core import checks, sharding
+from jaxops._core.op import differentiable_like
+from jaxops._ops import products
 from jaxops._ops.kv_cache import values_of
 
 _QUERY_TILE = 256
 _KEY_TILE = 512
 # With `kv_indices` every query gathers keys of its own, so a tile holds that many times more.
 _SPARSE_QUERY_TILE = 8
+# To skip a tile, a GPU must stop and wait for its host. So an accelerator's tile is enough work to
+# pay for that: it grows until its values or its scores take this many bytes.
+_ACCELERATOR_TILE_BYTES = 1 << 26
 
 
 class _Softmax(NamedTuple):
@@ -56,22 +63,51 @@ class _Tokens:
         outer, inner = self.data.shape[-3:-1]
         return (outer, inner) if self.head_major else (inner, outer)
 
-    def run(self, start: Array, count: int) -> Array:
-        """[..., k, count, d]."""
+    def run(self, start: Array, count: int) -> "_Tile":
+        """The tokens from `start`, which all queries share."""
         if not self.head_major:
-            return _window(self.data, start, count, -3).swapaxes(-3, -2)
-        data = values_of(_window(self.data, start, count, -2))
-        if self.scale is None:
-            return data
-        return data * _window(self.scale, start, count, -1)[..., None]
+            return _Tile(_window(self.data, start, count, -3).swapaxes(-3, -2), None)
+        scale = None if self.scale is None else _window(self.scale, start, count, -1)[..., None, :]
+        return _Tile(values_of(_window(self.data, start, count, -2)), scale)
 
-    def at(self, indices: Array) -> Array:
-        """[..., k, t, s, d], for indices [..., t, s]."""
+    def at(self, indices: Array) -> "_Tile":
+        """Each query's own tokens, for indices [..., t, s]."""
         take = jax.vmap(lambda x, i: x.at[i].get(mode="clip"), (0 if self.head_major else 1, None))
         for _ in indices.shape[:-2]:
             take = jax.vmap(take)
-        data = values_of(take(self.data, indices))
-        return data if self.scale is None else data * take(self.scale, indices)[..., None]
+        scale = None if self.scale is None else take(self.scale, indices)
+        return _Tile(values_of(take(self.data, indices)), scale)
+
+
+class _Tile(NamedTuple):
+    """Some keys or values. The scales of int8 apply outside the products, which so stay narrow."""
+
+    data: Array  # [..., k, s, d], or [..., k, t, s, d].
+    scale: Array | None  # [..., k, 1 or t, s].
+
+    @property
+    def dtype(self) -> DTypeLike:
+        """A float dtype that holds the data exactly."""
+        return jnp.bfloat16 if self.data.dtype == jnp.int8 else self.data.dtype
+
+    def scaled(self, x: Array, visible: Array) -> Array:
+        """Scores or weights [..., k, g, t, s], times their tokens' scales."""
+        if self.scale is None:
+            return x
+        return x * jnp.where(visible, self.scale[..., None, :, :], 0)
+
+
+def _hiding(tokens: Array, used: Array) -> Array:
+    """A weight of zero would not hide a NaN."""
+    return tokens if tokens.dtype == jnp.int8 else jnp.where(used, tokens, 0)
+
+
+# The scores of unused keys are dropped, so only derivatives need a copy without them. XLA
+# removes the first form's mask, which is there so that `vmap` lays out both forms alike.
+_hiding_from_derivatives = differentiable_like(
+    lambda query, keys, used: (query, _hiding(keys, used | True)),
+    lambda query, keys, used: (query, _hiding(keys, used)),
+)
 
 
 def _window(x: Array, start: Array, count: int, axis: int) -> Array:
@@ -119,12 +155,22 @@ class _Problem:
 
     def solve(self) -> tuple[Array, Array]:
         """The output [..., t, n, e] and the log-sum-exp [..., t, n]."""
+        score_bytes = 4 * math.prod(self.query.shape[:-1])
+        value_bytes = self.values.data.nbytes // max(self.values.heads_and_count[1], 1)
+        large = max(_ACCELERATOR_TILE_BYTES // max(score_bytes, value_bytes, 1), _KEY_TILE)
+        large = 2 ** int(math.log2(large))
+        return products.with_size(
+            self._solve_in_tiles,
+            cpu=min(self.candidates, _KEY_TILE),
+            accelerator=min(self.candidates, large if self.indices is None else _KEY_TILE),
+        )
+
+    def _solve_in_tiles(self, tile: int) -> tuple[Array, Array]:
         *rows, count, heads, width = self.query.shape
         kv_heads = self.keys.heads_and_count[0]
         dtype = checks.sum_dtype(self.query, self.keys.data, self.values.data)
         query = self.query.reshape(*rows, count, kv_heads, heads // kv_heads, width)
-        query = jnp.moveaxis(query.astype(dtype) * self.scale, -4, -2)
-        tile = min(self.candidates, _KEY_TILE)
+        query = jnp.moveaxis(query.astype(dtype), -4, -2)
 
         @jax.checkpoint
         def step(softmax: _Softmax, starts: tuple[Array, Array]) -> tuple[_Softmax, None]:
@@ -148,7 +194,8 @@ class _Problem:
     def _include(
         self, softmax: _Softmax, query: Array, fresh: Array, start: Array, tile: int
     ) -> _Softmax:
-        """Adds one tile of candidates, for the scaled `query` [..., k, g, t, d]."""
+        """Adds one tile of candidates, for the `query` [..., k, g, t, d]."""
+        narrow = products.is_narrow(self.query.dtype)
         slots = start + jnp.arange(tile, dtype=jnp.int32)
         positions = slots if self.indices is None else _window(self.indices, start, tile, -1)
         visible = (positions >= self.low[..., None]) & (positions < self.high[..., None])
@@ -159,8 +206,20 @@ class _Problem:
         else:
             tokens, used = "tsd", visible[..., None, :, :, None]
             keys, values = self.keys.at(positions), self.values.at(positions)
-        # A weight of zero would not hide a NaN, from the output or from a gradient.
-        keys, values = (jnp.where(used, x, 0).astype(query.dtype) for x in (keys, values))
+        visible = visible[..., None, None, :, :]
+
+        def dots(query: Array, dtype: DTypeLike) -> Array:
+            factors = _hiding_from_derivatives(query, keys.data.astype(query.dtype), used)
+            return products.einsum(f"...gtd,...{tokens}->...gts", *factors, (dtype, keys.dtype))
+
+        def weigh(weights: Array) -> Array:
+            return products.einsum(
+                f"...gts,...{tokens}->...gtd",
+                values.scaled(weights, visible),
+                _hiding(values.data, used).astype(weights.dtype),
+                (weights.dtype, values.dtype),
+                parts=2 if narrow else None,  # Plenty for a 16-bit result.
+            )
 
         def per_score(x: Array) -> Array:
             """The entries of a bias or mask, to broadcast against the scores."""
@@ -172,20 +231,20 @@ class _Problem:
             heads = (1, 1) if x.shape[-3] == 1 else query.shape[-4:-2]
             return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
 
-        scores = jnp.einsum(f"...gtd,...{tokens}->...gts", query, keys, precision="highest")
+        if narrow:  # Scaled first, the query would no longer fit 16 bits.
+            scores = dots(query, self.query.dtype) * self.scale
+        else:
+            scores = dots(query * self.scale, query.dtype)
+        scores = keys.scaled(scores, visible)
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
-        visible = visible[..., None, None, :, :]
         if self.bias is not None:
             bias = per_score(self.bias).astype(scores.dtype)
             scores += bias
             visible &= bias != -jnp.inf
         if self.mask is not None:
             visible &= per_score(self.mask)
-        return softmax.including(
-            jnp.where(visible, scores, -jnp.inf),
-            lambda p: jnp.einsum(f"...gts,...{tokens}->...gtd", p, values, precision="highest"),
-        )
+        return softmax.including(jnp.where(visible, scores, -jnp.inf), weigh)
 
 
 def visible_range(

@@ -21,6 +21,7 @@ def reference(
     scale: Array | None,
     format: str | None,
     banded: bool = False,
+    exact: bool = False,
     **_: object,
 ) -> Array:
     """Sorts the rows into tiles of one expert each, so the work follows the rows chosen."""
@@ -45,7 +46,7 @@ def reference(
         scales = None if scale is None else lax.dynamic_index_in_dim(scale, expert, keepdims=False)
         matrix = lax.dynamic_index_in_dim(weight, expert, keepdims=False)
         # In float32, since XLA copies a whole bfloat16 buffer to update a part of it on CPUs.
-        return linear.reference(part.astype(checks.sum_dtype(x)), matrix, scales, format, banded)
+        return linear.sums(part, matrix, scales, format, banded, exact)
 
     owners = jnp.sum(jnp.arange(tiles)[:, None] >= ends[None], 1)
     y = lax.map(multiply, (tiled.reshape(tiles, tile, width), owners)).reshape(tiles * tile, out)

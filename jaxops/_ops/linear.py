@@ -11,22 +11,67 @@ from jaxops._core import checks, native
 from jaxops._core.dispatch import Kernel, Substitute, few_or_many
 from jaxops._core.op import Op, public
 from jaxops._core.sharding import varying_like
+from jaxops._ops import products
 from jaxops._ops.quantize import dequantize_op
 from jaxops._quant import weights
 from jaxops._quant.banded import ROWS as BAND_ROWS
 from jaxops._quant.banded import from_bands
 
-# The reference decodes this many weights at a time.
-_SLAB = 1 << 21
+# The reference decodes this many weights at a time. An accelerator pays for each slab's launches.
+_CPU_SLAB = 1 << 21
+_ACCELERATOR_SLAB = 1 << 23
 _SMALL = 1 << 16  # A weight of no more is not worth a loop.
 
 
-def _product(x: Array, matrix: Array) -> Array:
-    dtype = checks.sum_dtype(x, matrix)
-    if x.dtype != matrix.dtype:
-        x, matrix = x.astype(dtype), matrix.astype(dtype)
-    last_axes = (((x.ndim - 1,), (1,)), ((), ()))
-    return lax.dot_general(x, matrix, last_axes, lax.Precision.HIGHEST, dtype)
+def _times_decoded(x: Array, matrix: Array, exact: bool) -> Array:
+    """Unless `exact`, an accelerator rounds the float32 `matrix` to the 16 bits of `x`."""
+
+    def plainly() -> Array:
+        return products.einsum("...i,oi->...o", x, matrix)
+
+    def narrowly() -> Array:
+        y = products.einsum("oi,...i->o...", matrix, x, parts=None if exact else 1)
+        return jnp.moveaxis(y, 0, -1)
+
+    return products.by_platform(plainly, narrowly) if products.is_narrow(x.dtype) else plainly()
+
+
+def sums(
+    x: Array, weight: Array, scale: Array | None, format: str | None, banded: bool, exact: bool
+) -> Array:
+    """The product, before it is rounded to the dtype of `x`."""
+    if format is None:
+        return products.einsum("...i,oi->...o", x, weight)
+    out, width = weight.shape[0], x.shape[-1]
+
+    def product(rows: Array, scales: Array | None) -> Array:
+        matrix = weights.values(from_bands(rows) if banded else rows, scales, format, width)
+        return _times_decoded(x, matrix, exact)
+
+    if out * width <= _SMALL or out < 2 * BAND_ROWS:
+        return product(weight, scale)
+
+    def in_slabs(slab: int) -> Array:
+        @jax.checkpoint  # Or the backward pass would keep every decoded slab.
+        def fill(y: Array, start: Array) -> tuple[Array, None]:
+            def rows(array: Array) -> Array:
+                return lax.dynamic_slice_in_dim(array, start, slab)
+
+            scales = None if scale is None else rows(jnp.broadcast_to(scale, (out,)))
+            part = product(rows(weight), scales)
+            return lax.dynamic_update_slice_in_dim(y, part, start, -1), None
+
+        # The last slab is moved back to fit, and overlaps the one before it.
+        y = varying_like(jnp.zeros((*x.shape[:-1], out), checks.sum_dtype(x)), x)
+        return lax.scan(fill, y, jnp.arange(0, out, slab))[0]
+
+    def rows_in(size: int) -> int:
+        # Two slabs at least: outside a loop, XLA would decode all a model's weights at its start.
+        return min(max(size // width // BAND_ROWS, 1), -(-out // (2 * BAND_ROWS))) * BAND_ROWS
+
+    return products.with_size(
+        in_slabs, cpu=rows_in(_CPU_SLAB), accelerator=rows_in(_ACCELERATOR_SLAB)
+    )
 
 
 def reference(
@@ -35,31 +80,10 @@ def reference(
     scale: Array | None,
     format: str | None,
     banded: bool = False,
+    exact: bool = False,
     **_: object,
 ) -> Array:
-    out, width = weight.shape[0], x.shape[-1]
-
-    def product(rows: Array, scales: Array | None) -> Array:
-        return _product(
-            x, weights.values(from_bands(rows) if banded else rows, scales, format, width)
-        )
-
-    if format is None or out * width <= _SMALL or out < 2 * BAND_ROWS:
-        return product(weight, scale).astype(x.dtype)
-    # Two slabs at least: outside a loop, XLA would decode all of a model's weights at its start.
-    slab = min(max(_SLAB // width // BAND_ROWS, 1), -(-out // (2 * BAND_ROWS))) * BAND_ROWS
-
-    @jax.checkpoint  # Or the backward pass would keep every decoded slab.
-    def fill(y: Array, start: Array) -> tuple[Array, None]:
-        def rows(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, start, slab)
-
-        scales = None if scale is None else rows(jnp.broadcast_to(scale, (out,)))
-        return lax.dynamic_update_slice_in_dim(y, product(rows(weight), scales), start, -1), None
-
-    # The last slab is moved back to fit, and overlaps the one before it.
-    y = varying_like(jnp.zeros((*x.shape[:-1], out), checks.sum_dtype(x)), x)
-    return lax.scan(fill, y, jnp.arange(0, out, slab))[0].astype(x.dtype)
+    return sums(x, weight, scale, format, banded, exact).astype(x.dtype)
 
 
 def rows_for_each_matrix(x: Array, weight: Array) -> str:
@@ -119,6 +143,7 @@ def linear(
         weight: [out, in], quantised or of any float dtype.
         exact: Keeps `x` as it is. Otherwise a kernel may, for speed, round each 32 values of `x`
             to int8 with one scale (quantised weights), or to the weight's dtype (16-bit weights).
+            An accelerator may also round quantised weights to the dtype of a 16-bit `x`.
         implementation: "xla", "native", or None for the fastest.
     """
     x, matrix = checks.floats("linear", "x", x), weights.checked("linear", weight, "out, in")

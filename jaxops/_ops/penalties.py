@@ -13,10 +13,11 @@ def _reference(
     logits: Array, history: Array, repetition: Array, frequency: Array, presence: Array
 ) -> Array:
     def count(tokens: Array) -> Array:
-        zeros = jnp.zeros_like(tokens, jnp.float32, shape=logits.shape[-1])
+        # Integers: a GPU would copy float zeros from those that `z` has below.
+        zeros = jnp.zeros_like(tokens, jnp.int32, shape=logits.shape[-1])
         return zeros.at[tokens].add(1, mode="drop", wrap_negative_indices=False)
 
-    counts = jnp.vectorize(count, signature="(n)->(v)")(history)
+    counts = jnp.vectorize(count, signature="(n)->(v)")(history).astype(jnp.float32)
     repetition = jnp.where(repetition > 0, repetition, 1)[..., None]
     seen = (counts > 0) & jnp.isfinite(logits)
     z = jnp.where(seen, logits, 0)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core import checks
+from jaxops._ops import products
 from jaxops._ops.sequences import Sequences, where
 
 _DEFAULT_CHUNK = 64
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _Stepped = tuple[Array, tuple[Array, Array | None]]  # The state; y, and the state if it is kept.
 
 
@@ -25,39 +26,55 @@ class _Tokens(NamedTuple):
     C: Array
 
 
+class _Dtypes(NamedTuple):
+    x: DTypeLike
+    B: DTypeLike
+    C: DTypeLike
+
+
 def _token_step(A: Array, keep_states: bool, state: Array, tokens: _Tokens) -> _Stepped:
     x, delta, B, C = (value[:, 0] for value in tokens)
     state = jnp.exp(delta[..., None] * A) * state + (delta * x)[..., None] * B[:, :, None, None]
-    y = _einsum("rgepn,rgn->rgep", state, C)
+    y = jnp.sum(state * C[:, :, None, None], axis=-1)
     return state, (y[:, None], state[:, None] if keep_states else None)
 
 
-def _causal_product(lower: Array, inputs: Array) -> Array:
-    """`lower @ inputs`, where the triangle's zeros must not carry a NaN to earlier tokens."""
-    finite, size = jnp.isfinite(inputs), inputs.shape[-2]
+def _times(subscripts: str, a: Array, b: Array, dtype_of_b: DTypeLike) -> Array:
+    return products.einsum(subscripts, a, b, (a.dtype, dtype_of_b), any_range=True)
+
+
+def _causal_product(lower: Array, x: Array, dtype_of_x: DTypeLike) -> Array:
+    """`lower @ x`, where the triangle's zeros must not carry a NaN to earlier tokens."""
+    finite, size = jnp.isfinite(x), x.shape[-2]
     token = jnp.arange(size, dtype=jnp.int32)[:, None]
     first_bad = jnp.min(jnp.where(finite, size, token), axis=-2, keepdims=True)
-    product = _einsum("...ij,...jp->...ip", lower, jnp.where(finite, inputs, 0))
+    product = _times("...ij,...jp->...ip", lower, jnp.where(finite, x, 0), dtype_of_x)
     return jnp.where(token < first_bad, product, jnp.nan)
 
 
-def _chunk_step(A: Array, state: Array, tokens: _Tokens) -> _Stepped:
-    x, delta, B, C = tokens
+def _chunk_step(A: Array, given: _Dtypes, state: Array, tokens: _Tokens) -> _Stepped:
+    """Each product has x, B or C as it was given for a factor, and so is as narrow as they are."""
+    x, B, C = jnp.moveaxis(tokens.x, 1, 3), tokens.B, tokens.C
+    delta, size = jnp.moveaxis(tokens.delta[..., 0], 1, -1), B.shape[1]
     # The floor keeps -inf from meeting the zeros of the masks below.
-    log_decay = jnp.maximum(jnp.moveaxis(delta[..., 0] * A[..., 0, 0], 1, -1), -1e30)
-    causal = jnp.tri(x.shape[1], dtype=bool)
+    log_decay = jnp.maximum(delta * A[..., 0], -1e30)
+    causal = jnp.tri(size, dtype=bool)
     up_to = jnp.where(causal, log_decay[..., None, :], 0)
     # Each span (j, i] is summed by itself: a difference of running sums would cancel.
-    spans = _einsum("rgeik,kj->rgeij", up_to, jnp.tri(x.shape[1], k=-1, dtype=x.dtype))
-    between = jnp.exp(spans)
+    after = jnp.tri(size, k=-1, dtype=x.dtype)
+    dtype_of_after = jnp.bfloat16 if products.is_narrow(given.x) else x.dtype
+    spans = _times("rgeik,kj->rgeij", up_to, after, dtype_of_after)
     from_start = jnp.exp(up_to.sum(-1))
+    # x takes an exact factor of a huge step, which could overflow before it met a small x.
+    moved = jnp.where(abs(delta) > 2.0**64, 2.0**64, jnp.ones_like(delta))
+    x, delta = x * moved[..., None], delta / moved
+    shares = jnp.exp(spans) * delta[..., None, :]  # Of token j's x, in the state at token i.
 
-    inputs = jnp.moveaxis(delta * x, 1, 3)
-    scores = jnp.where(causal, _einsum("rign,rjgn->rgij", C, B)[:, :, None] * between, 0)
-    y = jnp.moveaxis(_causal_product(scores, inputs), 3, 1)
-    y += _einsum("rign,rgepn->rigep", C, state) * jnp.moveaxis(from_start, -1, 1)[..., None]
-    added = _einsum("rgejp,rjgn->rgepn", inputs * between[..., -1, :, None], B)
-    return from_start[..., -1, None, None] * state + added, (y, None)
+    matches = products.einsum("rgin,rjgn->rgij", C.swapaxes(1, 2), B, (given.C, given.B))
+    y = _causal_product(jnp.where(causal, matches[:, :, None] * shares, 0), x, given.x)
+    y += _times("rgepn,rign->rgepi", state, C, given.C).mT * from_start[..., None]
+    added = _times("rgepj,rjgn->rgepn", x.mT * shares[..., -1:, :], B, given.B)
+    return from_start[..., -1, None, None] * state + added, (jnp.moveaxis(y, 3, 1), None)
 
 
 def scan(
@@ -77,7 +94,7 @@ def scan(
     chunk_size: int | None = 1,
 ) -> tuple[Array, Array]:
     dtype = checks.sum_dtype(x, state)
-    groups = B.shape[2]
+    groups, given = B.shape[2], _Dtypes(x.dtype, B.dtype, C.dtype)
 
     def real(values: Array) -> Array:
         """Padding may hold NaN, which must reach no gradient either."""
@@ -101,7 +118,7 @@ def scan(
     if size == 1:
         step = functools.partial(_token_step, grouped(A, 0), sequences.accepted is not None)
     else:
-        step = functools.partial(_chunk_step, grouped(A, 0))
+        step = functools.partial(_chunk_step, grouped(A, 0), given)
     last, (y, each) = sequences.scan(step, grouped(sequences.read(state), 1), tokens, size)
 
     y = real(y.reshape(x.shape))

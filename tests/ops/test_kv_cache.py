@@ -144,7 +144,8 @@ def test_a_donated_cache_is_not_copied_when_a_loop_reads_it_between_appends(impl
     query, key, _ = inputs(1, 1, 1, width=64)
     program = compiled(run, cache, query, key, donate_argnums=0)
     assert not re.search(r"32768(,64)?\]\S* copy\(", program.as_text())
-    assert program.memory_analysis().temp_size_in_bytes < 2**20 * (1 + (implementation == "xla"))
+    tile = 2**20 if jax.default_backend() == "cpu" else cache._value.size * 5  # There, all values.
+    assert program.memory_analysis().temp_size_in_bytes < 2**20 + tile * (implementation == "xla")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_exact_keeps_x_and_otherwise_it_is_rounded_finely(implementation, kind):
 def test_the_result_has_the_dtype_of_x(implementation, kind, dtype):
     weight, values = weight_and_values(kind, 37, 96)
     x = on_int8_grid(0, 2, 7, 96).astype(dtype)
-    y = jaxops.linear(x, weight)
+    y = jaxops.linear(x, weight, exact=implementation == "xla")  # A GPU's would round the weight.
     assert y.dtype == dtype
     assert_close(y, f64(x) @ values.T)
 
