@@ -3,6 +3,7 @@
 import numpy as np
 
 import jaxops
+from jaxops._ops import kv_int8
 from tests.support import f64, normal
 
 # With an int8 cache, a kernel may round queries and weights to 16 bits, each by up to 2^-16.
@@ -76,6 +77,11 @@ def cache_of(key, value, dtype, lengths=None, capacity=None):
         batch, capacity or keys, kv_heads, width, value_dim=value.shape[-1], dtype=dtype
     )
     return cache.append(key, value, lengths)
+
+
+def store_int8_unturned(monkeypatch):
+    """To compare the bits that `append` stores: two products need not agree in their last."""
+    monkeypatch.setattr(kv_int8, "turned", lambda x, *_, **__: x.astype(np.float32))
 
 
 def random_indices(seed, batch, queries, keys, count):

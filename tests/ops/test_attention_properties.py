@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.attention_oracle import INT8_TOLERANCE
+from tests.ops.attention_oracle import INT8_TOLERANCE, store_int8_unturned
 from tests.properties import Draws, by_plain_jax
 from tests.support import FLOATS, assert_close, f64
 
@@ -64,6 +64,11 @@ def attention_problem(seed):
     return functools.partial(jaxops.attention, **arrays, **settings, return_residual=True)
 
 
+def traced_attention(seed):
+    """Outside `jit`, a cache that has overflowed raises."""
+    return jax.jit(attention_problem(seed))
+
+
 def append_problem(seed):
     draws = Draws(seed)
     batch, tokens, kv_heads, *widths = (draws.size(most) for most in (4, 40, 4, 70, 70))
@@ -85,15 +90,16 @@ def rope_problem(seed):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_attention(kernel, seed):
-    call = attention_problem(seed)
-    rounds = getattr(call.keywords["key"], "dtype", None) == jnp.int8
-    for actual, expected in zip(call(), by_plain_jax(attention_problem, seed), strict=True):
+    rounds = getattr(attention_problem(seed).keywords["key"], "dtype", None) == jnp.int8
+    results = traced_attention(seed)(), by_plain_jax(traced_attention, seed)
+    for actual, expected in zip(*results, strict=True):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, INT8_TOLERANCE if rounds else 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_append(kernel, seed):
+def test_append(kernel, seed, monkeypatch):
+    store_int8_unturned(monkeypatch)
     leaves = map(jax.tree.leaves, (append_problem(seed)(), by_plain_jax(append_problem, seed)))
     for actual, expected in zip(*leaves, strict=True):
         assert actual.dtype == expected.dtype
