@@ -151,8 +151,8 @@ Tensor Call::AliasedOutput(const Tensor& input) {
 
 void* Call::Scratch(int64_t bytes) {
   const Buffer& buffer = NextOutput();
-  Require(buffer.dtype == DType::kU8 && Product(buffer.dims, buffer.rank) >= bytes,
-          "the scratch buffer is too small");
+  Require(buffer.dtype == DType::kU8 && buffer.rank == 1, "the scratch must be a vector of bytes");
+  Require(buffer.dims[0] >= bytes, "the scratch buffer is too small");
   return buffer.data;
 }
 

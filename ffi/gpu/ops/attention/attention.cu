@@ -11,14 +11,26 @@ bool FitsTiles(const AttentionArgs& args) {
          fits(args.key_dim) && fits(args.value_dim) && args.queries * args.heads <= INT_MAX / 128;
 }
 
+// Scratch is sized while tracing, when it is not known which GPU will run the call. So it has room
+// for the splits of any GPU, and a larger one than this counts as this large.
+constexpr int kMaxMultiprocessors = 256;
+
 // Splits `blocks` until they fill one wave, or if that leaves too much of it empty, several.
-Partials Split(const AttentionArgs& args, int64_t blocks, int blocks_each, Arena& arena) {
-  const int64_t wave = Multiprocessors() * blocks_each;
+Partials Split(const AttentionArgs& args, int64_t blocks, int blocks_each, Arena& arena,
+               const Stream& stream) {
+  constexpr int kWaves = 4;
   const int64_t candidates = args.indices ? args.indices.dims[1] : args.capacity;
-  const int64_t wanted = (wave >= 4 * blocks ? wave : 4 * wave) / blocks;
-  const int splits = Max<int64_t>(Min(wanted, candidates / 128), 1);
-  const int64_t count = splits > 1 ? args.rows * args.queries * args.heads * splits : 0;
-  return {splits, arena.Take<Softmax>(count), arena.Take<float>(count * args.value_dim)};
+  const auto splits_for = [&](int multiprocessors) {
+    const int64_t wave = multiprocessors * blocks_each;
+    const int64_t wanted = (wave >= kWaves * blocks ? wave : kWaves * wave) / blocks;
+    return int(Max<int64_t>(Min(wanted, candidates / 128), 1));
+  };
+  // Of the GPUs that take several waves, the largest splits most.
+  const int with_several = Min<int64_t>((kWaves * blocks - 1) / blocks_each, kMaxMultiprocessors);
+  const int most = Max(splits_for(with_several), splits_for(kMaxMultiprocessors));
+  const int64_t count = most > 1 ? args.rows * args.queries * args.heads * most : 0;
+  return {stream.rehearsal ? most : splits_for(Min(Multiprocessors(), kMaxMultiprocessors)),
+          arena.Take<Softmax>(count), arena.Take<float>(count * args.value_dim)};
 }
 
 template <typename T>
@@ -38,7 +50,7 @@ void Run(const AttentionArgs& args, Arena& arena, Stream& stream) {
   if (FitsTiles(args)) {
     const Tiling tiling(args);
     const int64_t blocks = args.rows * args.kv_heads * tiling.tiles;
-    partials = Split(args, blocks, kTileBlocksEach, arena);
+    partials = Split(args, blocks, kTileBlocksEach, arena, stream);
     const auto kernel = args.key.dtype == DType::kS8    ? TileKernel<int8_t>(args)
                         : args.key.dtype == DType::kF16 ? TileKernel<Half>(args)
                                                         : TileKernel<BFloat16>(args);
@@ -46,7 +58,7 @@ void Run(const AttentionArgs& args, Arena& arena, Stream& stream) {
   } else {
     const int64_t slabs = CeilDiv(channels, kScalarSlab);
     const int64_t blocks = CeilDiv(queries, kScalarWarps) * slabs;
-    partials = Split(args, blocks, 4, arena);
+    partials = Split(args, blocks, 4, arena, stream);
     Launch(stream, AttendScalar, {blocks * partials.splits, kScalarWarps * kWarp}, args, partials,
            slabs);
   }

@@ -91,7 +91,9 @@ class TileWarp {
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        weights[2 * j + i] = (dots[i] + dots[2 + i]) * (scale_ * key_scales[2 * j + i]);
+        // An infinite key times the low part, which may be 0 or of the other sign, would give NaN.
+        const float dot = isinf(dots[i]) ? dots[i] : dots[i] + dots[2 + i];
+        weights[2 * j + i] = dot * (scale_ * key_scales[2 * j + i]);
       }
     }
     Weigh(positions, value_scales, weights);
@@ -102,12 +104,14 @@ class TileWarp {
   __device__ void Finish(Softmax* softmaxes, float (*sums)[kDim + 4]) const {
     const float total = WarpSum<4>(softmax_.total);
     if (InQuad() == 0) softmaxes[Quad()] = {softmax_.peak, total};
+    float units[2] = {1, 1};
+    if constexpr (kScaled) OfSummedQueries(Unit(), units);
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int dim = i / 4 * 64 + 8 * Quad() + i % 4 * 2 + e / 2;
-        sums[2 * InQuad() + e % 2][dim] = sums_[i][e] * (unit_ / kHeadroom);
+        sums[2 * InQuad() + e % 2][dim] = sums_[i][e] * (units[e % 2] / kHeadroom);
       }
     }
   }
@@ -167,24 +171,34 @@ class TileWarp {
     peak = QuadMax(peak);
     float decay = __expf(softmax_.peak - Origin(peak)), factor = kHeadroom;
     softmax_ = {peak, softmax_.total * decay};
-    if constexpr (kScaled) {
-      // Weights times scales must fit float16, so the sums are in units of the largest scale.
-      float largest = unit_;
-#pragma unroll
-      for (int j = 0; j < kCount; ++j) largest = fmaxf(largest, value_scales[j]);
-      const float unit = PowerBelow(QuadMax(largest)), inverse = __frcp_rn(unit);
-      decay *= unit_ * inverse;
-      factor *= inverse;
-      unit_ = unit;
-    }
 #pragma unroll
     for (int j = 0; j < kCount; ++j) {
-      const float weight = __expf(weights[j] - Origin(peak));
-      softmax_.total += weight;
-      weights[j] = weight * (kScaled ? factor * value_scales[j] : factor);
+      weights[j] = __expf(weights[j] - Origin(peak));
+      softmax_.total += weights[j];
+      if constexpr (kScaled) weights[j] *= value_scales[j];
     }
-    decays_[0] = Shuffle(decay, 8 * InQuad());
-    decays_[1] = Shuffle(decay, 8 * InQuad() + 4);
+    if constexpr (kScaled) {
+      // Weights times scales must fit float16, so a query's sums are in units of its largest.
+      const float decayed_unit = decay * Unit();
+      largest_ *= decay;
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) largest_ = fmaxf(largest_, weights[j]);
+      largest_ = QuadMax(largest_);
+      const float inverse = __frcp_rn(Unit());
+      decay = decayed_unit * inverse;
+      factor *= inverse;
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) weights[j] *= factor;
+    OfSummedQueries(decay, decays_);
+  }
+
+  __device__ float Unit() const { return kScaled ? PowerBelow(largest_) : 1; }
+
+  // A lane's sums are of two other queries than the one that its quad follows.
+  __device__ static void OfSummedQueries(float of_own_query, float* both) {
+    both[0] = Shuffle(of_own_query, 8 * InQuad());
+    both[1] = Shuffle(of_own_query, 8 * InQuad() + 4);
   }
 
   // sums^T = values^T * weights^T, for which the weights are already in the right lanes.
@@ -217,7 +231,7 @@ class TileWarp {
   const T *keys_, *values_;
   const float *key_scales_ = nullptr, *value_scales_ = nullptr;
   uint32_t query_parts_[kDim / 16][4];
-  float scale_, unit_ = kScaled ? 0 : 1, decays_[2];
+  float scale_, largest_ = 0, decays_[2];
   Softmax softmax_ = {-INFINITY, 0};
   float sums_[kDim / 16][4] = {};
 };

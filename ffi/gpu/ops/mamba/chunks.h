@@ -159,7 +159,7 @@ struct Chunk {
   }
 
   __device__ void AddTokens(Sums* state, const Decays& decay, Sums* out) const {
-    Operand<kFine> weighted[2];
+    Operand<3> weighted[2];  // These go into the state, which is float32 whatever x is.
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const Operand<kParts> inputs = x.LeftTransposed(j * kTile, Warp() * kTile);
@@ -171,7 +171,7 @@ struct Chunk {
       float items[8];
 #pragma unroll
       for (int e = 0; e < 8; ++e) items[e] = inputs[e] * decay.to_end[j * kTile + TileColumn(e)];
-      weighted[j] = Split<kFine>(items);
+      weighted[j] = Split<3>(items);
     }
     const float kept = decay.from_start[kChunk - 1];
 #pragma unroll

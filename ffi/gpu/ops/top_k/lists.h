@@ -17,8 +17,14 @@ template <typename Bits>
 struct Order {
   static constexpr Bits kTop = Bits{1} << (8 * sizeof(Bits) - 1);
   Bits flip_clear = 0, flip_set = 0;
+  bool is_bfloat16 = false;  // Its NaNs of one sign tie, whatever their payloads.
 
-  __device__ Key<Bits> Encode(Bits x) const { return Bits(x ^ (x & kTop ? flip_set : flip_clear)); }
+  __device__ Key<Bits> Encode(Bits x) const {
+    if constexpr (sizeof(Bits) == 2) {
+      if (is_bfloat16 && (x & ~kTop) > 0x7F80) x = (x & kTop) | 0x7FC0;
+    }
+    return Bits(x ^ (x & kTop ? flip_set : flip_clear));
+  }
   __device__ Bits Decode(Key<Bits> key) const {
     return key ^ ((key ^ flip_clear) & kTop ? flip_set : flip_clear);
   }

@@ -13,7 +13,9 @@ template <typename Bits>
 Order<Bits> OrderOf(DType dtype, bool largest) {
   constexpr Bits kTop = Order<Bits>::kTop, kAll = ~Bits{0};
   const Bits reverse = largest ? 0 : kAll;
-  if (kFloats.Has(dtype)) return {Bits(kTop ^ reverse), Bits(kAll ^ reverse)};
+  if (kFloats.Has(dtype)) {
+    return {Bits(kTop ^ reverse), Bits(kAll ^ reverse), dtype == DType::kBF16};
+  }
   const bool is_signed = (DType::kS8 | DType::kS16 | DType::kS32 | DType::kS64).Has(dtype);
   const Bits flip = (is_signed ? kTop : 0) ^ reverse;
   return {flip, flip};
