@@ -15,14 +15,24 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly(quick_compiles):
+    """What XLA compiles here is only the oracle, and the steps around a kernel."""
+
+
+def _is_of_a_cuda_kernel(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    if "case" in chosen:
+        return chosen["case"].op in emulation.device().kernels()
+    if item.nodeid.startswith("tests/ops/"):
+        return "native" in (chosen.get("implementation"), chosen.get("kernel"))
+    return True
+
+
 def pytest_collection_modifyitems(config, items):
-    """Plain JAX is tested without this plugin."""
-
-    def is_plain(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("implementation") == "xla"
-
-    config.hook.pytest_deselected(items=[item for item in items if is_plain(item)])
-    items[:] = [item for item in items if not is_plain(item)]
+    """Plain JAX, and the checks of arguments, are tested without this plugin."""
+    config.hook.pytest_deselected(items=[x for x in items if not _is_of_a_cuda_kernel(x)])
+    items[:] = filter(_is_of_a_cuda_kernel, items)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.attention_oracle import cache_of, inputs, random_indices
+from tests.ops.attention_oracle import cache_of, inputs, random_indices, store_int8_unturned
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, weight_and_values
 from tests.support import assert_close, compiled, kernels_in, normal
 
@@ -53,6 +53,13 @@ def test_top_k(n, k, dtype):
     check(functools.partial(jaxops.top_k, k=k), x, lengths=lengths, tolerance=0)
 
 
+@pytest.mark.parametrize(("n", "k"), [(50, 6), (200, 32), (1000, 300)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int64"])
+def test_top_k_of_the_other_sizes_of_element(n, k, dtype):
+    with jax.enable_x64():
+        test_top_k(n, k, dtype)
+
+
 # One block, a team, and a row that shared memory cannot hold.
 VOCABULARIES = pytest.mark.parametrize("vocabulary", [300, 70001, 500009])
 
@@ -82,7 +89,8 @@ def test_guidance_and_verification(vocabulary):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("width", [40, 128, 130])
-def test_attention_and_append(dtype, width):
+def test_attention_and_append(dtype, width, monkeypatch):
+    store_int8_unturned(monkeypatch)
     query, key, value = inputs(2, 3, 700, heads=6, width=width)
     cache = cache_of(key, value, dtype, [690, 5])
     for tokens in 1, 20:
@@ -100,7 +108,7 @@ SEQUENCES = {
 
 
 @pytest.mark.parametrize(("taps", "channels"), [(4, 520), (3, 131)])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DENSE)
 def test_convolution(taps, channels, dtype):
     x, weight = normal(0, 100, channels, dtype=dtype), normal(1, channels, taps)
     state = normal(2, 5, taps - 1, channels, dtype=dtype)
