@@ -4,8 +4,12 @@ import pytest
 
 from tests import compiling
 
-# These promise the same bytes on plain JAX as from the kernels, which an optimiser could break.
-OPTIMISED = {"test_quantize", "test_nvfp4"}
+OPTIMISED = {
+    # These promise the same bytes on plain JAX as from the kernels, which an optimiser could break.
+    "test_quantize",
+    "test_nvfp4",
+    "test_sampling",  # It draws so many samples that the optimiser pays.
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
