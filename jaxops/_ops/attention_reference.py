@@ -22,8 +22,8 @@ _QUERY_TILE = 256
 _KEY_TILE = 512
 # With `kv_indices` every query gathers keys of its own, so a tile holds that many times more.
 _SPARSE_QUERY_TILE = 8
-# To skip a tile, a GPU must stop and wait for its host. So an accelerator's tile is enough work to
-# pay for that: it grows until its values or its scores take this many bytes.
+# Each tile costs a GPU a dozen launches and a conditional. So an accelerator's tile is enough work
+# to pay for those: it grows until its values or its scores take this many bytes.
 _ACCELERATOR_TILE_BYTES = 1 << 26
 
 
