@@ -24,7 +24,9 @@ foreach(library ${libraries})
     list(APPEND options -Wno-psabi)
     target_include_directories(${library} SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
     target_include_directories(${library} PRIVATE .)
-    # It must come before the SIMD layer.
+    # Every file needs it, and before the SIMD layer.
+    set_source_files_properties(${ffi}/cpu/ops/linear/quantized.cc DIRECTORY ${ffi}/cpu
+                                PROPERTIES SKIP_PRECOMPILE_HEADERS OFF)
     get_property(headers TARGET ${library} PROPERTY PRECOMPILE_HEADERS)
     set_property(TARGET ${library} PROPERTY PRECOMPILE_HEADERS <emulated_avx512.h> ${headers})
   endif()
