@@ -25,8 +25,8 @@ foreach(library ${libraries})
     target_include_directories(${library} SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
     target_include_directories(${library} PRIVATE .)
     # Every file needs it, and before the SIMD layer.
-    set_source_files_properties(${ffi}/cpu/ops/linear/quantized.cc DIRECTORY ${ffi}/cpu
-                                PROPERTIES SKIP_PRECOMPILE_HEADERS OFF)
+    set_property(SOURCE ${ffi}/cpu/ops/linear/quantized.cc DIRECTORY ${ffi}/cpu
+                 PROPERTY SKIP_PRECOMPILE_HEADERS)  # Unsets it: CMake takes even OFF for yes.
     get_property(headers TARGET ${library} PROPERTY PRECOMPILE_HEADERS)
     set_property(TARGET ${library} PROPERTY PRECOMPILE_HEADERS <emulated_avx512.h> ${headers})
   endif()
