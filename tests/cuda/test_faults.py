@@ -139,6 +139,7 @@ def test_an_unwritten_result():
     ("pattern", "replacement", "report"),
     [
         (r"fma\.rn\.f32", "fma.rn.sat.f32", "an unknown instruction: fma.rn.sat.f32"),
+        (r"bar\.sync.*", "bar.sync 0, 64;", "an unknown instruction: bar.sync of part"),
         (r"%tid\.x", "%tid.y", "an unknown name: %tid.y"),
         (r"\.maxntid", ".reqntid", "an unknown directive"),
     ],

@@ -52,9 +52,11 @@ void History::Record(const Viewpoint& view, int lane, int64_t offset, int bytes,
   const bool atomic = access == Access::kAtomic;
   Piece* piece = &pieces_[offset >> piece_shift_];
   for (const Piece* end = piece + (bytes >> piece_shift_); piece < end; ++piece) {
-    if (access == Access::kRead || atomic) {
-      if (!piece->write.time) throw Fault("a read of unwritten memory");
-      if (piece->write.in_flight) throw Fault("a read of a copy that was not waited for");
+    if (!piece->write.time && (access == Access::kRead || atomic)) {
+      throw Fault("a read of unwritten memory");
+    }
+    if (piece->write.in_flight && access != Access::kEndOfCopy) {
+      throw Fault("an access to a copy that was not waited for");
     }
     const Scope from_write = Apart(piece->write, thread, view);
     const Scope from_read = Apart(piece->read, thread, view);

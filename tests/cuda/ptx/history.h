@@ -10,7 +10,7 @@
 
 namespace ptx {
 
-enum class Access { kRead, kWrite, kAtomic, kStartOfCopy };
+enum class Access { kRead, kWrite, kAtomic, kStartOfCopy, kEndOfCopy };
 enum Scope { kOneThread, kOneWarp, kOneBlock, kOneCluster, kWholeGrid, kScopes };
 
 // Ticks at every barrier and launch. 0 means never.

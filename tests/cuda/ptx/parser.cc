@@ -118,6 +118,7 @@ class Parser {
     if (words[0].starts_with("mov") && text.find('{') != kNowhere) {
       words[0] += words.size() != 4 ? " of four" : text.ends_with('}') ? " pack" : " unpack";
     }
+    if (words[0] == "bar.sync" && words.size() > 2) words[0] += " of part of a block";
     static_cast<Operation&>(instruction) = OperationOf(words[0]);
     if (instruction.flow == Flow::kBranch) {
       branches_[program_.code.size()] = words.at(1);

@@ -73,7 +73,7 @@ void AtomicAdd(const Instruction& instruction, Warp& warp, Mask lanes) {
 constexpr int kCopyBytes = sizeof(PendingCopy::bytes);
 
 // The bytes may land at any time up to the wait. So the copy counts as a write both now and then,
-// and in between its destination must not be read.
+// and in between its destination must be left alone.
 void StartCopy(const Instruction& instruction, Warp& warp, Mask lanes) {
   const auto operand = [&](int i) { return warp[instruction.operands[i]][warp.lane]; };
   warp.ForEach(lanes, [&](int lane) {
@@ -101,7 +101,7 @@ void WaitForCopies(const Instruction& instruction, Warp& warp, Mask lanes) {
     std::erase_if(warp.copies[lane], [&](const PendingCopy& copy) {
       if (copy.group >= first_pending) return false;
       std::ranges::copy(copy.bytes,
-                        warp.Reach(Space::kShared, copy.to, kCopyBytes, Access::kWrite));
+                        warp.Reach(Space::kShared, copy.to, kCopyBytes, Access::kEndOfCopy));
       return true;
     });
   });
