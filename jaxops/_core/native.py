@@ -89,7 +89,12 @@ def _load(platform: str) -> Backend:
         _self_test(devices(platform)[0])
     except (ImportError, RuntimeError) as error:
         problem = f"the {platform} module does not work with jax {jax.__version__}: {error}"
-        warnings.warn(f"jaxops runs on plain JAX, since {problem}", RuntimeWarning, stacklevel=1)
+        warnings.warn(
+            f"jaxops runs on plain JAX, since {problem}. To build it for this jax, install it "
+            "again with pip's --no-build-isolation",
+            RuntimeWarning,
+            stacklevel=1,
+        )
         return Backend(problem=problem)
     return Backend(frozenset(module.kernels()) - {_SELF_TEST})
 

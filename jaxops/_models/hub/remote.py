@@ -94,10 +94,10 @@ def _without_notices() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _refusal(error: BaseException) -> errors.HfHubHTTPError | None:
-    """The hub's own answer, if the error comes from one."""
-    found = [x for x in (error, error.__cause__) if isinstance(x, errors.HfHubHTTPError)]
-    return next((x for x in found if x.response is not None), None)
+def _refusal(error: BaseException) -> Any:
+    """The error that holds the hub's own answer, if any. After retries it is the HTTP client's."""
+    causes = error, error.__cause__
+    return next((x for x in causes if getattr(x, "response", None) is not None), None)
 
 
 def _reason(error: BaseException) -> str:
@@ -112,9 +112,9 @@ def _reason(error: BaseException) -> str:
     return f"the hub answered {_answer(refusal)}; {cure}"
 
 
-def _answer(refusal: errors.HfHubHTTPError) -> str:
+def _answer(refusal: Any) -> str:
     status = refusal.response.status_code
-    words = refusal.server_message or http.client.responses.get(status, "unknown")
+    words = getattr(refusal, "server_message", None) or http.client.responses.get(status, "unknown")
     return f"{status} ({_one_line(words)})"
 
 
