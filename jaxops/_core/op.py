@@ -137,11 +137,36 @@ def differentiable_like(function: _Function, reference: _Function) -> _Function:
             moved = dict(zip(moving, values, strict=True))
             return reference(*(moved.get(i, x) for i, x in enumerate(arrays)))
 
-        return jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
+        points, directions = ([xs[i] for i in moving] for xs in (arrays, tangents))
+        results, changes = jax.jvp(of_moving, points, directions)
+        return _mapped_alike(results, arrays), changes
 
-    differentiable = jax.custom_jvp(lambda *arrays: function(*arrays))
+    differentiable = jax.custom_jvp(lambda *arrays: _mapped_alike(function(*arrays), arrays))
     differentiable.defjvp(rule, symbolic_zeros=True)
     return cast(_Function, differentiable)
+
+
+def _mapped_alike(results: Any, arrays: Sequence[Array]) -> Any:
+    """The same results, all of which `vmap` maps on their first axis if it maps any of `arrays`.
+
+    JAX takes it on trust that a function and its derivative are mapped alike, and else mixes up
+    their axes without a word.
+    """
+    tracers = [lax.stop_gradient(x) for x in arrays if isinstance(x, jax.core.Tracer)]
+    if not tracers:
+        return results
+    always = _true_for_each(*tracers)
+    return jax.tree.map(lambda y: lax.select(always, y, y), results)
+
+
+@custom_vmap
+def _true_for_each(*arrays: Array) -> Array:
+    return jnp.ones((), bool)
+
+
+@_true_for_each.def_vmap
+def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[Array, bool]:
+    return jnp.broadcast_to(_true_for_each(*arrays), (size,)), True
 
 
 def _mappable(call: Call, reference: Function, results: dispatch.Cores) -> Function:

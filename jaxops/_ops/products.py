@@ -67,15 +67,9 @@ def einsum(
 
     # Derivatives through the parts would be rounded to 16 bits at every step.
     accelerated = differentiable_like(
-        lambda a, b: _mapped_first(narrowly(a, b)),
-        lambda a, b: _mapped_first(_summed(subscripts, lax.Precision.HIGH, a, b)),
+        narrowly, functools.partial(_summed, subscripts, lax.Precision.HIGH)
     )
     return by_platform(lambda: in_full(a, b), lambda: accelerated(a, b))
-
-
-def _mapped_first(x: Array) -> Array:
-    """Under `vmap`, JAX takes it on trust that a function and its derivative map the same axis."""
-    return lax.expand_dims(x, [0]).squeeze(0)
 
 
 def _summed(subscripts: str, precision: lax.Precision, a: Array, b: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import operator
 import pkgutil
 import re
 
@@ -18,7 +19,7 @@ import jaxops
 from jaxops import _ops
 from jaxops._core.op import Op
 from jaxops._quant.banded import Banded
-from tests.contract.case import all_cases
+from tests.contract.case import BATCH, all_cases
 from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
 
 CASES = all_cases()
@@ -286,6 +287,31 @@ def test_derivatives_match_finite_differences(case):
         terms = f64(gradient[i]) * f64(direction[i])
         assert abs(terms.sum() - change) <= 1e-2 * np.linalg.norm(terms), i
     assert slope == pytest.approx(sum(changes.values()), abs=1e-2 * sum(map(abs, changes.values())))
+
+
+@for_cases(lambda case: case.op in ("linear", "causal_conv1d") or case.variant == "float32")
+def test_derivatives_of_a_map_over_any_one_argument(case):
+    """In plain JAX these ops map another axis than the first, or leave a result unmapped."""
+
+    def of_map(implementation):
+        losses = []
+        for i in range(len(arguments)):
+            mapped = jax.vmap(case.function, [0 if j == i else None for j in range(len(arguments))])
+            each = stack([(*case.rows(seed), *case.shared(seed))[i] for seed in range(BATCH)])
+            weighted = dataclasses.replace(case, function=lambda *xs, f=mapped: uneven(f(*xs)))
+            losses.append(
+                as_function_of_floats(weighted, (*arguments[:i], each, *arguments[i + 1 :]))
+            )
+        functions, floats = zip(*losses, strict=True)
+        with jaxops.options(implementation=implementation):
+            total = jax.value_and_grad(lambda xs: sum(map(operator.call, functions, xs)))
+            return jax.jit(total)(floats)
+
+    def uneven(results):
+        return jax.tree.map(lambda y: y * normal(0, *y.shape), results)
+
+    arguments = arguments_of(case)
+    assert_matches(case, of_map("native"), of_map("xla"))
 
 
 @for_cases(lambda case: any(isinstance(x, QUANTIZED) for x in case.shared(0)))
