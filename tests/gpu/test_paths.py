@@ -13,6 +13,7 @@ import pytest
 
 import jaxops
 from tests.ops.attention_oracle import cache_of, inputs, random_indices, store_int8_unturned
+from tests.ops.mamba.oracle import ssm_inputs
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, weight_and_values
 from tests.support import assert_close, compiled, kernels_in, normal
 
@@ -130,6 +131,15 @@ def test_state_space_model(head_size, state_size, dtype):
 
     for function in jaxops.mamba_chunk_scan, update:
         check(function, *arguments, **rest, **SEQUENCES)
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", DENSE)
+def test_sixteen_bit_states(dtype, state_dtype):
+    arrays = ssm_inputs((2, 35), heads=2, size=24, state_size=128, dtype=dtype)
+    state = normal(9, 2, 2, 24, 128, dtype=state_dtype)
+    for function in jaxops.mamba_chunk_scan, jaxops.selective_state_update:
+        check(functools.partial(function, dt_softplus=True), state=state, **arrays)
 
 
 @pytest.mark.parametrize("name", ["x", "dt", "B", "C"])
