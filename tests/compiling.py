@@ -34,10 +34,5 @@ def on_one_thread():
     return _defaults(_ONE_THREAD)
 
 
-def unoptimised():
-    """It fuses and copies as usual, but LLVM does not optimise the code."""
-    return _defaults(_UNOPTIMISED)
-
-
 def quickly():
     return _defaults(_UNOPTIMISED | dict.fromkeys(_GENERATOR, False))

@@ -15,5 +15,5 @@ OPTIMISED = {
 @pytest.fixture(autouse=True, scope="module")
 def _skip_the_optimiser(request):
     """It takes longer than the tests that compare with an oracle take to run."""
-    with contextlib.nullcontext() if request.path.stem in OPTIMISED else compiling.unoptimised():
+    with contextlib.nullcontext() if request.path.stem in OPTIMISED else compiling.quickly():
         yield
