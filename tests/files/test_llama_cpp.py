@@ -35,7 +35,7 @@ def text_file(model, text):
 
 def their_perplexity(path, text, size):
     flags = ["-c", size, "-b", size, "-t", 1, "--no-warmup"]
-    for _ in range(5):  # Its logging thread sometimes loses the last lines at exit.
+    for _ in range(60):  # On a busy machine its logging thread often loses the last lines.
         done = llama("perplexity", "-m", path, "-f", text_file(path, text), *flags)
         if found := re.search(r"PPL = (\S+)", done.stderr + done.stdout):
             return float(found[1])
