@@ -8,6 +8,7 @@ from jax import lax
 import jaxops
 from tests.contract.case import all_cases
 from tests.h100.compiler import compiled, kernels
+from tests.ops.attention_oracle import attend_between_appends
 
 CASES = [case for case in all_cases() if case.op in kernels()]
 STATEFUL = [case for case in CASES if case.state is not None]
@@ -125,18 +126,9 @@ def cache(batch, capacity, dtype):
 
 @pytest.mark.parametrize(("batch", "capacity"), [(1, 2**15), (3, 2**12), (1, 2**18)])
 def test_an_int8_cache_is_not_copied_when_a_loop_reads_it(implementation, batch, capacity):
-    def run(cache, query, key):
-        def step(_, carry):
-            cache, query = carry
-            cache = cache.append(key, key)
-            query = jaxops.attention(query, cache, is_causal=True)
-            return cache.append(query[:, :, :8], key), query
-
-        return lax.fori_loop(0, 5, step, (cache, query))
-
     held = cache(batch, capacity, jnp.int8)
     query, key = (Shape((batch, 1, heads, 128), jnp.float32) for heads in (16, 8))
-    program = compiled(run, held, query, key, donate_argnums=0)
+    program = compiled(attend_between_appends, held, query, key, donate_argnums=0)
     assert program.copies(held._key) == program.copies(held._key_scale) == []
 
 

@@ -1,6 +1,7 @@
 """Attention in float64 NumPy, one query at a time, and caches to compare with it."""
 
 import numpy as np
+from jax import lax
 
 import jaxops
 from jaxops._ops import kv_int8
@@ -82,6 +83,18 @@ def cache_of(key, value, dtype, lengths=None, capacity=None):
 def store_int8_unturned(monkeypatch):
     """To compare the bits that `append` stores: two products need not agree in their last."""
     monkeypatch.setattr(kv_int8, "turned", lambda x, *_, **__: x.astype(np.float32))
+
+
+def attend_between_appends(cache, query, key):
+    """A loop that tempts XLA to copy the cache: it reads it between two updates."""
+
+    def step(_, carry):
+        cache, query = carry
+        cache = cache.append(key, key)
+        query = jaxops.attention(query, cache, is_causal=True)
+        return cache.append(query[:, :, : key.shape[2]], key), query
+
+    return lax.fori_loop(0, 5, step, (cache, query))
 
 
 def random_indices(seed, batch, queries, keys, count):

@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jaxops
 from jaxops import KVCache
 from jaxops._ops import kv_int8
-from tests.ops.attention_oracle import cache_of, inputs
+from tests.ops.attention_oracle import attend_between_appends, cache_of, inputs
 from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, normal
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
@@ -131,18 +130,9 @@ def test_int8_keeps_zeros_and_does_not_hide_nan_or_infinity(implementation):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, jnp.int8])
 def test_a_donated_cache_is_not_copied_when_a_loop_reads_it_between_appends(implementation, dtype):
-    def run(cache, query, key):
-        def step(_, carry):
-            cache, query = carry
-            cache = cache.append(key, key)
-            query = jaxops.attention(query, cache, is_causal=True)
-            return cache.append(query[:, :, :2], key), query
-
-        return lax.fori_loop(0, 5, step, (cache, query))
-
     cache = jax.eval_shape(lambda: KVCache.create(1, 2**15, 2, 64, dtype=dtype))
     query, key, _ = inputs(1, 1, 1, width=64)
-    program = compiled(run, cache, query, key, donate_argnums=0)
+    program = compiled(attend_between_appends, cache, query, key, donate_argnums=0)
     assert not re.search(r"32768(,64)?\]\S* copy\(", program.as_text())
     tile = 2**20 if jax.default_backend() == "cpu" else cache._value.size * 5  # There, all values.
     assert program.memory_analysis().temp_size_in_bytes < 2**20 + tile * (implementation == "xla")
