@@ -12,6 +12,7 @@ from jaxops import _process
 if _process.is_command():  # Its Ctrl-C must work during the imports below, which are slow.
     _process.take_over()
 
+from jaxops._core.export import export_checks, load_kernels
 from jaxops._core.info import info
 from jaxops._core.options import options
 from jaxops._core.records import VERSION as __version__
@@ -56,9 +57,11 @@ __all__ = [
     "dequantize_nvfp4",
     "embed",
     "expert_linear",
+    "export_checks",
     "filter_logits",
     "info",
     "linear",
+    "load_kernels",
     "mamba_chunk_scan",
     "mirostat",
     "options",

@@ -73,6 +73,11 @@ def static_int(op: str, name: str, value: Any) -> int:
         raise TypeError(f"{op}: {name} must be a Python integer, got {value!r}") from None
 
 
+def size(op: str, name: str, value: Any) -> Any:
+    """The size of an axis: a Python integer, or under `jax.export` a symbolic one."""
+    return value if jax.export.is_symbolic_dim(value) else static_int(op, name, value)
+
+
 def static_float(op: str, name: str, value: Any) -> float:
     try:
         return float(value)

@@ -2,12 +2,14 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.export import is_symbolic
 from jaxops._core.op import Op, public
 from jaxops._ops import logits as common
 from jaxops._ops.logits import below_maximum, cleaned, leading, total
@@ -19,13 +21,14 @@ _LN2 = math.log(2)
 def _zipf_count(scaled: Array, mu: Array) -> Array:
     """Version 1: the k for which a Zipf law, fitted to the best tokens, has surprise `mu`."""
     vocabulary = scaled.shape[-1]
-    best = lax.top_k(scaled, min(_FITTED_TOKENS, vocabulary))[0]
-    steps = np.log1p(1 / np.arange(1, best.shape[-1])).astype(np.float32)
+    best = lax.top_k(scaled, jax.core.min_dim(_FITTED_TOKENS, vocabulary))[0]
     real = best[..., 1:] > -jnp.inf
+    steps = jnp.float32(np.log1p(1 / np.arange(1, _FITTED_TOKENS)))[: real.shape[-1]]
     drops = jnp.where(real, best[..., :-1] - best[..., 1:], 0)
     exponent = total(drops * steps) / total(jnp.where(real, steps * steps, 0))
     excess = jnp.where(exponent == 1, 1e-9, exponent - 1)
-    ratio = excess / -jnp.expm1(-excess * math.log(vocabulary))
+    log_size = jnp.log(vocabulary) if is_symbolic(vocabulary) else math.log(vocabulary)
+    ratio = excess / -jnp.expm1(-excess * log_size)
     count = jnp.floor(jnp.exp((jnp.log(ratio) + mu * _LN2) / exponent))
     return jnp.where(count > 1, jnp.minimum(count, vocabulary), 1)
 

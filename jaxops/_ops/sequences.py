@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import signature
+from jaxops._core.export import is_symbolic, positive
 from jaxops._ops import sequence_arguments
 
 _KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
@@ -26,13 +27,25 @@ def _flat(x: Array) -> Array:
     return lax.collapse(x, 0, 2)
 
 
+def _resized(x: Array, width: int) -> Array:
+    """Cuts the second axis, or pads it with zeros: of symbolic sizes, either may be the larger."""
+    widths = [(0, (width - size) * (axis == 1), 0) for axis, size in enumerate(x.shape)]
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _bounds_passed(bounds: Array, places: Array) -> Array:
+    if is_symbolic(bounds.size):  # A binary search needs to know its number of steps.
+        return jnp.sum(bounds <= places[..., None], axis=-1, dtype=jnp.int32)
+    return jnp.searchsorted(bounds, places, side="right")
+
+
 def _put(pool: Array, slots: Array, states: Array) -> Array:
     def scattered(pool: Array, slots: Array, states: Array) -> Array:
         return pool.at[slots].set(states, mode="drop")
 
     def selected(pool: Array, slots: Array, states: Array) -> Array:
-        order = jnp.arange(len(slots), dtype=jnp.int32)
-        source = scattered(jnp.full_like(slots, -1, shape=len(pool)), slots, order)
+        order = jnp.arange(slots.shape[0], dtype=jnp.int32)
+        source = scattered(jnp.full_like(slots, -1, shape=pool.shape[0]), slots, order)
         return where(source >= 0, jnp.take(states, source, axis=0, mode="clip"), pool)
 
     if pool.dtype != jnp.bfloat16:
@@ -73,8 +86,8 @@ class Sequences:
         else:
             bounds = jnp.clip(cu_seqlens, 0, width)
             self.begin, self.length = bounds[:-1], jnp.diff(bounds)
-            self.owner = jnp.searchsorted(bounds[1:-1], token, side="right")
-        self.count = len(self.begin)
+            self.owner = _bounds_passed(bounds[1:-1], token)
+        self.count = self.begin.shape[0]
         if lengths is not None:
             self.length = jnp.clip(lengths, 0, self.length)
         self.accepted = None if num_accepted is None else jnp.maximum(num_accepted, 1) - 1
@@ -143,16 +156,16 @@ class Sequences:
         if self.packed:
             return self._scan_packed(step, states, tokens, size)
         lines, width = self.real.shape
-        chunks = -(-width // size)
+        chunks = positive((width + size - 1) // size)
 
         def split(x: Array) -> Array:
-            x = jnp.pad(x, [(0, 0), (0, chunks * size - width)] + [(0, 0)] * (x.ndim - 2))
+            x = _resized(x, chunks * size)
             return x.reshape(lines, chunks, size, *x.shape[2:]).swapaxes(0, 1)
 
         tokens = jax.tree.map(lambda x: split(where(self.real, x)), tokens)
         states, outputs = lax.scan(step, states, tokens)
         return states, jax.tree.map(
-            lambda y: lax.collapse(y.swapaxes(0, 1), 1, 3)[:, :width], outputs
+            lambda y: _resized(lax.collapse(y.swapaxes(0, 1), 1, 3), width), outputs
         )
 
     def _scan_packed(
@@ -161,9 +174,9 @@ class Sequences:
         width = self.real.shape[1]
         chunks = (self.length + size - 1) // size
         first = jnp.cumsum(chunks, dtype=jnp.int32) - chunks
-        most = (width + min(self.count, width) * (size - 1)) // size
+        most = positive((width + jax.core.min_dim(self.count, width) * (size - 1)) // size)
         chunk = jnp.arange(most, dtype=jnp.int32)
-        owner = jnp.searchsorted(first[1:], chunk, side="right")
+        owner = _bounds_passed(first[1:], chunk)
         position = (chunk - first[owner])[:, None] * size + jnp.arange(size, dtype=jnp.int32)
         real = position < self.length[owner, None]
 
@@ -191,11 +204,11 @@ def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callabl
             y, state = one_row(shared, own | {"state": own["own_state"][None], "own_state": None})
             return y, state[0]
         x, state, bounds = own["x"], own["state"], own["cu_seqlens"]
-        if x.size == 0 or len(state) == 0 or (bounds is not None and len(bounds) == 1):
+        if x.size == 0 or state.shape[0] == 0 or (bounds is not None and bounds.size == 1):
             return jnp.zeros_like(x), state
         keywords = {name: own[name] for name in _KEYWORDS}
         others = {name: own[name] for name in own.keys() - {*_KEYWORDS, "own_state"}}
-        sequences = Sequences(x.shape[:2], len(state), **keywords)
+        sequences = Sequences(x.shape[:2], state.shape[0], **keywords)
         y, state = row(sequences, **others, **shared)
         return where(sequences.real, y).astype(x.dtype), state
 

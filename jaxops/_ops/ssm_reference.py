@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.export import positive
 from jaxops._ops import products
 from jaxops._ops.sequences import Sequences, where
 
@@ -113,8 +114,8 @@ def scan(
 
     tokens = _Tokens(grouped(x, 2), grouped(delta, 2), B.astype(dtype), C.astype(dtype))
     # Every packed sequence rounds up to a whole chunk, so short ones get short chunks.
-    mean_length = -(-sequences.real.size // sequences.count)
-    size = min(chunk_size or _DEFAULT_CHUNK, mean_length)
+    mean_length = (sequences.real.size + sequences.count - 1) // sequences.count
+    size = positive(jax.core.min_dim(chunk_size or _DEFAULT_CHUNK, mean_length))
     if size == 1:
         step = functools.partial(_token_step, grouped(A, 0), sequences.accepted is not None)
     else:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks, native
 from jaxops._core.dispatch import Kernel, few_or_many
+from jaxops._core.export import at_most
 from jaxops._core.op import Op, public
 from jaxops._ops import top_k_sharded
 
@@ -150,9 +151,9 @@ def top_k(
     k, axis = checks.static_int("top_k", "k", k), checks.static_int("top_k", "axis", axis)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"top_k: axis must be an axis of x {list(x.shape)}, got {axis}")
-    if not 0 <= k <= x.shape[axis]:
+    if k < 0 or not at_most(k, x.shape[axis]):
         raise ValueError(f"top_k: k must be from 0 to the axis's length {x.shape[axis]}, got {k}")
-    if x.shape[axis] > np.iinfo(np.int32).max:
+    if at_most(2**31, x.shape[axis]):
         raise ValueError(f"top_k: x must have an axis that int32 can index, got {x.shape[axis]}")
     results = top_k_sharded.select(
         _op,

@@ -22,6 +22,8 @@ class Case:
         differentiable: Whether float results have derivatives in the float arguments.
         helpers: The other kernels that it calls, once for each call.
         tolerance: Of the largest value, between the kernel and the reference.
+        symbolic: The sizes that `jax.export` leaves open besides the batch, as {size: expression}.
+            Every axis of such a size counts, and the case must also run with all of them shorter.
     """
 
     op: str
@@ -34,6 +36,7 @@ class Case:
     differentiable: bool = True
     helpers: tuple[str, ...] = ()
     tolerance: float = 1e-5
+    symbolic: dict[int, str] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self):

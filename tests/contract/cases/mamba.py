@@ -45,6 +45,7 @@ CASES = [
             x, weight, bias, activation="silu", state=state, lengths=lengths
         ),
         rows=lambda seed: (*_conv_rows(seed, 6), _lengths(seed, 6)),
+        symbolic={6: "t"},
         shared=_conv_shared,
         **_STATE,
     ),
@@ -61,6 +62,7 @@ CASES = [
             x, dt, A, B, C, D=D, dt_softplus=True, state=state, lengths=lengths
         ),
         rows=lambda seed: (*_ssm_rows(seed, 16), _lengths(seed, 20)),
+        symbolic={16: "t"},
         shared=_ssm_shared,
         **_STATE,
     ),

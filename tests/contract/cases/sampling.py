@@ -6,6 +6,7 @@ from tests.support import normal
 
 VOCABULARY = 70
 FILTERS = {"top_k": 40, "typical_p": 0.95, "min_p": 0.01}
+ANY_VOCABULARY = {VOCABULARY: "v"}
 
 
 def keys(seed):
@@ -34,12 +35,14 @@ CASES = [
         lambda z, t, p: jaxops.filter_logits(z, temperature=t, top_p=p, **FILTERS),
         rows=lambda seed: (logits(seed), temperatures()),
         shared=top_p,
+        symbolic=ANY_VOCABULARY,
     ),
     Case(
         "sample",
         lambda key, z, t, p: jaxops.sample(key, z, temperature=t, top_p=p, **FILTERS),
         rows=lambda seed: (keys(seed), logits(seed), temperatures()),
         shared=top_p,
+        symbolic=ANY_VOCABULARY,
         differentiable=False,
     ),
     Case(
@@ -47,23 +50,27 @@ CASES = [
         jaxops.apply_guidance,
         rows=lambda seed: (logits(seed), logits(seed + 1)),
         shared=lambda seed: (np.float32(1.5 + seed),),
+        symbolic=ANY_VOCABULARY,
     ),
     Case(
         "apply_penalties",
         lambda z, history, r: jaxops.apply_penalties(z, history, repetition=r, frequency=0.2),
         rows=lambda seed: (logits(seed), tokens(seed, 30)),
         shared=lambda seed: (np.float32(1.2 + seed),),
+        symbolic=ANY_VOCABULARY | {30: "n"},
     ),
     Case(
         "mirostat",
         jaxops.mirostat,
         rows=lambda seed: (keys(seed), logits(seed), np.float32([2, 5, 6, 10])),
+        symbolic=ANY_VOCABULARY,
         differentiable=False,
     ),
     Case(
         "speculative_verify",
         jaxops.speculative_verify,
         rows=lambda seed: (keys(seed), tokens(seed, 3), logits(seed, 3), logits(seed + 1, 4)),
+        symbolic=ANY_VOCABULARY | {3: "k", 4: "k + 1"},
         differentiable=False,
     ),
 ]

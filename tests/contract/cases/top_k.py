@@ -9,5 +9,6 @@ CASES = [
         "top_k",
         lambda x, lengths: jaxops.top_k(x, 5, lengths=lengths),
         rows=lambda seed: (normal(seed, BATCH, 300), np.int32([300, 3, 0, 70 + seed])),
+        symbolic={300: "n + 4"},
     )
 ]

@@ -51,6 +51,7 @@ CASES = [
         "quantize_nvfp4",
         lambda x, g: jaxops.quantize_nvfp4(x, global_scale=g, layout="tiled"),
         rows=lambda seed: (normal(seed, BATCH, 3, 32),),
+        symbolic={3: "rows"},
         shared=lambda seed: (np.float32(seed + 0.3),),
         differentiable=False,
         tolerance=0,

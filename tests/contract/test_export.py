@@ -1,0 +1,67 @@
+"""Every op survives `jax.export` with symbolic sizes, in plain JAX and as a kernel."""
+
+import jax
+import pytest
+from jax import export
+
+import jaxops
+from tests.contract.test_contract import PLATFORM, assert_matches, for_cases
+from tests.exporting import ANY_PLATFORM, round_trip
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# Not yet exportable. Nothing may stay here.
+PENDING = {
+    *("attention",),
+    *("kv_cache_append",),
+    *("linear", "expert_linear", "quantize", "dequantize"),
+    *("look_up", "project", "expert_project", "rope_append"),
+}
+
+
+def resized(case, make, batch, sizes):
+    """The arguments, each leaf as `make(leaf, shape)`. `sizes` maps old sizes to new ones."""
+
+    def leaf(x, *rows):
+        return make(x, (*rows, *(sizes.get(n, n) for n in x.shape[len(rows) :])))
+
+    rows = jax.tree.map(lambda x: leaf(x, batch), case.rows(0))
+    return (*rows, *jax.tree.map(leaf, case.shared(0)))
+
+
+def symbolic_arguments(case):
+    batch, *sizes = export.symbolic_shape(", ".join(["batch", *case.symbolic.values()]))
+    sizes = dict(zip(case.symbolic, sizes, strict=True))
+    return resized(case, lambda x, shape: jax.ShapeDtypeStruct(shape, x.dtype), batch, sizes)
+
+
+def smaller_arguments(case, batch, cut):
+    sizes = {n: n - min(cut, min(case.symbolic) - 1) for n in case.symbolic}
+    return resized(case, lambda x, shape: x[(*map(slice, shape), ...)], batch, sizes)
+
+
+def assert_runs_like_the_kernel(case, exported, arguments):
+    with jaxops.options(implementation="native"):
+        expected = jax.jit(case.function)(*arguments)
+    assert_matches(case, jax.jit(exported.call)(*arguments), expected)
+
+
+@for_cases(lambda case: case.op not in PENDING)
+def test_plain_jax(case):
+    specs = symbolic_arguments(case)
+    with jaxops.options(implementation="xla"):
+        portable = round_trip(case.function, *specs, platforms=["cpu", "cuda", "tpu"])
+        # What only accelerators compute also runs here, once the check of the platform is off.
+        foreign = round_trip(case.function, *specs, platforms=["tpu"], disabled_checks=ANY_PLATFORM)
+    assert_runs_like_the_kernel(case, portable, smaller_arguments(case, batch=3, cut=0))
+    assert_runs_like_the_kernel(case, foreign, smaller_arguments(case, batch=1, cut=5))
+
+
+@pytest.mark.skipif(PLATFORM != "cpu", reason="a GPU's kernels are chosen by size")
+@for_cases(lambda case: case.op not in PENDING)
+def test_kernels(case):
+    with jaxops.options(implementation="native"):
+        checks = jaxops.export_checks()
+        exported = round_trip(case.function, *symbolic_arguments(case), disabled_checks=checks)
+    assert f"@jaxops_{case.op}(" in exported.mlir_module()
+    assert_runs_like_the_kernel(case, exported, smaller_arguments(case, batch=3, cut=0))

@@ -1,0 +1,10 @@
+"""`jax.export`, there and back."""
+
+import jax
+from jax import export
+
+ANY_PLATFORM = [export.DisabledSafetyCheck.platform()]
+
+
+def round_trip(function, *arguments, **settings):
+    return export.deserialize(export.export(jax.jit(function), **settings)(*arguments).serialize())
