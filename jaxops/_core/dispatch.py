@@ -14,8 +14,8 @@ from jax.interpreters import mlir
 from jaxops._core import native, sharding
 from jaxops._core.options import Options
 from jaxops._core.records import Record
-from jaxops._core.sharding import Function, Layout
-from jaxops._core.signature import Operand
+from jaxops._core.sharding import SPLIT, Dims, Function, Layout
+from jaxops._core.signature import Operand, Shape
 
 if TYPE_CHECKING:
     from jaxops._core.op import Op
@@ -41,6 +41,7 @@ class Kernel:
             `substitutes` and the reference. With None, the kernel is always the default.
         scratch: The bytes of working memory it needs, which it gets as a last result.
         float64: Whether it takes float64 operands.
+        adapt: The arguments that it takes instead, where those differ.
     """
 
     misfit: Callable[..., str | None] = lambda **_: None
@@ -48,6 +49,7 @@ class Kernel:
     substitutes: Mapping[str, Substitute] = dataclasses.field(default_factory=dict)
     scratch: Callable[..., int] | None = None
     float64: bool = False
+    adapt: Callable[..., dict[str, Any]] | None = None
 
 
 def one_kind(**_: Any) -> str:
@@ -75,10 +77,44 @@ class Call:
         return dict.fromkeys(self.op.operands) | present | dict(self.attributes)
 
     def layout(self, arrays: Sequence[Array], results: Cores) -> Layout:
-        return Layout.of(self.operands, arrays, [core.shape for core in results])
+        rows, split = self.operands[0].leading_shape(arrays[0]), self.op.split
+
+        def dims(core: Sequence[str], shape: Shape) -> Dims:
+            leading = len(shape) - len(core)
+            numbered = enumerate(shape[:leading], len(rows) - leading)
+            named = zip(core, shape[leading:], strict=True)
+            return (
+                *(i if size == rows[i] else None for i, size in numbered),
+                *(SPLIT if _splits(name, size, split) else None for name, size in named),
+            )
+
+        aliased = {self.op.aliases.get(operand.name): operand.core for operand in self.operands}
+        declared = iter(self.op.result_cores)
+        cores = [
+            (aliased[i] if i in aliased else next(declared)) if split else ("",) * result.ndim
+            for i, result in enumerate(results)
+        ]
+        shapes = [rows + result.shape for result in results]
+        return Layout(
+            tuple(dims(o.core, x.shape) for o, x in zip(self.operands, arrays, strict=True)),
+            tuple(map(dims, cores, shapes)),
+            (*(x.shape for x in arrays), *shapes),
+        )
 
     def kernel(self, platform: str) -> Kernel:
         return self.op.kernel(platform)
+
+
+def _splits(dim: str, size: int, split: Sequence[str]) -> bool:
+    name = dim.rstrip("?")
+    may_be_shared = name != dim or name not in split
+    return (name in split or f"{name}?" in split) and not (may_be_shared and size == 1)
+
+
+def platforms_for_steps(call: Call, results: Cores, arrays: Sequence[Array]) -> list[str]:
+    """Where a composed op has no kernel to run, but the ops that it is made of may."""
+    platforms = (name for name in native.PLATFORMS if native.backend(name).kernels)
+    return [name for name in platforms if _obstacle(call, name, "native", results, arrays)]
 
 
 def by_platform(
@@ -106,9 +142,10 @@ def _branch(
     for candidate in _candidates(call, platform, arrays):
         obstacle = _obstacle(call, platform, candidate, results, arrays)
         if obstacle is None:
-            function = _function(call, platform, candidate, results)
+            layout = call.layout(arrays, results)
+            function = _function(call, platform, candidate, layout, results)
             devices = jax.device_count(platform) if native.devices(platform) else 0
-            return sharding.per_device(function, reference, call.layout(arrays, results), devices)
+            return sharding.per_device(function, reference, layout, devices)
         # Forcing kernels in general spares an op that has none, but not a missing module.
         is_spared = not (call.insists or backend.problem or call.op.name in backend.kernels)
         if call.options.implementation and not is_spared:
@@ -137,14 +174,25 @@ def _obstacle(
     return kernel.substitutes.get(candidate, kernel).misfit(**call.arguments(arrays))
 
 
-def _function(call: Call, platform: str, candidate: str, results: Cores) -> Function:
-    if candidate == "native":
-        return _ffi_call(call, platform, results)
-    substitute = call.kernel(platform).substitutes[candidate].function
-    # The jit keeps its constants from custom_partitioning, which takes none.
-    return jax.jit(
-        lambda *arrays: (sharding.varying_like(substitute(**call.arguments(arrays)), *arrays),)
-    )
+def _function(
+    call: Call, platform: str, candidate: str, layout: Layout, results: Cores
+) -> Function:
+    kernel = call.kernel(platform)
+
+    def on_one_device(*arrays: Array) -> tuple[Array, ...]:
+        arguments = call.arguments(arrays)
+        if kernel.adapt:
+            arguments = kernel.adapt(**arguments)
+        if candidate == "native":
+            pairs = zip(layout.result_shapes(arrays), results, strict=True)
+            types = [jax.ShapeDtypeStruct(shape, core.dtype) for shape, core in pairs]
+            outputs = _ffi_call(call, platform, arguments, types)
+        else:
+            outputs = [kernel.substitutes[candidate].function(**arguments)]
+        return layout.typed(outputs, layout.results, arrays)
+
+    # The jit keeps constants from custom_partitioning, which takes none.
+    return jax.jit(on_one_device) if kernel.adapt or candidate != "native" else on_one_device
 
 
 def _attribute(value: Any) -> int | float | str:
@@ -164,32 +212,24 @@ def _expanded_layout(x: Array) -> list[int] | None:
     return sorted(range(x.ndim), key=lambda axis: x.shape[axis] != 1)
 
 
-def _ffi_call(call: Call, platform: str, results: Cores) -> Function:
-    names = [operand.name for operand in call.operands]
-    aliases = {names.index(name): i for name, i in call.op.aliases.items() if name in names}
-    attributes = {name: _attribute(value) for name, value in call.attributes if value is not None}
-    attributes |= {"kernel": call.op.name, "operands": ",".join(names)}
+def _ffi_call(
+    call: Call, platform: str, arguments: Mapping[str, Any], results: list[jax.ShapeDtypeStruct]
+) -> Sequence[Array]:
+    op, given = call.op, {name: value for name, value in arguments.items() if value is not None}
+    arrays = {name: given.pop(name) for name in op.operands if name in given}
+    aliases = {i: op.aliases[name] for i, name in enumerate(arrays) if name in op.aliases}
+    attributes = {name: _attribute(value) for name, value in given.items()}
+    attributes |= {"kernel": op.name, "operands": ",".join(arrays)}
     if platform == "cpu":
         attributes |= {"threads": call.options.threads, "isa": call.options.isa or ""}
     scratch = call.kernel(platform).scratch
-    expanded = call.op.expanded if platform == "cpu" else ()
-
-    def on_one_device(*arrays: Array) -> tuple[Array, ...]:
-        rows = call.operands[0].leading_shape(arrays[0])
-        shapes = [jax.ShapeDtypeStruct(rows + core.shape, core.dtype) for core in results]
-        if scratch:
-            shapes.append(jax.ShapeDtypeStruct((scratch(**call.arguments(arrays)),), np.uint8))
-        layouts = [
-            _expanded_layout(x) if name in expanded else None
-            for name, x in zip(names, arrays, strict=True)
-        ]
-        kernel = jax.ffi.ffi_call(
-            native.target(call.op.name), shapes, input_layouts=layouts, input_output_aliases=aliases
-        )
-        outputs = kernel(*arrays, **attributes)[: len(results)]
-        return tuple(sharding.varying_like(y, *arrays) for y in outputs)
-
-    return on_one_device
+    spare = [jax.ShapeDtypeStruct((scratch(**arguments),), np.uint8)] if scratch else []
+    expanded = op.expanded if platform == "cpu" else ()
+    layouts = [_expanded_layout(x) if name in expanded else None for name, x in arrays.items()]
+    kernel = jax.ffi.ffi_call(
+        native.target(op.name), results + spare, input_layouts=layouts, input_output_aliases=aliases
+    )
+    return kernel(*arrays.values(), **attributes)[: len(results)]
 
 
 def _raise_while_lowering(context: Any, x: Any, *, message: str) -> NoReturn:

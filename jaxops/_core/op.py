@@ -37,6 +37,10 @@ class Op:
         operands: The array arguments; `signature` explains the notation. The first has rows.
         reference: The specification and the derivative. It takes the operands and the static
             attributes by keyword, and returns an array or a tuple of arrays.
+        split: Core dimensions that are independent too, and are cut together among devices, as
+            "n k?" for query and KV heads. One with a `?` may be 1, which all devices then share.
+            The signature must name the cores of the results that are not `aliases`.
+        composed: The reference calls other ops. Where there is no kernel, those use theirs.
         kernels: Each GPU's kernel and its other candidates; the CPU's, if it can do less than the
             reference.
         aliases: The operands that a kernel updates in place, with the result each becomes.
@@ -52,6 +56,8 @@ class Op:
         operands: str,
         reference: Callable[..., Any],
         *,
+        split: str = "",
+        composed: bool = False,
         kernels: Mapping[str, Kernel] | None = None,
         aliases: Mapping[str, int] | None = None,
         expanded: Sequence[str] = (),
@@ -59,7 +65,10 @@ class Op:
     ) -> None:
         self.name = name
         self.operands = signature.parse(operands)
+        self.result_cores = signature.result_cores(operands)
         self.reference = reference
+        self.split = tuple(split.split())
+        self.composed = composed
         self.kernels = dict(kernels or {})
         self.aliases = dict(aliases or {})
         self.expanded = tuple(expanded)
@@ -107,13 +116,18 @@ def _run_reference(call: Call, *arrays: Array) -> tuple[Array, ...]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
-    # Traced once for its shapes, its branch and its derivative, and whatever the options.
-    @public  # Rules call it after the public function has returned.
-    def reference(*arrays: Array) -> tuple[Array, ...]:
-        with options.plain() as plain:
-            bare = dataclasses.replace(call, options=plain, insists=False, record=None)
-            return _run_reference(bare, *arrays)
+    def reference_under(chosen: options.Options, record: records.Record | None) -> Function:
+        bare = dataclasses.replace(call, options=chosen, insists=False, record=record)
 
+        @public  # Rules call it after the public function has returned.
+        def reference(*arrays: Array) -> tuple[Array, ...]:
+            with options.exactly(chosen):
+                return _run_reference(bare, *arrays)
+
+        return reference
+
+    # Traced once for its shapes, its branch and its derivative, and whatever the options.
+    reference = reference_under(options.Options("xla"), None)
     # Bare shapes, since the reference may not accept the operands' shardings as they are.
     shapes = jax.eval_shape(reference, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
     rank = len(call.operands[0].leading_shape(arrays[0]))
@@ -123,7 +137,11 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     plain = sharding.plainly(reference, layout)
     if call.options.implementation == "xla":
         return plain(*arrays)
-    return differentiable_like(_mappable(call, plain, results), plain)(*arrays)
+    whole = differentiable_like(_mappable(call, plain, results), plain)
+    if call.op.composed and (platforms := dispatch.platforms_for_steps(call, results, arrays)):
+        steps = sharding.plainly(reference_under(call.options, call.record), layout)
+        return lax.platform_dependent(*arrays, default=whole, **dict.fromkeys(platforms, steps))
+    return whole(*arrays)
 
 
 def differentiable_like(function: _Function, reference: _Function) -> _Function:

@@ -61,11 +61,9 @@ def current() -> Options:
     return _chosen.value or _from_environment()
 
 
-@contextlib.contextmanager
-def plain() -> Iterator[Options]:
-    """Plain JAX, with no trace of the enclosing options."""
-    with _chosen(Options("xla")):
-        yield current()
+def exactly(chosen: Options) -> contextlib.AbstractContextManager[None]:
+    """These options, with no trace of the enclosing ones."""
+    return _chosen(chosen)
 
 
 @contextlib.contextmanager

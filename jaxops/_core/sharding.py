@@ -1,65 +1,91 @@
-"""Runs an op on each device's own rows, whatever kind of mesh its operands are on.
+"""Runs an op on each device's own rows and heads, whatever kind of mesh its operands are on.
 
 JAX's young sharding interfaces are confined to this file.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxops._core.signature import Operand, Shape
+from jaxops._core.signature import Shape
 
 Function = Callable[..., tuple[Array, ...]]
-Axes = tuple[Any, ...]  # The mesh axes, or None, of each row dimension.
+
+# Each dimension of an operand or result follows a row dimension (by its number), or the op's
+# SPLIT dimensions, such as heads, or nothing: then every device has it whole.
+SPLIT = -1
+Dims = tuple[int | None, ...]
+Axes = dict[int, Any]  # The mesh axes that cut each of those.
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """For every dimension of the operands and results, the row dimension it is, or None."""
+    """How the dimensions of one call go together. `shapes` are the operands', then the results'."""
 
-    rows: Shape
-    operands: tuple[tuple[int | None, ...], ...]
-    result_cores: tuple[Shape, ...]
-
-    @classmethod
-    def of(
-        cls, operands: Sequence[Operand], arrays: Sequence[Array], result_cores: Sequence[Shape]
-    ) -> "Layout":
-        rows = operands[0].leading_shape(arrays[0])
-
-        def dims(operand: Operand, x: Array) -> tuple[int | None, ...]:
-            leading = operand.leading_shape(x)
-            numbered = enumerate(leading, len(rows) - len(leading))
-            core = (None,) * len(operand.core)
-            return tuple(i if size == rows[i] else None for i, size in numbered) + core
-
-        return cls(rows, tuple(map(dims, operands, arrays)), tuple(result_cores))
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    shapes: tuple[Shape, ...]
 
     @property
-    def results(self) -> tuple[tuple[int | None, ...], ...]:
-        return tuple((*range(len(self.rows)), *(None,) * len(core)) for core in self.result_cores)
+    def pieces(self) -> int:
+        """The most parts into which all the SPLIT dimensions divide."""
+        pairs = zip(self.operands + self.results, self.shapes, strict=True)
+        sizes = [shape[dims.index(SPLIT)] for dims, shape in pairs if SPLIT in dims]
+        return math.gcd(*sizes) if sizes and all(type(n) is int and n for n in sizes) else 1
 
-    def row_axes(self, specs: Sequence[P]) -> Axes:
-        """How to split the rows: each dimension as the first operand that splits it does."""
-        axes: list[Any] = [None] * len(self.rows)
-        used: set[str] = set()
+    def axes(self, mesh: Any, specs: Sequence[P]) -> Axes:
+        """Cuts each dimension as the first operand that cuts it does."""
+        axes: Axes = {}
         for dims, spec in zip(self.operands, specs, strict=True):
-            for row, entry in zip(dims, spec, strict=False):
+            for dim, entry in zip(dims, spec, strict=False):
                 names = set(jax.tree.leaves(entry))
-                if row is not None and axes[row] is None and not names & used:
-                    axes[row] = entry
-                    used |= names
-        return tuple(axes)
+                if dim is None or dim in axes or not names or names & _names(axes):
+                    continue
+                if dim != SPLIT or self.pieces % math.prod(mesh.shape[n] for n in names) == 0:
+                    axes[dim] = entry
+        return axes
+
+    def result_shapes(self, local: Sequence[Array]) -> list[Shape]:
+        """On a device that has these parts of the operands."""
+        sizes = {
+            dim: (size, whole)
+            for dims, shape, x in zip(self.operands, self.shapes, local, strict=False)
+            for dim, whole, size in zip(dims, shape, x.shape, strict=True)
+            if size != whole
+        }
+
+        def own(dim: int | None, size: int) -> int:
+            return size * sizes[dim][0] // sizes[dim][1] if dim in sizes else size
+
+        pairs = zip(self.results, self.shapes[len(local) :], strict=True)
+        return [tuple(map(own, dims, shape)) for dims, shape in pairs]
+
+    def typed(self, values: Sequence[Array], dims: Sequence[Dims], arrays: Sequence[Array]) -> Any:
+        """Inside `shard_map`, types operands or results as varying wherever any of `arrays` does.
+
+        But a result that is not split, such as a cache's lengths, cannot depend on what is.
+        """
+        whole = arrays
+        if any(SPLIT not in result for result in self.results):
+            whole = [x for x, own in zip(arrays, self.operands, strict=True) if SPLIT not in own]
+        pairs = zip(values, dims, strict=True)
+        return tuple(varying_like(x, *(arrays if SPLIT in own else whole)) for x, own in pairs)
 
 
-def _specs(arrays: Sequence[Sequence[int | None]], axes: Axes) -> tuple[P, ...]:
-    return tuple(P(*(None if row is None else axes[row] for row in dims)) for dims in arrays)
+def _names(axes: Axes) -> set[str]:
+    return set(jax.tree.leaves(list(axes.values())))
+
+
+def _specs(arrays: Sequence[Dims], axes: Axes) -> tuple[P, ...]:
+    return tuple(P(*(None if dim is None else axes.get(dim) for dim in dims)) for dims in arrays)
 
 
 def _shardings(mesh: Any, specs: Sequence[P]) -> tuple[NamedSharding, ...]:
@@ -71,8 +97,8 @@ def _mesh(arrays: Sequence[Array]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _typed_row_axes(layout: Layout, arrays: Sequence[Array]) -> Axes:
-    return layout.row_axes([jax.typeof(x).sharding.spec for x in arrays])
+def _typed_axes(layout: Layout, arrays: Sequence[Array]) -> Axes:
+    return layout.axes(_mesh(arrays), [jax.typeof(x).sharding.spec for x in arrays])
 
 
 def varying_like(x: Array, *others: Array) -> Array:
@@ -86,12 +112,12 @@ def varying_like(x: Array, *others: Array) -> Array:
 
 
 def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Gives the operands one type: the same split of the rows, and whole cores."""
-    arrays = tuple(varying_like(x, *arrays) for x in arrays)
+    """Gives the operands one type: the same cuts of the rows and heads, and the rest whole."""
+    arrays = layout.typed(arrays, layout.operands, arrays)
     mesh = _mesh(arrays)
     if not mesh.explicit_axes:
-        return arrays
-    specs = _specs(layout.operands, _typed_row_axes(layout, arrays))
+        return tuple(arrays)
+    specs = _specs(layout.operands, _typed_axes(layout, arrays))
     return jax.reshard(arrays, _shardings(mesh, specs))
 
 
@@ -102,7 +128,7 @@ def _without_explicit_axes(function: Function, layout: Layout) -> Function:
         mesh = _mesh(arrays)
         if not mesh.explicit_axes:
             return function(*arrays)
-        results = _shardings(mesh, _specs(layout.results, _typed_row_axes(layout, arrays)))
+        results = _shardings(mesh, _specs(layout.results, _typed_axes(layout, arrays)))
         with jax.sharding.use_abstract_mesh(mesh):
             axes = mesh.explicit_axes
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=results)(*arrays)
@@ -111,7 +137,7 @@ def _without_explicit_axes(function: Function, layout: Layout) -> Function:
 
 
 def per_device(kernel: Function, reference: Function, layout: Layout, devices: int) -> Function:
-    """Calls `kernel` on each device's rows. Left alone, XLA would gather them for a custom call."""
+    """Calls `kernel` on each device's part. Left alone, XLA would gather it for a custom call."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
         mesh = _mesh(arrays)
@@ -120,33 +146,33 @@ def per_device(kernel: Function, reference: Function, layout: Layout, devices: i
             return reference(*arrays)
         if mesh.auto_axes or (mesh.empty and devices > 1):
             return _without_explicit_axes(_partitioned(kernel, layout), layout)(*arrays)
-        if not any(_typed_row_axes(layout, arrays)):
+        if not _typed_axes(layout, arrays):
             return kernel(*arrays)
-        return _on_own_rows(kernel, layout, arrays)
+        return _on_own_parts(kernel, layout, arrays)
 
     return wrapped
 
 
 def plainly(reference: Function, layout: Layout) -> Function:
-    """Calls `reference` on each device's rows where their split is known, or leaves it to XLA."""
+    """Calls `reference` on each device's part where that is known, or leaves it to XLA."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
         hidden = _without_explicit_axes(reference, layout)
-        if names := set(jax.tree.leaves(_typed_row_axes(layout, arrays))):
+        if names := _names(_typed_axes(layout, arrays)):
             # Only these, since an enclosing `vmap` may have taken others.
-            return _on_own_rows(hidden, layout, arrays, names)
+            return _on_own_parts(hidden, layout, arrays, names)
         return hidden(*arrays)
 
     return wrapped
 
 
-def _on_own_rows(
+def _on_own_parts(
     function: Function, layout: Layout, arrays: Sequence[Array], names: Set[str] = frozenset()
 ) -> tuple[Array, ...]:
-    axes = _typed_row_axes(layout, arrays)
+    axes = _typed_axes(layout, arrays)
     with jax.sharding.use_abstract_mesh(_mesh(arrays)):
         return jax.shard_map(
-            lambda *local: function(*(varying_like(x, *local) for x in local)),
+            lambda *local: function(*layout.typed(local, layout.operands, local)),
             in_specs=_specs(layout.operands, axes),
             out_specs=_specs(layout.results, axes),
             axis_names=names,
@@ -155,15 +181,9 @@ def _on_own_rows(
 
 def _partitioned(kernel: Function, layout: Layout) -> Function:
     """For Auto axes, whose shardings are known only while compiling."""
-    factors = [
-        [f"core{i}_{j}" if row is None else f"row{row}" for j, row in enumerate(dims)]
-        for i, dims in enumerate(layout.operands + layout.results)
-    ]
-    terms = [" ".join(names) for names in factors]
-    count = len(layout.operands)
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
-        axes = layout.row_axes([x.sharding.spec for x in operands])
+        axes = layout.axes(mesh, [_spec_on(mesh, x) for x in operands])
         in_specs, out_specs = _specs(layout.operands, axes), _specs(layout.results, axes)
         return mesh, kernel, _shardings(mesh, out_specs), _shardings(mesh, in_specs)
 
@@ -174,7 +194,51 @@ def _partitioned(kernel: Function, layout: Layout) -> Function:
     partitioned.def_partition(
         partition=partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-        sharding_rule=f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}",
-        need_replication_factors=tuple(f for names in factors for f in names if "core" in f),
+        decode_shardings=False,
+        **_sharding_rule(layout),
     )
     return partitioned
+
+
+def _spec_on(mesh: Mesh, x: jax.ShapeDtypeStruct) -> P:
+    """The mesh axes that cut `x`. JAX's own reading fails where XLA uses only part of an axis."""
+    slices = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+    starts = np.array([[part.start or 0 for part in slices[d]] for d in mesh.devices.flat])
+
+    def axes(dim: int) -> tuple[str, ...] | None:
+        grid = starts[:, dim].reshape(mesh.axis_sizes)
+        steps = {name: np.diff(grid, axis=i) for i, name in enumerate(mesh.axis_names)}
+        names = [name for name, step in steps.items() if step.size and (step > 0).all()]
+        return tuple(sorted(names, key=lambda name: -steps[name].min())) or None
+
+    return P(*map(axes, range(x.ndim)))
+
+
+def _sharding_rule(layout: Layout) -> dict[str, Any]:
+    """In Shardy's notation, where dimensions that go together must be equally long."""
+    pieces, whole, sizes = layout.pieces, [], {}
+
+    def factor(name: str, dim: int | None, size: int) -> str:
+        if dim is None or (dim == SPLIT and pieces == 1):
+            whole.append(name)
+            return name
+        if dim != SPLIT:
+            return f"row{dim}"
+        if size == pieces:
+            return "piece"
+        if f"of{size}" not in sizes:
+            whole.append(f"of{size}")
+        sizes[f"of{size}"] = size // pieces
+        return f"(piece of{size})"
+
+    terms = [
+        " ".join(factor(f"core{i}_{j}", dim, shape[j]) for j, dim in enumerate(dims))
+        for i, (dims, shape) in enumerate(
+            zip(layout.operands + layout.results, layout.shapes, strict=True)
+        )
+    ]
+    count = len(layout.operands)
+    rule = f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}"
+    if sizes and "piece" not in rule.replace("(piece", ""):
+        sizes["piece"] = pieces
+    return {"sharding_rule": rule, "need_replication_factors": tuple(whole), **sizes}

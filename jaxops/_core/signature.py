@@ -7,7 +7,8 @@ op's *rows*, which are independent, and so can be mapped and sharded.
     mask: ...? d   has leading dimensions that broadcast to the rows, or none
     weight: d      is the same for all rows
 
-Equal names mean equal sizes, except that `n?` may also be 1. Every result has the rows.
+Equal names mean equal sizes, except that `n?` may also be 1. Every result has the rows. An op
+that splits a core dimension among devices names its results' cores too: "x: ... n d -> n d".
 """
 
 import dataclasses
@@ -54,12 +55,16 @@ class Operand:
 
 def parse(signature: str) -> dict[str, Operand]:
     operands = {}
-    for entry in signature.split(","):
+    for entry in signature.partition("->")[0].split(","):
         name, _, dims = entry.strip().partition(":")
         words = dims.split()
         leading = words.pop(0) if words and words[0].startswith("...") else ""
         operands[name] = Operand(name, leading, tuple(words))
     return operands
+
+
+def result_cores(signature: str) -> list[tuple[str, ...]]:
+    return [tuple(entry.split()) for entry in signature.partition("->")[2].split(",")]
 
 
 def check(op: str, operands: Mapping[Operand, Array]) -> None:

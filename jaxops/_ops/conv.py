@@ -54,7 +54,7 @@ def _convolve(
 
 _OPERANDS = (
     "x: ... r t c, state: ... slots s c, own_state: ... s c, weight: c w, bias: c, "
-    + arguments.OPERANDS
+    f"{arguments.OPERANDS} -> r t c"
 )
 _reference = reference(_OPERANDS, _convolve)
 _prefill, _update = (
@@ -62,6 +62,7 @@ _prefill, _update = (
         name,
         _OPERANDS,
         _reference,
+        split="c",
         kernels={"cuda": Kernel(kind=one_kind)},
         aliases=arguments.ALIASES,
         expanded=["x"],

@@ -18,7 +18,7 @@ from jaxops._ops.sequences import reference
 _OPERANDS = (
     "x: ... r t h p, dt: ... r t h p?, B: ... r t g n, C: ... r t g n, z: ... r t h p, "
     "state: ... slots h p n, own_state: ... h p n, A: h p? n?, D: h p?, dt_bias: h p?, "
-    + arguments.OPERANDS
+    f"{arguments.OPERANDS} -> r t h p"
 )
 _reference = reference(_OPERANDS, ssm_reference.scan)
 _MAX_GPU_STATE = 256  # A warp holds a row of the state in registers.
@@ -37,9 +37,14 @@ def _scan_kind(x: Array, B: Array, C: Array, **_: Any) -> str:
 
 
 def _declare(name: str, kind: Callable[..., str]) -> Op:
-    kernels = {"cuda": Kernel(misfit=_gpu_misfit, kind=kind)}
     return Op(
-        name, _OPERANDS, _reference, kernels=kernels, aliases=arguments.ALIASES, expanded=["x", "z"]
+        name,
+        _OPERANDS,
+        _reference,
+        split="h g?",
+        kernels={"cuda": Kernel(misfit=_gpu_misfit, kind=kind)},
+        aliases=arguments.ALIASES,
+        expanded=["x", "z"],
     )
 
 

@@ -20,6 +20,8 @@ class Case:
         state: The position of the argument that is updated in place.
         new_state: Picks that argument's next value out of the result.
         differentiable: Whether float results have derivatives in the float arguments.
+        split: For each argument, its axis of heads or output rows, or None. In a pytree, that
+            axis of each leaf that has it; a function gets the leaf and returns its axis.
         helpers: The other kernels that it calls, once for each call.
         tolerance: Of the largest value, between the kernel and the reference.
         symbolic: The sizes that `jax.export` leaves open besides the batch, as {size: expression}.
@@ -34,6 +36,7 @@ class Case:
     state: int | None = None
     new_state: Callable = lambda result: result
     differentiable: bool = True
+    split: tuple = ()
     helpers: tuple[str, ...] = ()
     tolerance: float = 1e-5
     symbolic: dict[int, str] = dataclasses.field(default_factory=dict)

@@ -47,6 +47,7 @@ CASES = [
         rows=lambda seed: (*_conv_rows(seed, 6), _lengths(seed, 6)),
         symbolic={6: "t"},
         shared=_conv_shared,
+        split=(2, 2, None, 0, 0),
         **_STATE,
     ),
     Case(
@@ -54,6 +55,7 @@ CASES = [
         lambda state, x, weight, bias: jaxops.causal_conv1d_update(state, x, weight, bias),
         rows=lambda seed: _conv_rows(seed, dtype=jnp.bfloat16),
         shared=_conv_shared,
+        split=(2, 1, 0, 0),
         **_STATE,
     ),
     Case(
@@ -64,6 +66,7 @@ CASES = [
         rows=lambda seed: (*_ssm_rows(seed, 16), _lengths(seed, 20)),
         symbolic={16: "t"},
         shared=_ssm_shared,
+        split=(1, 2, 2, None, None, None, 0, 0),
         **_STATE,
     ),
     Case(
@@ -73,6 +76,7 @@ CASES = [
         ),
         rows=_ssm_rows,
         shared=_ssm_shared,
+        split=(1, 1, 1, None, None, 0, 0),
         **_STATE,
     ),
 ]
