@@ -8,8 +8,8 @@ from jaxops._generation import prompts
 from jaxops._generation.engine import Engine, Stats
 from jaxops._generation.reply import Completion, Reply
 from jaxops._generation.settings import Settings
-from jaxops._generation.text import Detokenizer, StopFilter
 from jaxops._models import Model
+from jaxops._text.streaming import Detokenizer, StopFilter
 
 # Each return to the host costs about a millisecond, so steps run in bursts. Short ones make text
 # look live and waste little after a stop string; Ctrl-C can wait for a long one.

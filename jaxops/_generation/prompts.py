@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxops._models import Model, Tokenizer
+from jaxops._models import Model
+from jaxops._text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]]
 _NOT_LISTS = str, bytes, bytearray, Mapping, set, frozenset

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from jaxops._generation.text import Detokenizer, StopFilter
+from jaxops._text.streaming import Detokenizer, StopFilter
 
 FinishReason = Literal["stop", "length"]
 

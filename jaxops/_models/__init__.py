@@ -3,6 +3,5 @@
 from jaxops._models.cache import Cache
 from jaxops._models.loading import load
 from jaxops._models.model import Model
-from jaxops._models.tokenizer import Tokenizer
 
-__all__ = ["Cache", "Model", "Tokenizer", "load"]
+__all__ = ["Cache", "Model", "load"]

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._models import tensors
+from jaxops._files import tensors
+from jaxops._files.conversion import converted
+from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._models.config import AttentionConfig, ExpertsConfig, MambaConfig
-from jaxops._models.conversion import converted
 from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight
 from jaxops._models.memory import Arena
 from jaxops._models.mixers import Attention, Mamba
 from jaxops._models.model import Layer, Model
 from jaxops._models.source import Source, mlp_suffix
-from jaxops._models.tensors import FLOATS, Tensor
 from jaxops._ops.fused import runs_on_kernels
 from jaxops._quant import banded
 from jaxops._quant.array import QuantizedArray

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from jaxops._models import gguf, huggingface, mixes, reading
+from jaxops._files import guard
+from jaxops._files.gguf import multipart
+from jaxops._files.huggingface import layout
+from jaxops._models import gguf, huggingface, quant_mixes
 from jaxops._models import mesh as meshes
 from jaxops._models.assembly import Assembler
-from jaxops._models.gguf import splits
-from jaxops._models.huggingface import layout
 from jaxops._models.model import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -42,14 +43,14 @@ def load(
         ValueError: It is damaged or not supported, a file of it changes while it is read, the mix
             is unknown, or the mesh does not divide it.
     """
-    mix = None if quantize is None else mixes.find(quantize)
+    mix = None if quantize is None else quant_mixes.find(quantize)
     if mesh is not None:
         meshes.check(mesh)
     path = locate(source)
-    with reading.guarded(files_of(path)):
+    with guard.guarded(files_of(path)):
         stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
         if mix:
-            tensors = mixes.apply(mixes.plan(mix, stored.config), stored.tensors)
+            tensors = quant_mixes.apply(quant_mixes.plan(mix, stored.config), stored.tensors)
             stored = dataclasses.replace(stored, tensors=tensors)
         if mesh is not None:
             return meshes.assemble(stored, mesh, progress)
@@ -57,7 +58,7 @@ def load(
 
 
 def files_of(model: Path) -> Iterable[Path]:
-    return layout.files(model) if model.is_dir() else splits.files(model)
+    return layout.files(model) if model.is_dir() else multipart.files(model)
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -70,6 +71,6 @@ def locate(source: str | os.PathLike[str]) -> Path:
     match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if not match:
         raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as owner/name")
-    from jaxops._models import hub  # Slow to import, and local files do not need it.
+    from jaxops._files import hub  # Slow to import, and local files do not need it.
 
-    return hub.download(repo=match[1], tag=match[2])
+    return hub.download(repo=match[1], tag=match[2], check=huggingface.config.read)

@@ -13,9 +13,9 @@ from jaxops._models.cache import Cache, in_float16
 from jaxops._models.config import Config
 from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
 from jaxops._models.mixers import Attention, Mamba, Span
-from jaxops._models.tokenizer import Tokenizer
 from jaxops._ops.fused import look_up, project
 from jaxops._ops.kv_cache import KVCache
+from jaxops._text.tokenizer import Tokenizer
 
 
 @pytree

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._models.model import Cache, Model
-from jaxops._models.tokenizer import frame
+from jaxops._text.tokenizer import frame
 
 _STEP = 256  # Tokens in one call, whose logits are all in memory at once.
 

@@ -12,13 +12,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxops._models import huggingface, mixes, reading
+from jaxops._files import guard
+from jaxops._files.conversion import converted
+from jaxops._files.gguf import container, extras, multipart
+from jaxops._files.gguf.container import Container
+from jaxops._files.tensors import Tensor
+from jaxops._models import huggingface, quant_mixes
 from jaxops._models.config import Config
-from jaxops._models.conversion import converted
-from jaxops._models.gguf import container, export, extras, reader, splits
-from jaxops._models.gguf.container import Container
+from jaxops._models.gguf import export, reader
 from jaxops._models.loading import files_of, locate
-from jaxops._models.tensors import Tensor
 
 _QUANTIZATION_VERSION = 2
 
@@ -28,7 +30,7 @@ class Written:
     """The tensors of the new file, the type chosen for each matrix, and the bytes of the old."""
 
     tensors: dict[str, Tensor]
-    choices: dict[str, mixes.Choice]
+    choices: dict[str, quant_mixes.Choice]
     old_bytes: int
 
 
@@ -39,14 +41,14 @@ def save_gguf(
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Written:
     """Converts anything that `load` takes. `path` appears, or changes, only once it is whole."""
-    mix = mixes.find(quantize)
+    mix = quant_mixes.find(quantize)
     with _replacing(path) as file:
         origin = locate(source)
         if path.exists() and any(map(path.samefile, _belongings(origin))):
             raise ValueError(f"{path} is the model itself; write to another file")
-        with reading.guarded(files_of(origin)):
+        with guard.guarded(files_of(origin)):
             config, old = _as_gguf(origin, name=Path(source).name)
-            choices = mixes.plan(mix, config)
+            choices = quant_mixes.plan(mix, config)
             if mix.base == "nvfp4" and config.model_type.startswith(("qwen2", "granite")):
                 warnings.warn(
                     "this file needs a recent llama.cpp: b9222 ignores NVFP4's global scales in "
@@ -61,7 +63,7 @@ def save_gguf(
 def _belongings(model: Path) -> list[Path]:
     if model.is_dir():
         return [file for file in model.iterdir() if file.suffix != ".gguf" and file.exists()]
-    return [file for file in splits.files(model) if file.exists()]
+    return [file for file in multipart.files(model) if file.exists()]
 
 
 def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
@@ -71,14 +73,16 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
         model = export.describe(source, name)
         metadata = model.metadata | extras.describe(path, source.tokenizer)
         return source.config, Container(metadata, model.tensors)
-    stored = splits.read(path)
+    stored = multipart.read(path)
     config, tensors = reader.checked(stored, stored.fields(path.name))
     return config, Container(stored.metadata, tensors)
 
 
-def _in_mix(old: Container, mix: mixes.Mix, choices: dict[str, mixes.Choice]) -> Container:
+def _in_mix(
+    old: Container, mix: quant_mixes.Mix, choices: dict[str, quant_mixes.Choice]
+) -> Container:
     tensors = {}
-    for name, tensor in mixes.apply(choices, old.tensors).items():
+    for name, tensor in quant_mixes.apply(choices, old.tensors).items():
         tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
         if scale := tensors[name].scale:
             tensors[reader.scale_name(name)] = converted(name, scale, "f32")

@@ -6,9 +6,9 @@ Tensors have GGUF's names and shapes. The rows of queries and keys are in Huggin
 import dataclasses
 from collections.abc import Iterator
 
+from jaxops._files.tensors import Tensor
 from jaxops._models.config import AttentionConfig, Config, MambaConfig
-from jaxops._models.tensors import Tensor
-from jaxops._models.tokenizer import Tokenizer
+from jaxops._text.tokenizer import Tokenizer
 
 Shape = tuple[int, ...]
 _Shapes = Iterator[tuple[str, Shape]]

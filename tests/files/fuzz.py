@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxops
-from jaxops._models.gguf import container
+from jaxops._files.gguf import container
 from jaxops._models.saving import save_gguf
 from tests.files import absurd, samples, vocabularies
 from tests.files.test_nvfp4_checkpoints import DOWN, uniform, write

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._models import tensors
+from jaxops._files import tensors
 from jaxops._quant.formats import FORMATS
 from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf

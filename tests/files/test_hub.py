@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_api
 
 import jaxops
-from jaxops._models import hub as client
+from jaxops._files import hub as client
 from tests.files import samples
 from tests.models import scripted, tiny
 from tests.models.test_loading import write_shards

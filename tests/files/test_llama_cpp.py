@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import jaxops
-from jaxops._models import huggingface, mixes, perplexity
+from jaxops._models import huggingface, perplexity, quant_mixes
 from jaxops._models.saving import save_gguf
 from tests.files import samples, test_token_rules, vocabularies
 from tests.files.samples import gguf
@@ -102,10 +102,11 @@ def test_llama_cpp_runs_the_quantised_files_that_jaxops_writes(tmp_path, name, m
 def test_the_mixes_are_those_of_llama_quantize(tmp_path, name, changes):
     folder, path = samples.wide(tmp_path, name, layers=16, **changes), tmp_path / "model.gguf"
     save_gguf(folder, path, "f32")
-    for mix in mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"}:  # It has no mix for the last two.
+    # It has no mix for the last two.
+    for mix in quant_mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"}:
         log = llama("quantize", "--dry-run", path, mix).stderr
         theirs = dict(re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", log.lower()))
-        ours = mixes.plan(mixes.find(mix), huggingface.config.read(folder))
+        ours = quant_mixes.plan(quant_mixes.find(mix), huggingface.config.read(folder))
         assert {name: choice.kind for name, choice in ours.items()} == theirs, mix
 
 

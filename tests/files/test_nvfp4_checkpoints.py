@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._models import tensors
+from jaxops._files import tensors
 from jaxops._models.saving import save_gguf
 from tests.models import tiny
 from tests.ops.weights import in_rows

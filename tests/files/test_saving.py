@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._models import huggingface, mixes, tensors
+from jaxops._files import tensors
+from jaxops._models import huggingface, quant_mixes
 from jaxops._models.saving import save_gguf
 from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf
@@ -66,7 +67,7 @@ def test_every_matrix_is_rounded_to_the_nearest_half_float(tmp_path, path, mix):
 
 def kinds(tmp_path, mix, leaf, name="llama", **changes):
     folder = samples.folder(tmp_path, name, hidden_size=256, intermediate_size=512, **changes)
-    plan = mixes.plan(mixes.find(mix), huggingface.config.read(folder))
+    plan = quant_mixes.plan(quant_mixes.find(mix), huggingface.config.read(folder))
     return [choice.kind for name, choice in plan.items() if name.endswith(f"{leaf}.weight")]
 
 

@@ -5,7 +5,7 @@ import tokenizers
 
 import jaxops
 from jaxops._generation.conversation import Conversation
-from jaxops._models import Tokenizer
+from jaxops._text.tokenizer import Tokenizer
 from tests.generation.support import EXACT, perturbed
 from tests.models import tiny
 

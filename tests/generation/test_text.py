@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import jaxops
-from jaxops._generation.text import Detokenizer, StopFilter
-from jaxops._models import Tokenizer
+from jaxops._text.streaming import Detokenizer, StopFilter
+from jaxops._text.tokenizer import Tokenizer
 from tests.generation.support import streamed
 from tests.models import scripted
 from tests.models.scripted import END_OF_TURN, HEADER, REPLY

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import jaxops
-from jaxops._models import chat_template
+from jaxops._text import chat_template
 from tests.models import scripted
 
 ECHO = "{{ messages[0].content }}"

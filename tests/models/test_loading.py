@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxops
-from jaxops._models import memory, tensors
+from jaxops._files import tensors
+from jaxops._models import memory
 from tests.models import scripted, tiny
 from tests.ops.weights import in_rows
 from tests.support import assert_close, assert_same_bits

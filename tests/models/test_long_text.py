@@ -5,7 +5,8 @@ import random
 import pytest
 
 import jaxops
-from jaxops._models import long_text, perplexity
+from jaxops._models import perplexity
+from jaxops._text import long_text
 from tests.files import vocabularies
 from tests.files.vocabularies import AWKWARD, PROSE
 from tests.models import scripted

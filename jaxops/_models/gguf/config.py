@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+from jaxops._files.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jaxops._files.gguf import token_ids
+from jaxops._files.tensors import Tensor
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
-from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jaxops._models.gguf import rotary, token_ids
-from jaxops._models.tensors import Tensor
+from jaxops._models.gguf import rotary
 
 _Mixer = AttentionConfig | MambaConfig
 

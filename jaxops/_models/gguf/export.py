@@ -5,13 +5,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxops._models import tensors
+from jaxops._files import tensors
+from jaxops._files.gguf import token_ids, vocabulary
+from jaxops._files.gguf.container import Container, Value
+from jaxops._files.tensors import Tensor
 from jaxops._models.config import AttentionConfig, Config, MambaConfig
-from jaxops._models.gguf import rotary, token_ids, vocabulary
+from jaxops._models.gguf import rotary
 from jaxops._models.gguf.config import MULTIPLIERS
-from jaxops._models.gguf.container import Container, Value
 from jaxops._models.source import Source
-from jaxops._models.tensors import Tensor
 
 _MAX_CONTEXT = 1 << 20
 
@@ -36,8 +37,13 @@ def describe(source: Source, name: str) -> Container:
     metadata = {"general.architecture": architecture, "general.name": name}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
     typed = {key: _typed(value) for key, value in metadata.items()}
-    tokens = vocabulary.describe(source.tokenizer, config)
-    rules = token_ids.describe_rules(config, Container(tokens, {}).fields("the tokenizer"))
+    tokens = vocabulary.describe(source.tokenizer, config.vocab_size)
+    rules = token_ids.describe_rules(
+        config.end_tokens,
+        config.suppressed_tokens,
+        config.vocab_size,
+        Container(tokens, {}).fields("the tokenizer"),
+    )
     return Container(typed | tokens | rules, stored)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops._models import tensors
+from jaxops._files import tensors
+from jaxops._files.tensors import Tensor
 from jaxops._models.source import Shape
-from jaxops._models.tensors import Tensor
 
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),  # --fuse-qkv

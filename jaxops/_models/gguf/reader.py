@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from jaxops._files.fields import Fields
+from jaxops._files.gguf import multipart, tokenizer
+from jaxops._files.gguf.container import Container
+from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._models import source
 from jaxops._models.config import Config
-from jaxops._models.fields import Fields
-from jaxops._models.gguf import config, fused, rotary, splits, tokenizer
-from jaxops._models.gguf.container import Container
+from jaxops._models.gguf import config, fused, rotary
 from jaxops._models.source import Shape, Source
-from jaxops._models.tensors import FLOATS, Tensor
 
 
 def read(path: Path) -> Source:
-    container = splits.read(path)
+    container = multipart.read(path)
     fields = container.fields(path.name)
     architecture, tensors = checked(container, fields)
     tensors.pop(rotary.DIVISORS, None)

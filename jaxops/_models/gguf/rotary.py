@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxops._models import source, tensors
+from jaxops._files import tensors
+from jaxops._files.fields import Fields
+from jaxops._files.gguf.container import Value
+from jaxops._files.tensors import FLOATS, Tensor
+from jaxops._models import source
 from jaxops._models.config import AttentionConfig, Config
-from jaxops._models.fields import Fields
-from jaxops._models.gguf.container import Value
-from jaxops._models.tensors import FLOATS, Tensor
 
 DIVISORS = "rope_freqs.weight"
 

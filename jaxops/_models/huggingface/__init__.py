@@ -4,8 +4,9 @@ import dataclasses
 import warnings
 from pathlib import Path
 
-from jaxops._models.huggingface import config, generation, tokenizer, weights
-from jaxops._models.huggingface.checkpoint import Checkpoint
+from jaxops._files.huggingface import generation, tokenizer
+from jaxops._files.huggingface.checkpoint import Checkpoint
+from jaxops._models.huggingface import config, weights
 from jaxops._models.source import Source
 
 # RoPE's table follows from the config, and activations and caches are not quantised with these.

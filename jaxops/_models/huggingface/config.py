@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._files.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jaxops._files.huggingface import generation, layout
 from jaxops._models.config import AttentionConfig, Config, ExpertsConfig, MambaConfig
-from jaxops._models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jaxops._models.huggingface import generation, layout, rotary
+from jaxops._models.huggingface import rotary
 
 _QWEN = {
     "max_position_embeddings": 32768,

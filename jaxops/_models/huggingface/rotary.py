@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxops._models.fields import Fields
+from jaxops._files.fields import Fields
 
 _THETA = 10000.0
 

@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from jaxops._models import source, tensors
+from jaxops._files import tensors
+from jaxops._files.huggingface.checkpoint import Checkpoint
+from jaxops._files.tensors import Tensor
+from jaxops._models import source
 from jaxops._models.config import Config
-from jaxops._models.huggingface.checkpoint import Checkpoint
 from jaxops._models.source import Shape
-from jaxops._models.tensors import Tensor
 
 # The spellings of each name, old and new. A star stands for "weight" or "bias".
 _MAMBA = {

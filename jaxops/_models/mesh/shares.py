@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._models import tensors
+from jaxops._files import tensors
+from jaxops._files.conversion import converted
+from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._models.config import AttentionConfig, MambaConfig
-from jaxops._models.conversion import converted
 from jaxops._models.source import Source, split_name
-from jaxops._models.tensors import FLOATS, Tensor
 
 _BY_COLUMNS = ("attn_output", "ssm_out", "ffn_down", "ffn_down_shexp")
 _BY_ROWS = ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_gate_shexp", "ffn_up_shexp")

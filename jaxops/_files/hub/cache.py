@@ -5,9 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from jaxops._models.gguf import splits
-from jaxops._models.hub import choice
-from jaxops._models.huggingface import layout
+from jaxops._files.gguf import multipart
+from jaxops._files.hub import choice
+from jaxops._files.huggingface import layout
 
 
 def find(repo: str, tag: str | None) -> Path | None:
@@ -19,7 +19,7 @@ def find(repo: str, tag: str | None) -> Path | None:
         path.relative_to(snapshot).as_posix(): path
         for snapshot in reversed(snapshots)
         for path in snapshot.rglob("*.gguf")
-        if all(part.is_file() for part in splits.files(path))
+        if all(part.is_file() for part in multipart.files(path))
     }
     try:
         name = choice.gguf_file(repo, files, tag)

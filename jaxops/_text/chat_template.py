@@ -12,8 +12,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxops._models import template_sandbox
-from jaxops._models.named_templates import NAMED_TEMPLATES
+from jaxops._text import template_sandbox
+from jaxops._text.named_templates import NAMED_TEMPLATES
 
 _MAX_SECONDS = 3
 _SECONDS_PER_MESSAGE = 0.01  # On top. Some templates compare each message with every other.

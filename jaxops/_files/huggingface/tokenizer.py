@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from jaxops._models.fields import Fields, read_text
-from jaxops._models.huggingface import added_tokens
-from jaxops._models.tokenizer import Tokenizer
+from jaxops._files.fields import Fields, read_text
+from jaxops._files.huggingface import added_tokens
+from jaxops._text.tokenizer import Tokenizer
 
 _MAX_BYTES = 32 << 20
 _MAX_ITEMS = 1_500_000  # Llama 3's has a million.

@@ -11,9 +11,9 @@ from typing import Any
 
 import tokenizers
 
-from jaxops._models import chat_template, long_text
-from jaxops._models.disguise import Disguise
-from jaxops._models.token_bytes import TokenBytes
+from jaxops._text import chat_template, long_text
+from jaxops._text.disguise import Disguise
+from jaxops._text.token_bytes import TokenBytes
 
 Messages = Iterable[Mapping[str, Any]]
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops._models import nvfp4, tensors
-from jaxops._models.tensors import FLOATS, Tensor
+from jaxops._files import nvfp4, tensors
+from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._quant import floats
 from jaxops._quant.array import QuantizedArray
 

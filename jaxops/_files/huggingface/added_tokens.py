@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 
-from jaxops._models.fields import Fields
-from jaxops._models.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer, with_added
+from jaxops._files.fields import Fields
+from jaxops._text.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer, with_added
 
 _NUMBERED = "added_tokens_decoder"
 _LISTS = "additional_special_tokens", "extra_special_tokens"

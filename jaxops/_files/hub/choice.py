@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from jaxops._models.gguf import splits
-from jaxops._models.huggingface import layout
+from jaxops._files.gguf import multipart
+from jaxops._files.huggingface import layout
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Projectors, importance matrices and draft heads, which are published beside their models.
@@ -16,7 +16,7 @@ def gguf_file(repo: str, names: Collection[str], tag: str | None) -> str | None:
     """The first part of the GGUF model to load, or None for the repo's safetensors."""
     if tag is None and "config.json" in names and (layout.SINGLE in names or layout.INDEX in names):
         return None
-    files = sorted(name for name in names if name.endswith(".gguf") and splits.is_first(name))
+    files = sorted(name for name in names if name.endswith(".gguf") and multipart.is_first(name))
     if found := next((name for name in files if PurePosixPath(name).stem == tag), None):
         return found
     models = [name for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name)]

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from jaxops._models import Tokenizer
+from jaxops._text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4  # In bytes.
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxops._models import end_tokens
-from jaxops._models.fields import Fields
-from jaxops._models.gguf import splitting, token_ids
-from jaxops._models.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer
+from jaxops._files.fields import Fields
+from jaxops._files.gguf import pretokenizers, token_ids
+from jaxops._text import end_tokens
+from jaxops._text.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer
 
 AT = "tokenizer.ggml"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
@@ -137,19 +137,19 @@ def _post_processor(
 
 def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, Any], bool]:
     name = fields.text(f"{AT}.pre")
-    if name not in splitting.RULES:
+    if name not in pretokenizers.RULES:
         raise ValueError(
             f"the pre-tokenizer {name!r:.80} is not supported; "
-            f"these are: {', '.join(splitting.RULES)}"
+            f"these are: {', '.join(pretokenizers.RULES)}"
         )
-    rule = splitting.RULES[name]
+    rule = pretokenizers.RULES[name]
     merges = _usable(fields, fields.items(f"{AT}.merges", str), vocabulary)
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
     return {
         "normalizer": {"type": "NFC"} if fields.flag(f"{AT}.normalizer.nfc") else None,
-        "pre_tokenizer": splitting.pre_tokenizer(rule),
+        "pre_tokenizer": pretokenizers.pre_tokenizer(rule),
         "model": model | {"ignore_merges": rule.whole_pieces},
-        "decoder": splitting.BYTE_LEVEL,
+        "decoder": pretokenizers.BYTE_LEVEL,
     }, rule.adds_bos
 
 

@@ -11,9 +11,9 @@ from typing import BinaryIO, NoReturn
 
 import numpy as np
 
-from jaxops._models import tensors
-from jaxops._models.fields import Fields
-from jaxops._models.tensors import Tensor
+from jaxops._files import tensors
+from jaxops._files.fields import Fields
+from jaxops._files.tensors import Tensor
 
 # Numbers are NumPy's, so that they keep their type.
 Value = str | list[str] | np.generic | np.ndarray

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops._models import end_tokens
-from jaxops._models.config import Config
-from jaxops._models.fields import Fields
-from jaxops._models.gguf.container import Value
+from jaxops._files.fields import Fields
+from jaxops._files.gguf.container import Value
+from jaxops._text import end_tokens
 
 _AT = "tokenizer.ggml"
 _END_NAMES = ("eos", "eot", "eom", *end_tokens.INFILL_ENDS)
@@ -37,20 +36,19 @@ def suppressed(fields: Fields) -> tuple[int, ...]:
     return tuple(fields.items(_SUPPRESSED, int, default=[]))
 
 
-def describe(ids: dict[str, int], config: Config) -> dict[str, Value]:
+def describe(ids: dict[str, int], vocab_size: int) -> dict[str, Value]:
     """The keys of named tokens."""
-    return {_key(name): np.uint32(x) for name, x in ids.items() if 0 <= x < config.vocab_size}
+    return {_key(name): np.uint32(x) for name, x in ids.items() if 0 <= x < vocab_size}
 
 
-def describe_rules(config: Config, vocabulary: Fields) -> dict[str, Value]:
+def describe_rules(
+    ends: Sequence[int], banned: Sequence[int], vocab_size: int, vocabulary: Fields
+) -> dict[str, Value]:
     """The keys of end tokens and suppressed ones, to go with a `vocabulary` that is described."""
-    ends, banned = (
-        [index for index in ids if 0 <= index < config.vocab_size]
-        for ids in (config.end_tokens, config.suppressed_tokens)
-    )
+    ends, banned = ([index for index in ids if 0 <= index < vocab_size] for ids in (ends, banned))
     lists = {_ALL_ENDS: ends, _SUPPRESSED: banned}
     keys: dict[str, Value] = {key: np.array(x, np.int32) for key, x in lists.items() if x}
-    return keys | describe(_named_ends(ends, vocabulary) if ends else {}, config)
+    return keys | describe(_named_ends(ends, vocabulary) if ends else {}, vocab_size)
 
 
 def _named_ends(ends: Sequence[int], vocabulary: Fields) -> dict[str, int]:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from jaxops._models import nvfp4, tensors
-from jaxops._models.fields import MAX_JSON_BYTES
-from jaxops._models.huggingface import layout
-from jaxops._models.source import Shape
-from jaxops._models.tensors import Tensor
+from jaxops._core.signature import Shape
+from jaxops._files import nvfp4, tensors
+from jaxops._files.fields import MAX_JSON_BYTES
+from jaxops._files.huggingface import layout
+from jaxops._files.tensors import Tensor
 
 _E4M3_NAN = 0x7F  # The bytes above it are negative.
 

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from jaxops._models.gguf import container
-from jaxops._models.gguf.container import Container, Value
-from jaxops._models.tensors import Tensor
+from jaxops._files.gguf import container
+from jaxops._files.gguf.container import Container, Value
+from jaxops._files.tensors import Tensor
 
 _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.ASCII | re.DOTALL)
 

@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxops._models import end_tokens
-from jaxops._models.fields import Fields
-from jaxops._models.tokenizer import Tokenizer
+from jaxops._files.fields import Fields
+from jaxops._text import end_tokens
+from jaxops._text.tokenizer import Tokenizer
 
 # Other ways to ban or force tokens, with the values that do neither.
 _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from jaxops._models.config import Config
-from jaxops._models.gguf import splitting, token_ids, tokenizer
-from jaxops._models.gguf.container import Container, Value
-from jaxops._models.gguf.tokenizer import AT, Kind
-from jaxops._models.tokenizer import Tokenizer, frame
+from jaxops._files.gguf import pretokenizers, token_ids, tokenizer
+from jaxops._files.gguf.container import Container, Value
+from jaxops._files.gguf.tokenizer import AT, Kind
+from jaxops._text.tokenizer import Tokenizer, frame
 
 # Text on which the rules that models use all differ.
 _PROBE = (
@@ -22,9 +21,9 @@ _PROBE = (
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
-def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
+def describe(given: Tokenizer | None, vocab_size: int) -> dict[str, Value]:
     if given is None:
-        return token_ids.describe({}, config) | {f"{AT}.model": "none"}
+        return token_ids.describe({}, vocab_size) | {f"{AT}.model": "none"}
     definition = json.loads(given.definition)
     model = definition["model"]
     if not isinstance(model.get("vocab"), dict) or "merges" not in model:
@@ -32,7 +31,7 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
     engine = tokenizers.Tokenizer.from_str(given.definition)
     vocabulary = engine.get_vocab()
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    tokens, kinds = _tokens(engine, config.vocab_size)
+    tokens, kinds = _tokens(engine, vocab_size)
 
     keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
     if model.get("byte_fallback"):
@@ -59,14 +58,14 @@ def describe(given: Tokenizer | None, config: Config) -> dict[str, Value]:
         if name in tokenizer.NAMED_KEYS and text in vocabulary
     }
     named |= {"bos": before[0]} if before else {}
-    metadata = token_ids.describe(named, config)
+    metadata = token_ids.describe(named, vocab_size)
     metadata |= {f"{AT}.{key}": value for key, value in keys.items()}
     if given.template is not None:
         metadata["tokenizer.chat_template"] = given.template
     copy = tokenizer.read(Container(metadata, {}).fields("the tokenizer"))
     if copy is None or copy.encode(_PROBE) != given.encode(_PROBE):
         raise ValueError("GGUF cannot hold this tokenizer: it would give other tokens")
-    _warn_of_lost_spacing(given, copy, config.vocab_size)
+    _warn_of_lost_spacing(given, copy, vocab_size)
     return metadata
 
 
@@ -110,16 +109,16 @@ def _rule(engine: Any, whole_pieces: bool) -> str:
     def pieces(pre_tokenizer: Any) -> list[str]:
         return [text for text, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
-    def engine_for(rule: splitting.Rule) -> Any:
+    def engine_for(rule: pretokenizers.Rule) -> Any:
         model = {"type": "BPE", "vocab": {}, "merges": []}
-        definition = {"model": model, "pre_tokenizer": splitting.pre_tokenizer(rule)}
+        definition = {"model": model, "pre_tokenizer": pretokenizers.pre_tokenizer(rule)}
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
     alike = [
         name
-        for name, rule in splitting.RULES.items()
+        for name, rule in pretokenizers.RULES.items()
         if pieces(engine_for(rule).pre_tokenizer) == pieces(engine.pre_tokenizer)
     ]
     if not alike:
         raise ValueError("GGUF cannot hold this tokenizer: its pre-tokenizer has no known name")
-    return min(alike, key=lambda name: splitting.RULES[name].whole_pieces != whole_pieces)
+    return min(alike, key=lambda name: pretokenizers.RULES[name].whole_pieces != whole_pieces)

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jaxops._files.conversion import converted
+from jaxops._files.tensors import FLOATS, Tensor, block_size
 from jaxops._models import source
 from jaxops._models.config import AttentionConfig, Config
-from jaxops._models.conversion import converted
-from jaxops._models.tensors import FLOATS, Tensor, block_size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxops._models.fields import Fields, read_text
-from jaxops._models.gguf.container import Value
-from jaxops._models.huggingface import layout
-from jaxops._models.tokenizer import Tokenizer
+from jaxops._files.fields import Fields, read_text
+from jaxops._files.gguf.container import Value
+from jaxops._files.huggingface import layout
+from jaxops._text.tokenizer import Tokenizer
 
 # llama.cpp takes these as its defaults.
 _SAMPLING = {

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops._models.fields import Fields
+from jaxops._files.fields import Fields
 
 # Each says that the weights alone are not the model.
 REFUSED = {

@@ -1,19 +1,23 @@
 """Downloads a model from the Hugging Face hub, or finds it in the hub's cache."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from jaxops._models.gguf import splits
-from jaxops._models.hub import cache, choice, remote
-from jaxops._models.hub.remote import Commit
-from jaxops._models.huggingface import config, layout
+from jaxops._files.gguf import multipart
+from jaxops._files.hub import cache, choice, remote
+from jaxops._files.hub.remote import Commit
+from jaxops._files.huggingface import layout
 
 # How long the hub gets to list a repo, with and without a cached copy to run instead.
 _CACHED_SECONDS, _UNCACHED_SECONDS = 3, 30
 
 
-def download(repo: str, tag: str | None) -> Path:
-    """The repo's folder of safetensors; if it has none, or a `tag` is given, a GGUF file."""
+def download(repo: str, tag: str | None, check: Callable[[Path], object]) -> Path:
+    """The repo's folder of safetensors; if it has none, or a `tag` is given, a GGUF file.
+
+    `check` gets a folder's settings, and may refuse the model before its weights are fetched.
+    """
     cached = cache.find(repo, tag)
     try:
         commit = remote.latest(repo, _CACHED_SECONDS if cached else _UNCACHED_SECONDS)
@@ -23,7 +27,7 @@ def download(repo: str, tag: str | None) -> Path:
         return cached
     name = choice.gguf_file(repo, commit.names, tag)
     try:
-        path = _gguf(commit, name) if name else _safetensors(commit)
+        path = _gguf(commit, name) if name else _safetensors(commit, check)
     except OSError as error:
         if cached is None:
             raise
@@ -34,16 +38,16 @@ def download(repo: str, tag: str | None) -> Path:
 
 
 def _gguf(commit: Commit, name: str) -> Path:
-    first, *_ = map(commit.fetch, splits.names(name))
+    first, *_ = map(commit.fetch, multipart.names(name))
     return first
 
 
-def _safetensors(commit: Commit) -> Path:
+def _safetensors(commit: Commit, check: Callable[[Path], object]) -> Path:
     """The weights come last, so a folder that has them is whole."""
     folder = commit.fetch("config.json").parent
     for name in sorted(filter(layout.is_setting, commit.names)):
         commit.fetch(name)
-    config.read(folder)  # An unsupported model is refused before its weights are fetched.
+    check(folder)
     is_single = layout.SINGLE in commit.names
     for name in [layout.SINGLE] if is_single else layout.shards(commit.fetch(layout.INDEX)):
         commit.fetch(name)

@@ -1,0 +1,1 @@
+"""Hugging Face's folders: JSON settings beside safetensors files."""
