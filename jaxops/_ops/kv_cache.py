@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core import checks
+from jaxops._core import checks, placement
 from jaxops._core.dispatch import Kernel
+from jaxops._core.export import at_most, exportable
 from jaxops._core.op import Op, public
-from jaxops._ops import kv_int8
+from jaxops._ops import kv_int8, kv_take
 
 
 def _dtype_of(stored: Array) -> np.dtype:
@@ -25,22 +27,19 @@ def values_of(stored: Array) -> Array:
     return stored.view(_dtype_of(stored))
 
 
-# One call, since a model makes a cache for each layer before every reply.
-@functools.partial(jax.jit, static_argnums=range(4))
 def _empty_fields(
-    heads: tuple[int, int, int], head_dim: int, value_dim: int, dtype: np.dtype
+    heads: tuple[int, int, int],
+    head_dim: int,
+    value_dim: int,
+    dtype: np.dtype,
+    sharding: NamedSharding | None,
 ) -> tuple[Array, ...]:
     held = jnp.uint16 if dtype == jnp.bfloat16 else dtype
-    fields = (
-        jnp.zeros((*heads, head_dim), held),
-        jnp.zeros((*heads, value_dim), held),
-        jnp.zeros(heads[0], jnp.int32),
-        jnp.zeros(heads[0], bool),
-    )
-    if dtype != jnp.int8:
-        return fields
-    scales = (jnp.zeros(heads, jnp.float32) for _ in range(2))
-    return *fields, *scales, jnp.zeros((*heads[:2], head_dim), bool)
+    fields: list[Any] = [((*heads, head_dim), held), ((*heads, value_dim), held)]
+    fields += [(heads[:1], jnp.int32), (heads[:1], bool)]
+    if dtype == jnp.int8:
+        fields += [(heads, jnp.float32), (heads, jnp.float32), ((*heads[:2], head_dim), bool)]
+    return placement.zeros(tuple(jax.ShapeDtypeStruct(*field) for field in fields), sharding)
 
 
 def _narrowed(x: Array, dtype: np.dtype) -> Array:
@@ -66,28 +65,29 @@ def _refuse_derivative(dtype: np.dtype, *_: object) -> NoReturn:
 
 
 def _store(stored: Array, tokens: Array, slots: Array) -> Array:
-    """Writes tokens [..., t, k, *d] to `slots` [..., t] of [..., k, s, *d], if they exist."""
+    """Writes tokens [..., t, k, *d] to `slots` [..., t, k] of [..., k, s, *d], if they exist."""
     if stored.size == 0:
         return stored
 
     def store_head(stored: Array, tokens: Array, slots: Array) -> Array:
         return stored.at[slots].set(tokens, mode="drop")
 
-    store = jax.vmap(store_head, (0, 1, None))
-    for _ in slots.shape[:-1]:
+    store = jax.vmap(store_head, (0, 1, 1))
+    for _ in slots.shape[:-2]:
         store = jax.vmap(store)
     return store(stored, _narrowed(tokens, _dtype_of(stored)).view(stored.dtype), slots)
 
 
 def _after(slots: Array, *tokens: Array) -> Array:
-    """The same slots, but not known until all the `tokens` are.
+    """The same slots for each head, but not known until all the `tokens` are.
 
     XLA copies a buffer that a loop reads, unless its next update is seen to wait for the loop. So
     keys and values wait for each other. An `optimization_barrier` is gone before that is decided.
     """
+    slots = slots[..., None]
     for x in tokens:
-        first = x[..., :1, :1]
-        slots += ((first < 0) & (first > 0)).any(axis=(-2, -1))
+        first = x[..., :1]
+        slots += ((first < 0) & (first > 0)).any(axis=-1)
     return slots
 
 
@@ -136,26 +136,27 @@ _op = Op(
     "kv_cache_append",
     f"{STATE_OPERANDS}, key: ... t k d, value: ... t k e, lengths: ...?",
     _reference,
+    split="k",
     kernels={"cuda": Kernel(kind=_kind)},
     aliases=ALIASES,
     public_name="KVCache.append",
 )
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache:
     """The keys and values of one attention layer, for `attention(query, cache)`.
 
-    A pytree that is never changed: `append` and `truncate` return a new one, which reuses the
+    A pytree that is never changed: its methods return a new one, which reuses the
     memory of the old when that is donated to `jit` or carried by a loop. The layout is private,
     except that every leaf starts with the batch axis, and the KV heads are the second axis of
     those that have one. That is enough to shard it.
 
     Attributes:
         lengths: int32 [B]. How many tokens each row holds.
-        overflowed: bool [B]. Whether a token did not fit, since the last `truncate`. Attention
-            then gives that row NaN, and outside `jit` it raises.
+        overflowed: bool [B]. Whether a token did not fit, or `take` found no such row, since the
+            last `truncate`. Attention then gives that row NaN, and outside `jit` it raises.
     """
 
     _key: Array  # [B, K, S, D]: decoding streams through one head's tokens.
@@ -176,6 +177,7 @@ class KVCache:
         *,
         value_dim: int | None = None,
         dtype: DTypeLike = jnp.float16,
+        sharding: placement.Sharding = None,
     ) -> "KVCache":
         """An empty cache with room for `capacity` tokens in each of `batch` rows.
 
@@ -183,6 +185,8 @@ class KVCache:
             value_dim: The size of a value, if it is not `head_dim`.
             dtype: float32, bfloat16, float16, or int8, which keeps a float32 scale for each
                 token and head.
+            sharding: How devices divide the axes [batch, kv_heads]: a `NamedSharding`, or under
+                `jax.set_mesh` a `PartitionSpec`. Each device makes only its own shard.
         """
         heads = _size("batch", batch), _size("kv_heads", kv_heads), _size("capacity", capacity)
         head_dim = _size("head_dim", head_dim)
@@ -192,7 +196,10 @@ class KVCache:
                 "KVCache.create: dtype must be float32, bfloat16, float16, float64 or int8, "
                 f"got {getattr(dtype, '__name__', dtype)}"
             )
-        return cls(*_empty_fields(heads, head_dim, value_dim, jnp.dtype(dtype)))
+        sharding = placement.checked(
+            "KVCache.create", sharding, {"batch": heads[0], "kv_heads": heads[1]}
+        )
+        return cls(*_empty_fields(heads, head_dim, value_dim, jnp.dtype(dtype), sharding))
 
     @property
     def capacity(self) -> int:
@@ -256,11 +263,29 @@ class KVCache:
                 f"KVCache.truncate: lengths must have shape {list(self.lengths.shape)}, "
                 f"got {list(lengths.shape)}"
             )
-        return dataclasses.replace(
-            self,
-            lengths=jnp.clip(lengths, 0, self.lengths),
-            overflowed=jnp.zeros_like(self.overflowed),
-        )
+        kept = jnp.clip(lengths, 0, self.lengths)
+        cleared = kept > self.lengths  # Plain zeros would lose their Auto sharding.
+        return dataclasses.replace(self, lengths=kept, overflowed=cleared)
+
+    @public
+    def take(self, rows: ArrayLike) -> "KVCache":
+        """The cache whose row i is this one's `rows[i]`, as beam search needs.
+
+        With as many rows as before it works in place, at a cost that follows the lengths. A row
+        that does not exist, such as -1, raises; inside `jit` it is empty and `overflowed`.
+        """
+        op = "KVCache.take"
+        rows = checks.integers(op, "rows", rows)
+        if rows.ndim != 1 or self.lengths.ndim != 1:
+            raise ValueError(
+                f"{op}: rows and the cache's lengths must have one axis each, "
+                f"got {list(rows.shape)} and {list(self.lengths.shape)}"
+            )
+        if not isinstance(rows, jax.core.Tracer):
+            batch = self.lengths.shape[0]
+            if absent := [row for row in rows.tolist() if row < 0 or at_most(batch, row)]:
+                raise ValueError(f"{op}: a cache of {batch} rows has no row {absent[0]}")
+        return _take(self, rows)
 
     @public
     def read(self) -> tuple[Array, Array]:
@@ -287,15 +312,19 @@ class KVCache:
             more = capacity - self.capacity
             return jnp.pad(x, [(0, more * (axis == 2)) for axis in range(x.ndim)])
 
-        stores = {n: getattr(self, n) for n in ("_key", "_value", "_key_scale", "_value_scale")}
-        return dataclasses.replace(self, **jax.tree.map(padded, stores))
+        return dataclasses.replace(self, **jax.tree.map(padded, self._stores()))
+
+    def _stores(self) -> dict[str, Array]:
+        """The fields that have an entry for each token."""
+        names = "_key", "_value", "_key_scale", "_value_scale"
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
 
     def _check_whole(self, op: str, result: Array) -> None:
         """Where `result` is no tracer, its rows of NaN can be explained."""
         if not isinstance(result, jax.core.Tracer) and self.overflowed.any():
             raise ValueError(
-                f"{op}: the cache has overflowed its capacity of {self.capacity} tokens; "
-                "make one with more room"
+                f"{op}: the cache has overflowed its capacity of {self.capacity} tokens, "
+                "or took a row that does not exist; make one with more room"
             )
 
     def _operands(self) -> dict[str, Array | None]:
@@ -308,8 +337,24 @@ class KVCache:
         }
 
 
-def _size(name: str, value: int) -> int:
-    size = checks.static_int("KVCache.create", name, value)
-    if not 0 <= size < 2**31:
+@jax.jit
+def _take(cache: KVCache, rows: Array) -> KVCache:
+    def take(cache: KVCache, rows: Array) -> KVCache:
+        stores, channels = cache._stores(), cache._key_channels
+        lengths = kv_take.picked(cache.lengths, rows)
+        moved = kv_take.picked_tokens(tuple(stores.values()), rows, lengths)
+        return KVCache(
+            **dict(zip(stores, moved, strict=True)),
+            lengths=lengths,
+            overflowed=kv_take.picked(cache.overflowed, rows, missing=True),
+            _key_channels=None if channels is None else kv_take.picked(channels, rows),
+        )
+
+    return placement.rearranged(take, cache, rows)
+
+
+def _size(name: str, value: int) -> Any:
+    size = checks.size("KVCache.create", name, value)
+    if isinstance(size, int) and not 0 <= size < 2**31:
         raise ValueError(f"KVCache.create: {name} must be from 0 to 2**31 - 1, got {size}")
     return size

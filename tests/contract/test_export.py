@@ -13,7 +13,6 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 # Not yet exportable. Nothing may stay here.
 PENDING = {
     *("attention",),
-    *("kv_cache_append",),
     *("linear", "expert_linear", "quantize", "dequantize"),
     *("look_up", "project", "expert_project", "rope_append"),
 }

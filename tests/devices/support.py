@@ -14,4 +14,4 @@ def collectives(program):
     """Each collective of a compiled program, with the shape of its result."""
     pattern = r"\[([\d,]*)\]\S* (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
     found = re.findall(pattern, program.as_text())
-    return [(name, tuple(map(int, shape.split(",")))) for shape, name in found]
+    return [(name, tuple(map(int, re.findall(r"\d+", shape)))) for shape, name in found]
