@@ -21,6 +21,7 @@ from jaxops._ops.attention import attention
 from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
 from jaxops._ops.embed import embed
 from jaxops._ops.expert_linear import expert_linear
+from jaxops._ops.flax_attention import flax_attention
 from jaxops._ops.guidance import apply_guidance
 from jaxops._ops.kv_cache import KVCache
 from jaxops._ops.linear import linear
@@ -59,6 +60,7 @@ __all__ = [
     "expert_linear",
     "export_checks",
     "filter_logits",
+    "flax_attention",
     "info",
     "linear",
     "load_kernels",
