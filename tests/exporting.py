@@ -3,6 +3,7 @@
 import jax
 from jax import export
 
+PLATFORMS = ("cpu", "cuda", "tpu")
 ANY_PLATFORM = [export.DisabledSafetyCheck.platform()]
 
 

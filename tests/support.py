@@ -1,5 +1,6 @@
 """Seeded data, comparisons with float64, and readings of compiled programs."""
 
+import contextlib
 import re
 
 import jax
@@ -52,3 +53,14 @@ def kernels_in(compiled):
 
 def compiled(function, *arguments, **jit_options):
     return jax.jit(function, **jit_options).lower(*arguments).compile(USUAL_GENERATOR)
+
+
+@contextlib.contextmanager
+def strictly():
+    """JAX's strict modes, and its search for leaked tracers."""
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.check_tracer_leaks(),
+    ):
+        yield

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxops._core import native, sharding
+from jaxops._core.export import is_symbolic
 from jaxops._core.options import Options
 from jaxops._core.records import Record
 from jaxops._core.sharding import SPLIT, Dims, Function, Layout
@@ -157,6 +158,8 @@ def _candidates(call: Call, platform: str, arrays: Sequence[Array]) -> list[str]
     kind = call.kernel(platform).kind
     if call.record is None or kind is None:
         return [call.options.implementation or "native"]
+    if _has_symbolic_sizes(arrays):  # Tuning says nothing of all sizes at once.
+        return []
     return call.record.candidates(platform, call.op.name, kind(**call.arguments(arrays)))
 
 
@@ -171,7 +174,16 @@ def _obstacle(
     dtypes = [x.dtype for x in arrays] + [core.dtype for core in results]
     if not kernel.float64 and jnp.dtype("float64") in dtypes:
         return "float64 runs on 'xla' only"
-    return kernel.substitutes.get(candidate, kernel).misfit(**call.arguments(arrays))
+    if kernel.scratch and _has_symbolic_sizes(arrays):
+        return "its working memory depends on a symbolic size"
+    try:
+        return kernel.substitutes.get(candidate, kernel).misfit(**call.arguments(arrays))
+    except jax.errors.InconclusiveDimensionOperation as error:
+        return f"a symbolic size may not fit it. {str(error).splitlines()[0]}"
+
+
+def _has_symbolic_sizes(arrays: Sequence[Array]) -> bool:
+    return any(is_symbolic(*x.shape) for x in arrays)
 
 
 def _function(

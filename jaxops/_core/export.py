@@ -5,10 +5,13 @@ and most uses of `<` raise. `==` is true only if it holds for every value.
 """
 
 import ast
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax import export
+from jax import Array, export
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 from jaxops._core import native
 
@@ -61,3 +64,23 @@ def at_most(size: Any, limit: Any) -> bool:
 def positive(size: Any) -> Any:
     """A size that is at least 1, in a form that shows JAX so, as `scan` needs of its length."""
     return jax.core.max_dim(size, 1)
+
+
+def _lower_either(context: Any, *values: Any, usual: ClosedJaxpr, exported: ClosedJaxpr) -> Any:
+    chosen = exported if context.module_context.lowering_parameters.for_export else usual
+    return mlir.lower_fun(jaxpr_as_fun(chosen))(context, *values)
+
+
+_either = Primitive("jaxops_unless_exported")
+_either.multiple_results = True
+_either.def_impl(lambda *arrays, usual, exported: jaxpr_as_fun(usual)(*arrays))
+_either.def_abstract_eval(lambda *arrays, usual, exported: usual.out_avals)
+mlir.register_lowering(_either, _lower_either)
+
+
+def unless_exported(
+    usual: Callable[..., Any], exported: Callable[..., Any], *arrays: Array
+) -> tuple[Array, ...]:
+    """`usual(*arrays)`, but in an exported program `exported(*arrays)`. It has no derivative."""
+    first, second = (jax.make_jaxpr(function)(*arrays) for function in (usual, exported))
+    return tuple(_either.bind(*arrays, usual=first, exported=second))

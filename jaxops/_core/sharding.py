@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxops._core.export import is_symbolic
 from jaxops._core.signature import Shape
 
 Function = Callable[..., tuple[Array, ...]]
@@ -40,6 +41,11 @@ class Layout:
         pairs = zip(self.operands + self.results, self.shapes, strict=True)
         sizes = [shape[dims.index(SPLIT)] for dims, shape in pairs if SPLIT in dims]
         return math.gcd(*sizes) if sizes and all(type(n) is int and n for n in sizes) else 1
+
+    @property
+    def is_symbolic(self) -> bool:
+        """XLA cannot fill in symbolic sizes inside a `shard_map`, and may crash."""
+        return any(is_symbolic(*shape) for shape in self.shapes)
 
     def axes(self, mesh: Any, specs: Sequence[P]) -> Axes:
         """Cuts each dimension as the first operand that cuts it does."""
@@ -148,7 +154,7 @@ def per_device(kernel: Function, reference: Function, layout: Layout, devices: i
             return _without_explicit_axes(_partitioned(kernel, layout), layout)(*arrays)
         if not _typed_axes(layout, arrays):
             return kernel(*arrays)
-        return _on_own_parts(kernel, layout, arrays)
+        return reference(*arrays) if layout.is_symbolic else _on_own_parts(kernel, layout, arrays)
 
     return wrapped
 
@@ -158,7 +164,7 @@ def plainly(reference: Function, layout: Layout) -> Function:
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
         hidden = _without_explicit_axes(reference, layout)
-        if names := _names(_typed_axes(layout, arrays)):
+        if not layout.is_symbolic and (names := _names(_typed_axes(layout, arrays))):
             # Only these, since an enclosing `vmap` may have taken others.
             return _on_own_parts(hidden, layout, arrays, names)
         return hidden(*arrays)

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxops._core import options
+from jaxops._core.export import is_symbolic, unless_exported
 from jaxops._core.op import Op, differentiable_like
 from jaxops._core.options import Options
 
@@ -39,7 +40,7 @@ class _Selection:
 def select(op: Op, x: Array, lengths: Array | None, **settings: Any) -> tuple[Array, ...]:
     """Runs `op`, which by itself would gather a sharded last axis."""
     mesh = jax.typeof(x).sharding.mesh
-    if mesh.size <= 1 or mesh.manual_axes:
+    if mesh.size <= 1 or mesh.manual_axes or is_symbolic(*x.shape):
         return op(x=x, lengths=lengths, **settings)
     selection = _Selection(op, **settings, options=options.current())
     jax.eval_shape(selection, x, lengths)  # For its errors.
@@ -84,7 +85,7 @@ def _over_auto_axes(selection: _Selection, x: Array, *lengths: Array) -> tuple[A
     def partition(mesh: Mesh, operands: Any, results: Any) -> Any:
         axes = _split_axes(operands[0], selection.k)
         rows = NamedSharding(mesh, P(*_spec(operands[0])[:-1]))
-        inputs = NamedSharding(mesh, P(*rows.spec, axes)), *[rows] * len(lengths)
+        inputs = NamedSharding(mesh, P(*rows.spec, axes)), *[rows] * (len(operands) - 1)
         local = functools.partial(_merged, selection, axes) if axes else selection
         return mesh, local, (rows, rows), inputs
 
@@ -99,7 +100,8 @@ def _over_auto_axes(selection: _Selection, x: Array, *lengths: Array) -> tuple[A
         sharding_rule=f"{rows} n{f', {rows}' * len(lengths)} -> {rows} k, {rows} k",
         need_replication_factors=("k",),
     )
-    return partitioned(x, *lengths)
+    # `jax.export` cannot hold the callback that partitions it.
+    return unless_exported(partitioned, whole, x, *lengths)
 
 
 def _merged(selection: _Selection, axes: Any, x: Array, *lengths: Array) -> tuple[Array, ...]:

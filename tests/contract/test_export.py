@@ -6,7 +6,7 @@ from jax import export
 
 import jaxops
 from tests.contract.test_contract import PLATFORM, assert_matches, for_cases
-from tests.exporting import ANY_PLATFORM, round_trip
+from tests.exporting import ANY_PLATFORM, PLATFORMS, round_trip
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -49,7 +49,7 @@ def assert_runs_like_the_kernel(case, exported, arguments):
 def test_plain_jax(case):
     specs = symbolic_arguments(case)
     with jaxops.options(implementation="xla"):
-        portable = round_trip(case.function, *specs, platforms=["cpu", "cuda", "tpu"])
+        portable = round_trip(case.function, *specs, platforms=PLATFORMS)
         # What only accelerators compute also runs here, once the check of the platform is off.
         foreign = round_trip(case.function, *specs, platforms=["tpu"], disabled_checks=ANY_PLATFORM)
     assert_runs_like_the_kernel(case, portable, smaller_arguments(case, batch=3, cut=0))
@@ -59,8 +59,7 @@ def test_plain_jax(case):
 @pytest.mark.skipif(PLATFORM != "cpu", reason="a GPU's kernels are chosen by size")
 @for_cases(lambda case: case.op not in PENDING)
 def test_kernels(case):
-    with jaxops.options(implementation="native"):
-        checks = jaxops.export_checks()
-        exported = round_trip(case.function, *symbolic_arguments(case), disabled_checks=checks)
+    settings = {"platforms": PLATFORMS, "disabled_checks": jaxops.export_checks()}
+    exported = round_trip(case.function, *symbolic_arguments(case), **settings)
     assert f"@jaxops_{case.op}(" in exported.mlir_module()
     assert_runs_like_the_kernel(case, exported, smaller_arguments(case, batch=3, cut=0))

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.devices.support import collectives, make_mesh
-from tests.support import assert_same_bits, compiled, kernels_in, normal
+from tests.support import assert_same_bits, compiled, kernels_in, normal, strictly
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -64,7 +64,7 @@ def test_vmap_and_grad(kind):
 
     x, lengths = normal(0, 4, 64), np.int32([64, 3, 40, 33])
     sharded = placed(x, kind, "a", "b")
-    with jax.set_mesh(sharded.sharding.mesh):
+    with jax.set_mesh(sharded.sharding.mesh), strictly():
         gradient, indices = jax.jit(jax.vmap(both))(sharded, placed(lengths, kind, "a"))
     assert_same_bits(gradient, np.where(x >= np.sort(x)[:, [-3]], 2 * x, 0))
     np.testing.assert_array_equal(indices, [np.argsort(-x[i, : lengths[i]])[:3] for i in range(4)])

@@ -8,7 +8,7 @@ import pytest
 from jax import export
 
 import jaxops
-from tests.exporting import round_trip
+from tests.exporting import PLATFORMS, round_trip
 from tests.support import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -18,7 +18,7 @@ def check(function, shapes, calls, constraints=()):
     """Exports plain JAX once, and compares each of `calls` with the kernels."""
     specs = export.symbolic_args_specs(calls[0], shapes, constraints=constraints)
     with jaxops.options(implementation="xla"):
-        exported = round_trip(function, *specs, platforms=["cpu", "cuda", "tpu"])
+        exported = round_trip(function, *specs, platforms=PLATFORMS)
     for arguments in calls:
         with jaxops.options(implementation="native"):
             expected = jax.jit(function)(*arguments)
