@@ -39,9 +39,9 @@ from jaxops._quant.array import QuantizedArray
 from jaxops._tuning import tune
 
 if TYPE_CHECKING:
-    from jaxops._generation import Completion as Completion
-    from jaxops._generation import generate as generate
-    from jaxops._generation import stream as stream
+    from jaxops._generation.api import generate as generate
+    from jaxops._generation.api import stream as stream
+    from jaxops._generation.reply import Completion as Completion
     from jaxops._models import Model as Model
     from jaxops._models import load as load
 
@@ -82,9 +82,9 @@ __all__ = [
 _RUNNER = {
     "load": "_models",
     "Model": "_models",
-    "generate": "_generation",
-    "stream": "_generation",
-    "Completion": "_generation",
+    "generate": "_generation.api",
+    "stream": "_generation.api",
+    "Completion": "_generation.reply",
 }
 
 

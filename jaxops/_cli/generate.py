@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jaxops
 from jaxops._cli import loading, output, settings, text_file, texts
+from jaxops._generation.settings import Settings
 
 if TYPE_CHECKING:
     from jaxops._models import Model
@@ -57,7 +58,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
     """The model, which has a tokenizer, and the settings with their draft."""
-    chosen = {"max_new_tokens": settings.DEFAULT_NEW_TOKENS} | settings.read(arguments)
+    chosen = {"max_new_tokens": Settings.max_new_tokens} | settings.read(arguments)
     with jaxops.options(threads=chosen.get("threads_batch", chosen.get("threads"))):
         model = loading.load(arguments)
         if model.tokenizer is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxops._generation import Completion
+    from jaxops._generation.reply import Completion
     from jaxops._models import Model
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jaxops
 from jaxops._cli import loading, progress, settings, texts
+from jaxops._generation.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxops._generation.settings import Settings
     from jaxops._models import perplexity
 
     if arguments.chunks < 1 and arguments.chunks != -1:
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
                 text,
                 context_size=arguments.ctx_size,
                 max_chunks=None if arguments.chunks == -1 else arguments.chunks,
-                cache_dtype=chosen.kv_dtype,
+                cache_dtype=chosen.cache_dtype,
                 progress=show,
             )
     if arguments.json:

@@ -1,9 +1,11 @@
 """`generate` and `stream`."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxops._generation.batch import Batch
+from jaxops._generation.declaration import declared
 from jaxops._generation.prompts import Prompt, listed
 from jaxops._generation.reply import Completion
 from jaxops._generation.settings import Settings
@@ -18,36 +20,8 @@ def generate(model: Model, prompts: Prompt | Iterable[Prompt], **settings: Any) 
         prompts: A prompt is text or a list of token ids; with `chat`, also a list of
             {"role", "content"} messages. Token ids are always read as they are. Arrays, tuples
             and generators do for lists.
-
-    Keyword Args:
-        max_new_tokens: 256 by default. The cache's memory follows it and the prompt.
-        temperature: 0, the default, takes the likeliest token.
-        top_k, typical_p, top_p, min_p, temperature_last: See `filter_logits`; off by default.
-        repetition_penalty, frequency_penalty, presence_penalty: See `apply_penalties`; off by
-            default. The first counts the prompt and the reply, and the others only the reply.
-        penalty_window: All three penalties count this many of the last tokens, the prompt's too.
-        mirostat: 1 or 2 draws with that version of `mirostat`, after the filters, with `tau` and
-            `eta` (or `mirostat_tau` and `mirostat_eta`). It needs a temperature above 0.
-        seed: An integer, 0 by default, or a JAX key. Each row of a batch has its own draws.
-        logit_bias: {token id: number} to add to the logits first; -inf bans a token.
-        guidance_scale: Other than 1, steers away from `negative_prompt`; see `apply_guidance`.
-        negative_prompt: One for all prompts, or a list with one for each. By default, or if it has
-            no tokens, it is the prompt's last token.
-        chat: Applies the model's chat template, with a text as the user's message. Without it,
-            the spelling of a special token in a text stands for that token.
-        stop: Strings that end a reply, and are left out of its text. They may hold special tokens.
-        ignore_eos: Bans the model's end tokens.
-        context_size: The most tokens in a prompt and its reply together; the model's by default.
-        cache_dtype: Of keys and values: "f16" (the default), "bf16", "f32", "q8_0" (int8), or
-            the dtype itself.
-        draft: A smaller model with the same vocabulary, or "ngram", to propose tokens that `model`
-            checks several at a time. It changes the speed and, near-ties apart, not the text.
-        draft_tokens: How many to propose at a time. By default that follows how many are accepted
-            and what they cost, down to none.
-        threads: For decoding; 0 or less means every available CPU. By default, as `options` says.
-        threads_batch: For reading prompts and checking drafts; `threads` by default.
-        threads_draft: For the draft model's decoding; `threads` by default.
-        threads_batch_draft: For its reading of several tokens; `threads_draft` by default.
+        settings: Those listed below. `seed` may also be a JAX key, `cache_dtype` a dtype, and
+            `negative_prompt` a list with one for each prompt.
 
     Returns:
         A `Completion`, or a list with one for each prompt.
@@ -61,6 +35,11 @@ def generate(model: Model, prompts: Prompt | Iterable[Prompt], **settings: Any) 
     for _ in batch.run(live=False):
         pass
     return batch.completions()[0] if is_single else batch.completions()
+
+
+generate.__doc__ = f"{inspect.getdoc(generate)}\n\nKeyword Args:" + "".join(
+    f"\n    {name}: {setting.help}" for name, setting in declared(Settings).items()
+)
 
 
 class Stream(Iterator[str]):

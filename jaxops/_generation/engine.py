@@ -36,7 +36,7 @@ class Engine:
         self._stopwatch = Stopwatch(lambda: mesh.clock(agreed))
         depth = speculation.longest_draft(settings)
         chooser = sampler.create(settings, batch, model.config)
-        setup = Setup(chooser, self._stopwatch, agreed, settings.kv_dtype, depth)
+        setup = Setup(chooser, self._stopwatch, agreed, settings.cache_dtype, depth)
         self._target = mesh.runner_for(model, settings.target_threads, setup)
         self._speculator = speculation.create(model, self._target, settings, setup)
         self._runners = [self._target, *(self._speculator.runners if self._speculator else [])]

@@ -1,10 +1,15 @@
-"""The settings of `generate` and `stream`, checked before any work is done."""
+"""Each setting of `generate`, declared once. The command imports this without the extras."""
 
+import argparse
 import dataclasses
+import functools
 import math
-import numbers
+import re
+import secrets
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,167 +17,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+import jaxops
 from jaxops._core.options import MAX_THREADS
-from jaxops._models import Model
+from jaxops._generation.declaration import Flag, declare, declared, number, scalar
 
 # llama.cpp's names, beside which NumPy's are accepted.
-CACHE_DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8}
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-_THREADS = ("threads", "threads_batch", "threads_draft", "threads_batch_draft")
-_INTEGERS = {
-    "max_new_tokens": (0, math.inf),
-    "seed": (0, math.inf),
-    "top_k": (0, math.inf),
-    "penalty_window": (0, math.inf),
-    "mirostat": (0, 2),
-    "context_size": (1, 2**31 - 1),
-    "draft_tokens": (0, 256),
-    **dict.fromkeys(_THREADS, (-math.inf, MAX_THREADS)),
-}
-_REALS = {
-    **dict.fromkeys(["typical_p", "top_p", "min_p"], (0, 1)),
-    **dict.fromkeys(["temperature", "repetition_penalty", "tau", "eta"], (0, _FLOAT32_MAX)),
-    **dict.fromkeys(
-        ["frequency_penalty", "presence_penalty", "guidance_scale"], (-_FLOAT32_MAX, _FLOAT32_MAX)
-    ),
-}
-_OPTIONAL = ("penalty_window", "context_size", "draft_tokens", *_THREADS)
-_SWITCHES = ("temperature_last", "chat", "ignore_eos")
-_ALIASES = {"mirostat_tau": "tau", "mirostat_eta": "eta"}  # llama.cpp's names.
+_CACHE_DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8}
 
 
-class Threads(NamedTuple):
-    """One model's threads. None leaves the number to `options`."""
-
-    decode: int | None
-    batch: int | None
-
-    @classmethod
-    def of(cls, decode: int | None, batch: int | None) -> "Threads":
-        return cls(decode, decode if batch is None else batch)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`generate` describes each one. They are kept in Python's types, whatever they came in."""
-
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    typical_p: float = 1.0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    temperature_last: bool = False
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    penalty_window: int | None = None
-    mirostat: int = 0
-    tau: float = 5.0
-    eta: float = 0.1
-    seed: int = 0
-    logit_bias: Mapping[int, float] | None = None
-    negative_prompt: Any = None
-    guidance_scale: float = 1.0
-    chat: bool = False
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    context_size: int | None = None
-    cache_dtype: DTypeLike | None = None
-    draft: Model | Literal["ngram"] | None = None
-    draft_tokens: int | None = None
-    threads: int | None = None
-    threads_batch: int | None = None
-    threads_draft: int | None = None
-    threads_batch_draft: int | None = None
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Settings":
-        values = {_ALIASES.get(name, name): value for name, value in given.items()}
-        if len(values) < len(given):
-            raise TypeError("give tau and eta by one name each, not also as mirostat_tau or _eta")
-        if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
-            raise TypeError(f"generation has no setting called {unknown[0]!r}")
-        settings = cls(**values)
-        settings._warn_of_idle_settings()
-        return settings
-
-    def _warn_of_idle_settings(self) -> None:
-        filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
-        if filters and self.temperature == 0:
-            _warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
-        if self.negative_prompt is not None and not self.is_guided:
-            _warn("negative_prompt does nothing while guidance_scale is 1")
-        if self.draft_tokens and self.draft is None:
-            _warn("draft_tokens does nothing without a draft")
-
-    def __post_init__(self) -> None:
-        given = vars(self) | {"seed": _key_as_number(self.seed)}
-        plain: dict[str, Any] = {
-            "logit_bias": _logit_bias(self.logit_bias),
-            "stop": _stop_strings(self.stop),
-        }
-        plain |= {name: _switch(name, given[name]) for name in _SWITCHES}
-        for name, (least, most) in (_INTEGERS | _REALS).items():
-            if given[name] is not None or name not in _OPTIONAL:
-                plain[name] = _number(name, given[name], least, most, integer=name in _INTEGERS)
-        vars(self).update(plain)
-        if np.float32(self.repetition_penalty) == 0:
-            raise ValueError("repetition_penalty must be above 0; 1 turns it off")
-        if not isinstance(self.draft, Model | None) and self.draft != "ngram":
-            raise ValueError(f"draft must be a model from `load`, or 'ngram'; got {self.draft!r}")
-        _ = self.kv_dtype
-
-    @property
-    def is_guided(self) -> bool:
-        return self.guidance_scale != 1
-
-    @property
-    def target_threads(self) -> Threads:
-        return Threads.of(self.threads, self.threads_batch)
-
-    @property
-    def draft_threads(self) -> Threads:
-        decode = self.threads if self.threads_draft is None else self.threads_draft
-        return Threads.of(decode, self.threads_batch_draft)
-
-    @property
-    def kv_dtype(self) -> DTypeLike | None:
-        if self.cache_dtype is None:
-            return None
-        for name, dtype in CACHE_DTYPES.items():
-            if self.cache_dtype in (name, jnp.dtype(dtype).name, dtype, jnp.dtype(dtype).type):
-                return dtype
-        raise ValueError(
-            f"cache_dtype must be one of {', '.join(CACHE_DTYPES)}, or such a dtype; "
-            f"got {self.cache_dtype!r}"
-        )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)  # At the caller of `generate`.
-
-
-def _scalar(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value
-
-
-def _number(name: str, value: Any, least: float, most: float, integer: bool = False) -> Any:
-    number = _scalar(value)
-    is_right_kind = isinstance(number, numbers.Integral if integer else numbers.Real)
-    if is_right_kind and least <= number <= most:
-        return int(number) if integer else float(number)
-    limits = [f"at least {least}"] * (least > -_FLOAT32_MAX)
-    limits += [f"at most {most}"] * (most < _FLOAT32_MAX)
-    expected = ", ".join(["an integer" if integer else "a finite number", *limits])
-    raise ValueError(f"{name} must be {expected}; got {value!r:.80}")
-
-
-def _switch(name: str, value: Any) -> bool:
-    if not isinstance(_scalar(value), int | None):  # The text "false" would count as true.
-        raise ValueError(f"{name} must be True or False; got {value!r:.80}")
-    return bool(value)
+def _stops(given: Any) -> tuple[str, ...]:
+    stop = scalar(_or_else(given, ()))
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise ValueError(f"stop must be strings that are not empty, got {given!r:.80}")
+    return stops
 
 
 def _key_as_number(seed: Any) -> Any:
@@ -191,17 +49,185 @@ def _logit_bias(given: Any) -> dict[int, float]:
         raise ValueError(f"logit_bias must map token ids to numbers, got {given!r:.80}")
     biases = {}
     for key, bias in (given or {}).items():
-        token = _number("a token of logit_bias", key, 0, math.inf, integer=True)
-        if isinstance(_scalar(bias), float) and bias == -math.inf:
-            biases[token] = -math.inf
-        else:
-            biases[token] = _number(f"logit_bias[{token}]", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
+        token = number("a token of logit_bias", key, int, least=0)
+        is_ban = isinstance(scalar(bias), float) and bias == -math.inf
+        biases[token] = -math.inf if is_ban else number(f"logit_bias[{token}]", bias, float)
     return biases
 
 
-def _stop_strings(given: Any) -> tuple[str, ...]:
-    stop = () if given is None else _scalar(given)
-    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
-    if not all(isinstance(text, str) and text for text in stops):
-        raise ValueError(f"stop must be strings that are not empty, got {given!r:.80}")
-    return stops
+def _parse_bias(flag: str) -> tuple[int, float]:
+    match = re.fullmatch(r"(\d+)([-+](?:inf|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))", flag, re.I)
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected the like of 198+1.5 or 198-inf, got {flag!r}")
+    return int(match[1]), float(match[2])
+
+
+def _sum_biases(pairs: list[tuple[int, float]]) -> dict[int, float]:
+    return {token: sum(bias for other, bias in pairs if other == token) for token, _ in pairs}
+
+
+def _cache_dtype(given: Any) -> DTypeLike:
+    for name, dtype in _CACHE_DTYPES.items():
+        if _or_else(given, "f16") in (name, jnp.dtype(dtype).name, dtype, jnp.dtype(dtype).type):
+            return dtype
+    names = ", ".join(_CACHE_DTYPES)
+    raise ValueError(f"cache_dtype must be one of {names}, or such a dtype; got {given!r}")
+
+
+def _draft(given: Any) -> Any:
+    if given is None or isinstance(given, jaxops.Model) or given == "ngram":
+        return given
+    raise ValueError(f"draft must be a model from `load`, or 'ngram'; got {given!r}")
+
+
+def _or_else(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+_length = functools.partial(declare, "prompt and length")
+_sampling = functools.partial(declare, "sampling")
+_speed = functools.partial(declare, "speed and memory")
+
+
+class Threads(NamedTuple):
+    """One model's threads. None leaves the number to `options`."""
+
+    decode: int | None
+    batch: int | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """In a setting's help, the command shows the `name` of another as its flag."""
+
+    # fmt: off
+    max_new_tokens: int = _length(
+        256, "The most tokens in a reply.",
+        Flag("-n --predict --n-predict", "-1: no limit.",
+             lambda n: sys.maxsize if n in (-1, -2) else n), least=0)
+    context_size: int | None = _length(
+        None, "The most tokens in a prompt and its reply together; the model's by default.",
+        Flag("-c --ctx-size", "0: the model's.", lambda n: n or None), least=1, most=2**31 - 1)
+    chat: bool = _length(
+        False, "Applies the chat template, with a text as the user's message. Without it, the "
+        "spelling of a special token in a text stands for that token.")
+    stop: tuple[str, ...] = _length(
+        (), "Strings that end a reply, and are left out of it. They may hold special tokens.",
+        Flag("-r --reverse-prompt --stop", "Repeatable.", repeats=True, is_text=True), check=_stops)
+    ignore_eos: bool = _length(False, "Bans the model's end tokens.", "--ignore-eos")
+
+    temperature: float = _sampling(
+        0.0, "Divides the logits; 0 takes the likeliest token.", "--temp --temperature", least=0)
+    top_k: int = _sampling(
+        0, "Keeps this many of the likeliest tokens; 0 keeps all.",
+        Flag("--top-k", meaning=lambda k: 0 if k == -1 else k), least=0)
+    typical_p: float = _sampling(
+        1.0, "Keeps the most typical tokens, up to this much probability.",
+        "--typical --typical-p", least=0, most=1)
+    top_p: float = _sampling(
+        1.0, "Keeps the likeliest tokens, up to this much probability.", "--top-p", least=0, most=1)
+    min_p: float = _sampling(
+        0.0, "Drops tokens under this fraction of the best's chance.", "--min-p", least=0, most=1)
+    temperature_last: bool = _sampling(
+        False, "Applies the temperature after the filters.", "--temp-last")
+    repetition_penalty: float = _sampling(
+        1.0, "Above 1, discourages the tokens of prompt and reply.", "--repeat-penalty", least=0)
+    frequency_penalty: float = _sampling(
+        0.0, "Taken off a token's logit for each use in the reply.", "--frequency-penalty")
+    presence_penalty: float = _sampling(
+        0.0, "Taken off a token's logit once it is in the reply.", "--presence-penalty")
+    penalty_window: int | None = _sampling(
+        None, "Has all three penalties count this many of the last tokens, the prompt's too.",
+        Flag("--repeat-last-n", "-1: all.", lambda n: sys.maxsize if n == -1 else n), least=0)
+    mirostat: int = _sampling(
+        0, "1 or 2 draws with that version of mirostat, after the filters. It needs a "
+        "`temperature` above 0.", "--mirostat", least=0, most=2)
+    tau: float = _sampling(
+        5.0, "Mirostat's target surprise in bits.", "--mirostat-ent", least=0, alias="mirostat_tau")
+    eta: float = _sampling(
+        0.1, "Mirostat's learning rate.", "--mirostat-lr", least=0, alias="mirostat_eta")
+    seed: int = _sampling(
+        0, "Decides the random draws; each prompt of a batch has its own.",
+        Flag("-s --seed", "-1: a random one.",
+             lambda seed: secrets.randbits(64) if seed in (-1, 2**32 - 1) else seed),
+        least=0, check=_key_as_number)
+    logit_bias: Mapping[int, float] | None = _sampling(
+        None, "For each token id, a number to add to its logit first; -inf bans it.",
+        Flag("-l --logit-bias", "Such as 198+1.5 or 198-inf; repeatable.", _sum_biases, _parse_bias,
+             "ID+X", repeats=True), check=_logit_bias)
+    guidance_scale: float = _sampling(
+        1.0, "Other than 1, steers away from `negative_prompt`.", "--cfg-scale")
+    negative_prompt: Any = _sampling(
+        None, "What guidance steers away from. By default, or if empty, the prompt's last token.",
+        Flag("--cfg-negative-prompt", is_text=True),
+        Flag("--cfg-negative-prompt-file", "Or a file that holds it.", parse=Path, is_text=True))
+
+    cache_dtype: DTypeLike = _speed(
+        "f16", "The one type of keys and values: f16 (the default), bf16, f32 or q8_0 (int8).",
+        # In llama.cpp, each of the two leaves the other half of the cache in f16.
+        Flag("-ctk --cache-type-k", metavar="TYPE", default="f16"),
+        Flag("-ctv --cache-type-v", "Must be the same as -ctk.", metavar="TYPE", default="f16"),
+        check=_cache_dtype)
+    draft: "jaxops.Model | Literal['ngram'] | None" = _speed(
+        None, "A smaller model with the same vocabulary, or 'ngram', to propose tokens that the "
+        "model checks several at a time. It changes the speed and, near-ties apart, not the text.",
+        check=_draft)
+    draft_tokens: int | None = _speed(
+        None, "How many tokens a draft proposes at a time; by default, as many as pay.",
+        "--draft-max --draft --draft-n --spec-draft-n-max", least=0, most=256)
+    threads: int | None = _speed(
+        None, "Threads for decoding; 0 or less means every available CPU.", "-t --threads",
+        most=MAX_THREADS)
+    threads_batch: int | None = _speed(
+        None, "For reading prompts and checking drafts; `threads` by default.",
+        "-tb --threads-batch", most=MAX_THREADS)
+    threads_draft: int | None = _speed(
+        None, "For the draft model's decoding; `threads` by default.",
+        "-td --threads-draft --spec-draft-threads", most=MAX_THREADS)
+    threads_batch_draft: int | None = _speed(
+        None, "For its reading of several tokens; `threads_draft` by default.",
+        "-tbd --threads-batch-draft --spec-draft-threads-batch", most=MAX_THREADS)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, setting in declared(type(self)).items():
+            vars(self)[name] = setting.checked(name, vars(self)[name])
+        if np.float32(self.repetition_penalty) == 0:
+            raise ValueError("repetition_penalty must be above 0; 1 turns it off")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        values, settings = dict(given), declared(cls)
+        for name, setting in settings.items():
+            if setting.alias in values:
+                if name in values:
+                    raise TypeError(f"give {name} by one name, not also as {setting.alias}")
+                values[name] = values.pop(setting.alias)
+        if unknown := sorted(values.keys() - settings.keys()):
+            raise TypeError(f"generation has no setting called {unknown[0]!r}")
+        chosen = cls(**values)
+        chosen._warn_of_idle_settings()
+        return chosen
+
+    def _warn_of_idle_settings(self) -> None:
+        warn = functools.partial(warnings.warn, stacklevel=4)  # At the caller of `generate`.
+        filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
+        if filters and self.temperature == 0:
+            warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
+        if self.negative_prompt is not None and not self.is_guided:
+            warn("negative_prompt does nothing while guidance_scale is 1")
+        if self.draft_tokens and self.draft is None:
+            warn("draft_tokens does nothing without a draft")
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance_scale != 1
+
+    @property
+    def target_threads(self) -> Threads:
+        return Threads(self.threads, _or_else(self.threads_batch, self.threads))
+
+    @property
+    def draft_threads(self) -> Threads:
+        decode = _or_else(self.threads_draft, self.threads)
+        return Threads(decode, _or_else(self.threads_batch_draft, decode))

@@ -34,8 +34,10 @@ def test_importing_changes_no_setting_starts_no_backend_and_needs_no_extra():
             jaxops.load
         except ImportError as error:
             print(error)
+        import jaxops._cli  # `--help` and `info` need no extra, and do not wait for the models.
+        print("jaxops._models" in sys.modules)
     """)
-    assert output[0] == "True"
+    assert output[::2] == ["True", "False"]
     assert output[1].endswith("install jaxops with its `models` extra")
 
 
