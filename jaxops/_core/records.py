@@ -6,7 +6,6 @@ import hashlib
 import importlib.util
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import jax
 import jaxlib
 
 from jaxops._core import native
+from jaxops._core.replacing import replacing
 
 VERSION = "0.1.0"
 PLATFORMS = ("cuda", "rocm")
@@ -70,10 +70,8 @@ class Card:
 
     def write(self, winners: Sequence[Winner]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
-            unfinished = Path(folder, "unfinished")
-            unfinished.write_text(json.dumps(self._document(winners), indent=1))
-            unfinished.replace(self.path)
+        with replacing(self.path) as file:
+            file.write(json.dumps(self._document(winners), indent=1).encode())
 
     def _document(self, winners: Sequence[Winner]) -> dict[str, Any]:
         content = {"card": dataclasses.asdict(self), "winners": [list(w) for w in winners]}
