@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from jaxops._cli import generate, output, text_file, texts
+from jaxops._cli import generate, output, prompt_text, text_file
 
 if TYPE_CHECKING:
     from jaxops._generation.conversation import Conversation
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from jaxops._generation.conversation import Conversation
 
-    system = texts.join(arguments.system, arguments.escape)
+    system = prompt_text.join(arguments.system, arguments.escape)
     model, settings = generate.prepare(arguments)
     if model.tokenizer and model.tokenizer.template is None:
         raise ValueError(f"{arguments.model} has no chat template")
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             conversation.clear()
             continue
         try:
-            pieces = conversation.reply_to(texts.join([message], arguments.escape))
+            pieces = conversation.reply_to(prompt_text.join([message], arguments.escape))
         except ValueError as error:
             if not is_typed:
                 raise

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxops
-from jaxops._cli import loading, output, settings, text_file, texts
+from jaxops._cli import loading, output, prompt_text, setting_flags, text_file
 from jaxops._generation.settings import Settings
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
         help="or its hub id",
     )
     loading.add_arguments(parser)
-    settings.add_arguments(parser)
+    setting_flags.add_arguments(parser)
 
 
 def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
     """The model, which has a tokenizer, and the settings with their draft."""
-    chosen = {"max_new_tokens": Settings.max_new_tokens} | settings.read(arguments)
+    chosen = {"max_new_tokens": Settings.max_new_tokens} | setting_flags.read(arguments)
     with jaxops.options(threads=chosen.get("threads_batch", chosen.get("threads"))):
         model = loading.load(arguments)
         if model.tokenizer is None:
@@ -71,13 +71,13 @@ def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    system = texts.join(arguments.system, arguments.escape)
+    system = prompt_text.join(arguments.system, arguments.escape)
     if arguments.raw and system:
         raise ValueError("-sys needs the chat template, which --raw leaves out")
     if not arguments.prompt and sys.stdin.isatty():
         raise ValueError("give a prompt with -p or -f, or pipe one in")
     parts = arguments.prompt or [text_file.STDIN]
-    prompt: Any = texts.join(parts, arguments.escape, required=True, keep_ending=True)
+    prompt: Any = prompt_text.join(parts, arguments.escape, required=True, keep_ending=True)
     model, chosen = prepare(arguments)
     has_template = model.tokenizer and model.tokenizer.template is not None
     chosen["chat"] = bool(not arguments.raw and (has_template or system))

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import jaxops
-from jaxops._cli import loading, progress, settings, texts
+from jaxops._cli import loading, progress, prompt_text, setting_flags
 from jaxops._generation.settings import Settings
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N", help="0 or less means every available CPU")
     add("--json", action="store_true", help="print one JSON object")
     loading.add_arguments(parser)
-    settings.add_arguments(parser, only="cache_dtype")
+    setting_flags.add_arguments(parser, only="cache_dtype")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -29,9 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.ctx_size < 1:
         raise ValueError(f"-c must be the number of tokens in a chunk, got {arguments.ctx_size}")
     chosen = Settings(
-        context_size=arguments.ctx_size, threads=arguments.threads, **settings.read(arguments)
+        context_size=arguments.ctx_size, threads=arguments.threads, **setting_flags.read(arguments)
     )
-    text = texts.join(arguments.file)
+    text = prompt_text.join(arguments.file)
     with jaxops.options(threads=chosen.threads):
         model = loading.load(arguments)
         with progress.bar("Scoring") as show:

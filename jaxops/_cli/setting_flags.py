@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxops._cli import texts
+from jaxops._cli import prompt_text
 from jaxops._generation.declaration import Flag, declared
 from jaxops._generation.settings import Settings
 
@@ -53,6 +53,6 @@ def _name(flag: Flag) -> str:
 
 def _meaning(flag: Flag, value: Any, escape: bool) -> Any:
     if flag.is_text:
-        text = functools.partial(texts.join, escape=escape, keep_ending=True)
+        text = functools.partial(prompt_text.join, escape=escape, keep_ending=True)
         value = [text([part]) for part in value] if flag.repeats else text([value])
     return flag.meaning(value)

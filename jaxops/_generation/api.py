@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxops._generation.batch import Batch
+from jaxops._generation.batch import PromptBatch
 from jaxops._generation.declaration import declared
 from jaxops._generation.prompts import Prompt, listed
 from jaxops._generation.reply import Completion
@@ -31,7 +31,7 @@ def generate(model: Model, prompts: Prompt | Iterable[Prompt], **settings: Any) 
             the draft has another vocabulary.
     """
     given, is_single = listed(prompts)
-    batch = Batch(model, given, Settings.of(settings))
+    batch = PromptBatch(model, given, Settings.of(settings))
     for _ in batch.run(live=False):
         pass
     return batch.completions()[0] if is_single else batch.completions()
@@ -51,9 +51,9 @@ class Stream(Iterator[str]):
         completion: The whole reply, once the pieces have run out; None until then.
     """
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: PromptBatch) -> None:
         self.completion: Completion | None = None
-        self._batch: Batch | None = batch
+        self._batch: PromptBatch | None = batch
         self._steps = batch.run(live=True)
         self._given = 0
         self._has_failed = False
@@ -100,4 +100,4 @@ def stream(model: Model, prompt: Prompt, **settings: Any) -> Stream:
     given, is_single = listed(prompt)
     if given and not is_single:
         raise ValueError(f"stream takes one prompt, got a list of {len(given)}")
-    return Stream(Batch(model, given or [[]], Settings.of(settings)))
+    return Stream(PromptBatch(model, given or [[]], Settings.of(settings)))

@@ -16,7 +16,7 @@ from jaxops._text.streaming import Detokenizer, StopFilter
 _SHORT_BURST_SECONDS, _LONG_BURST_SECONDS = 0.06, 0.4
 
 
-class Batch:
+class PromptBatch:
     """Making one checks the whole request; `run` does the work.
 
     Args:

@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 @jax.tree_util.register_static
-class _Settings:
+class _TraceContext:
     """JAX traces one anew when a setting or an option changes, and when its caches are cleared."""
 
 
@@ -29,7 +29,7 @@ def compiled(
     """`program` for inputs like these. It updates any argument called `cache` `in_place`."""
     arrays, structure = jax.tree.flatten(inputs)
     kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in arrays)
-    key = jax.eval_shape(_Settings), program, *static.values(), structure, *kinds
+    key = jax.eval_shape(_TraceContext), program, *static.values(), structure, *kinds
     with _lock:
         if key in _programs:
             _programs.move_to_end(key)

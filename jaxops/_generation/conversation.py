@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxops._generation.api import Stream
-from jaxops._generation.batch import Batch
+from jaxops._generation.batch import PromptBatch
 from jaxops._generation.engine import Engine
 from jaxops._generation.reply import Completion
 from jaxops._generation.settings import Settings
@@ -30,7 +30,7 @@ class Conversation:
         self._engine = Engine(model, self._settings, batch=1)
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._history: _Messages = []  # Two messages for each turn.
-        self._batch: Batch | None = None
+        self._batch: PromptBatch | None = None
         self.completion: Completion | None = None
         self.has_text = False
         self.dropped_turns = 0
@@ -54,10 +54,10 @@ class Conversation:
         """Forgets all but the system message."""
         self._history = []
 
-    def _batch_of(self, messages: _Messages) -> Batch:
-        return Batch(self._model, [[*self._system, *messages]], self._settings, self._engine)
+    def _batch_of(self, messages: _Messages) -> PromptBatch:
+        return PromptBatch(self._model, [[*self._system, *messages]], self._settings, self._engine)
 
-    def _pieces(self, batch: Batch, messages: _Messages) -> Iterator[str]:
+    def _pieces(self, batch: PromptBatch, messages: _Messages) -> Iterator[str]:
         for piece in Stream(batch):
             self.has_text = True
             yield piece

@@ -22,15 +22,15 @@ class TokenBytes:
         added_are_literal: Whether an added token is its own spelling, whatever the decoder says.
     """
 
-    def __init__(self, engine: tokenizers.Tokenizer, added_are_literal: bool) -> None:
-        self._engine = engine
-        self._join = engine.decoder.decode if engine.decoder else " ".join
-        self._added = engine.get_added_tokens_decoder()
+    def __init__(self, backend: tokenizers.Tokenizer, added_are_literal: bool) -> None:
+        self._backend = backend
+        self._join = backend.decoder.decode if backend.decoder else " ".join
+        self._added = backend.get_added_tokens_decoder()
         self._added_are_literal = added_are_literal
         self._known: dict[tuple[int, bool], bytes] = {}
 
     def spelling(self, token: int) -> str:
-        return self._engine.id_to_token(token) or ""
+        return self._backend.id_to_token(token) or ""
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special

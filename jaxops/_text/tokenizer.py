@@ -151,10 +151,10 @@ class Tokenizer:
 
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        engine = _build(self.definition)
-        engine.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
-        engine.encode_special_tokens = True
-        return engine
+        backend = _build(self.definition)
+        backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
 
 
 def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -168,21 +168,21 @@ def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 def with_added(tokenizer: Tokenizer, tokens: list[tokenizers.AddedToken]) -> Tokenizer:
     """Each token keeps the id that it has in the vocabulary, or else gets the next one."""
-    engine = _build(tokenizer.definition)
+    backend = _build(tokenizer.definition)
     with _failing_as("the added tokens cannot be read"):
-        engine.add_tokens(tokens)
-    return dataclasses.replace(tokenizer, definition=engine.to_str())
+        backend.add_tokens(tokens)
+    return dataclasses.replace(tokenizer, definition=backend.to_str())
 
 
 def _build(definition: str) -> tokenizers.Tokenizer:
     with _failing_as("the tokenizer cannot be read"):
-        engine = tokenizers.Tokenizer.from_str(definition)
+        backend = tokenizers.Tokenizer.from_str(definition)
     # Files keep these from training, and they would silently change a prompt.
-    engine.no_truncation()
-    engine.no_padding()
-    if isinstance(engine.model, tokenizers.models.BPE):
-        engine.model.dropout = None
-    return engine
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return backend
 
 
 @contextlib.contextmanager
@@ -196,10 +196,10 @@ def _failing_as(problem: str) -> Iterator[None]:
         raise ValueError(f"{problem}: {str(error)!r:.200}") from None
 
 
-def _spans(engine: tokenizers.Tokenizer, text: str) -> Iterator[long_text.Span]:
+def _spans(backend: tokenizers.Tokenizer, text: str) -> Iterator[long_text.Span]:
     def encode(window: str) -> tokenizers.Encoding:
         with _failing_as("the tokenizer is damaged"):
-            return engine.encode(window, add_special_tokens=False)
+            return backend.encode(window, add_special_tokens=False)
 
     if not isinstance(text, str):
         raise ValueError(f"the text must be a string, got {text!r:.80}")

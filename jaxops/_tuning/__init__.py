@@ -39,8 +39,8 @@ def tune() -> dict[str, Any]:
     for index, card in enumerate(cards):
         print(f"Tuning jaxops for {card.model}, in under three minutes.", file=sys.stderr)
         earlier = card.read() or []
-        share = (deadline - time.time()) / (len(cards) - index)
-        outcomes, unfinished = supervisor.run(card, share, last={w.op for w in earlier})
+        seconds = (deadline - time.time()) / (len(cards) - index)
+        outcomes, unfinished = supervisor.run(card, seconds, last={w.op for w in earlier})
         winners = results.winners(outcomes, unfinished) + [w for w in earlier if w.op in unfinished]
         try:
             card.write(winners)

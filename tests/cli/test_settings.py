@@ -19,7 +19,7 @@ class More(Settings):
 
 @pytest.fixture
 def _more(monkeypatch):
-    monkeypatch.setattr(_cli.settings, "Settings", More)
+    monkeypatch.setattr(_cli.setting_flags, "Settings", More)
 
 
 def test_a_new_setting_is_validated():

@@ -9,6 +9,7 @@ import numpy as np
 from jaxops._files.fields import Fields, read_text
 from jaxops._files.gguf.container import Value
 from jaxops._files.huggingface import layout
+from jaxops._files.huggingface.tokenizer import listed_templates
 from jaxops._text.tokenizer import Tokenizer
 
 # llama.cpp takes these as its defaults.
@@ -53,12 +54,7 @@ def _templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Value]:
 
 def _named(folder: Path) -> dict[str, str]:
     """Templates for other uses, such as calling tools."""
-    listed = Fields.read(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    found = {}
-    for entry in listed if isinstance(listed, list) else []:
-        match entry:
-            case {"name": str(name), "template": str(text)}:
-                found[name] = text
+    found = listed_templates(Fields.read(folder / "tokenizer_config.json", optional=True))
     return found | {path.stem: read_text(path) for path in layout.other_templates(folder)}
 
 

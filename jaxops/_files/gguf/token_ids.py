@@ -9,16 +9,16 @@ from jaxops._files.fields import Fields
 from jaxops._files.gguf.container import Value
 from jaxops._text import end_tokens
 
-_AT = "tokenizer.ggml"
+AT = "tokenizer.ggml"
 _END_NAMES = ("eos", "eot", "eom", *end_tokens.INFILL_ENDS)
-_ALL_ENDS = f"{_AT}.eos_token_ids"  # Ollama's key, which llama.cpp does not read.
-_SUPPRESSED = f"{_AT}.suppress_tokens"
+_ALL_ENDS = f"{AT}.eos_token_ids"  # Ollama's key, which llama.cpp does not read.
+_SUPPRESSED = f"{AT}.suppress_tokens"
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
 def named(fields: Fields, name: str) -> int | None:
     if fields.get(_key(name)) is None:
-        return _SENTENCEPIECE_IDS.get(name) if fields.get(f"{_AT}.model") == "llama" else None
+        return _SENTENCEPIECE_IDS.get(name) if fields.get(f"{AT}.model") == "llama" else None
     index = fields.count(_key(name), least=-1, most=2**32 - 1)
     return None if index in (-1, 2**32 - 1) else index
 
@@ -27,7 +27,7 @@ def ends(fields: Fields) -> tuple[int, ...]:
     ids = [
         *fields.items(_ALL_ENDS, int, default=[]),
         *(named(fields, name) for name in _END_NAMES),
-        *end_tokens.spelled(enumerate(fields.items(f"{_AT}.tokens", str, default=[]))),
+        *end_tokens.spelled(enumerate(fields.items(f"{AT}.tokens", str, default=[]))),
     ]
     return tuple(index for index in dict.fromkeys(ids) if index is not None)
 
@@ -53,7 +53,7 @@ def describe_rules(
 
 def _named_ends(ends: Sequence[int], vocabulary: Fields) -> dict[str, int]:
     """llama.cpp reads no list, so an end that it cannot tell by its spelling needs a name."""
-    tokens = vocabulary.items(f"{_AT}.tokens", str, default=[])
+    tokens = vocabulary.items(f"{AT}.tokens", str, default=[])
     known = end_tokens.spelled(enumerate(tokens))
     # Templates write the tokenizer's own EOS, so that keeps its name.
     eos = vocabulary.get(_key("eos"), ends[0])
@@ -73,4 +73,4 @@ def _named_ends(ends: Sequence[int], vocabulary: Fields) -> dict[str, int]:
 
 
 def _key(name: str) -> str:
-    return f"{_AT}.{name}_token_id"
+    return f"{AT}.{name}_token_id"

@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxops._files.fields import Fields
 from jaxops._files.gguf import pretokenizers, token_ids
+from jaxops._files.gguf.token_ids import AT
 from jaxops._text import end_tokens
 from jaxops._text.tokenizer import MAX_ADDED_CHARACTERS, Tokenizer
 
-AT = "tokenizer.ggml"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
 # What templates call the tokens that have these keys.
 NAMED_KEYS = {

@@ -10,7 +10,8 @@ import tokenizers
 
 from jaxops._files.gguf import pretokenizers, token_ids, tokenizer
 from jaxops._files.gguf.container import Container, Value
-from jaxops._files.gguf.tokenizer import AT, Kind
+from jaxops._files.gguf.token_ids import AT
+from jaxops._files.gguf.tokenizer import Kind
 from jaxops._text.tokenizer import Tokenizer, frame
 
 # Text on which the rules that models use all differ.
@@ -28,15 +29,15 @@ def describe(given: Tokenizer | None, vocab_size: int) -> dict[str, Value]:
     model = definition["model"]
     if not isinstance(model.get("vocab"), dict) or "merges" not in model:
         raise ValueError("GGUF cannot hold this tokenizer: it is not BPE")
-    engine = tokenizers.Tokenizer.from_str(given.definition)
-    vocabulary = engine.get_vocab()
+    backend = tokenizers.Tokenizer.from_str(given.definition)
+    vocabulary = backend.get_vocab()
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    tokens, kinds = _tokens(engine, vocab_size)
+    tokens, kinds = _tokens(backend, vocab_size)
 
     keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
     if model.get("byte_fallback"):
         kinds[[index for index, text in enumerate(tokens) if _BYTE.fullmatch(text)]] = Kind.BYTE
-        first = engine.encode("a", add_special_tokens=False).tokens[:1]
+        first = backend.encode("a", add_special_tokens=False).tokens[:1]
         keys |= {
             "model": "llama",
             "scores": _scores(tokens, merges),
@@ -45,9 +46,9 @@ def describe(given: Tokenizer | None, vocab_size: int) -> dict[str, Value]:
     else:
         keys |= {
             "model": "gpt2",
-            "pre": _rule(engine, bool(model.get("ignore_merges"))),
+            "pre": _rule(backend, bool(model.get("ignore_merges"))),
             "merges": [" ".join(pair) for pair in merges],
-            "normalizer.nfc": np.bool(isinstance(engine.normalizer, tokenizers.normalizers.NFC)),
+            "normalizer.nfc": np.bool(isinstance(backend.normalizer, tokenizers.normalizers.NFC)),
         }
 
     before, after = frame(given)
@@ -81,16 +82,16 @@ def _warn_of_lost_spacing(given: Tokenizer, copy: Tokenizer, count: int) -> None
             return
 
 
-def _tokens(engine: Any, count: int) -> tuple[list[str], np.ndarray]:
+def _tokens(backend: Any, count: int) -> tuple[list[str], np.ndarray]:
     """One for each row of the embedding table."""
     tokens, kinds = [f"[PAD{i}]" for i in range(count)], np.full(count, Kind.UNUSED, np.int32)
-    for text, index in engine.get_vocab(with_added_tokens=False).items():
+    for text, index in backend.get_vocab(with_added_tokens=False).items():
         if index >= count:
             raise ValueError(f"the tokenizer has the id {index}, but the model has {count} tokens")
         tokens[index], kinds[index] = text, Kind.NORMAL
-    for index, token in engine.get_added_tokens_decoder().items():
+    for index, token in backend.get_added_tokens_decoder().items():
         # A user-defined token is printed as it is spelled, so a piece with a space stays normal.
-        has_space = engine.model.byte_fallback and tokenizer.SPACE in token.content
+        has_space = backend.model.byte_fallback and tokenizer.SPACE in token.content
         if index < count and (token.special or not has_space or kinds[index] != Kind.NORMAL):
             tokens[index] = token.content
             kinds[index] = Kind.CONTROL if token.special else Kind.USER_DEFINED
@@ -103,13 +104,13 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> np.ndarray:
     return np.array([-ranks.get(text, len(ranks)) for text in tokens], np.float32)
 
 
-def _rule(engine: Any, whole_pieces: bool) -> str:
+def _rule(backend: Any, whole_pieces: bool) -> str:
     """The name of the rule that cuts text as this tokenizer does, however that is spelled."""
 
     def pieces(pre_tokenizer: Any) -> list[str]:
         return [text for text, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
-    def engine_for(rule: pretokenizers.Rule) -> Any:
+    def backend_for(rule: pretokenizers.Rule) -> Any:
         model = {"type": "BPE", "vocab": {}, "merges": []}
         definition = {"model": model, "pre_tokenizer": pretokenizers.pre_tokenizer(rule)}
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
@@ -117,7 +118,7 @@ def _rule(engine: Any, whole_pieces: bool) -> str:
     alike = [
         name
         for name, rule in pretokenizers.RULES.items()
-        if pieces(engine_for(rule).pre_tokenizer) == pieces(engine.pre_tokenizer)
+        if pieces(backend_for(rule).pre_tokenizer) == pieces(backend.pre_tokenizer)
     ]
     if not alike:
         raise ValueError("GGUF cannot hold this tokenizer: its pre-tokenizer has no known name")

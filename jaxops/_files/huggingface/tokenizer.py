@@ -34,8 +34,16 @@ def _template(folder: Path, settings: Fields) -> str | None:
     template = settings.get("chat_template")
     if template is None or isinstance(template, str):
         return template
-    for entry in template if isinstance(template, list) else []:
+    if (default := listed_templates(settings).get("default")) is None:
+        settings.refuse("chat_template", "a template, or a list with one named 'default'")
+    return default
+
+
+def listed_templates(settings: Fields) -> dict[str, str]:
+    """By their names, where `tokenizer_config.json` has several."""
+    listed, found = settings.get("chat_template"), {}
+    for entry in listed if isinstance(listed, list) else []:
         match entry:
-            case {"name": "default", "template": str(text)}:
-                return text
-    settings.refuse("chat_template", "a template, or a list with one named 'default'")
+            case {"name": str(name), "template": str(text)}:
+                found[name] = text
+    return found
