@@ -8,7 +8,7 @@ from tests.contract import cases
 BATCH = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     """One use of a declared op, through its public function.
 

@@ -1,6 +1,7 @@
 """The rules for every op: each transformation keeps the values, and keeps the kernel."""
 
 import dataclasses
+import functools
 import importlib
 import operator
 import pkgutil
@@ -20,7 +21,15 @@ from jaxops import _ops
 from jaxops._core.op import Op
 from jaxops._quant.banded import Banded
 from tests.contract.case import BATCH, all_cases
-from tests.support import assert_close, assert_same_bits, compiled, f64, kernels_in, normal
+from tests.support import (
+    assert_close,
+    assert_same_bits,
+    compiled,
+    f64,
+    kernels_in,
+    normal,
+    strictly,
+)
 
 CASES = all_cases()
 PLATFORM = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
@@ -47,6 +56,16 @@ def reference(case, *arguments):
         return jax.jit(case.function)(*arguments)
 
 
+@functools.cache  # It outlives a module's compiled programs.
+def expected_of(case, seed=0):
+    return jax.device_get(reference(case, *arguments_of(case, seed)))
+
+
+def quickly_compiled(function, *arguments):
+    """Which kernels and collectives it has does not depend on the code generator."""
+    return jax.jit(function).lower(*arguments).compile()
+
+
 def stack(trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
@@ -69,7 +88,7 @@ def assert_one_local_call(case, program):
 
 
 def check(case, function, arguments, expected):
-    program = compiled(function, *arguments)
+    program = quickly_compiled(function, *arguments)
     assert_one_local_call(case, program)
     result = program(*arguments)
     assert_matches(case, result, expected)
@@ -87,7 +106,7 @@ def arguments_of(case, seed=0):
 def stacked(case, count):
     """`count` sets of rows on a new first axis, the shared arguments, and the expected results."""
     rows = stack([case.rows(seed) for seed in range(count)])
-    expected = stack([reference(case, *arguments_of(case, seed)) for seed in range(count)])
+    expected = stack([expected_of(case, seed) for seed in range(count)])
     return (*rows, *case.shared(0)), expected
 
 
@@ -105,7 +124,7 @@ def test_every_declared_op_has_a_case_and_a_cpu_kernel():
 @for_cases()
 def test_eager_and_jit(case):
     arguments = arguments_of(case)
-    result = check(case, case.function, arguments, reference(case, *arguments))
+    result = check(case, case.function, arguments, expected_of(case))
     assert_matches(case, case.function(*arguments), result)
 
 
@@ -126,7 +145,7 @@ def test_bits_do_not_depend_on_threads(case):
 
 @for_cases()
 def test_x64_changes_nothing(case):
-    expected = reference(case, *arguments_of(case))
+    expected = expected_of(case)
     with jax.enable_x64():
         check(case, case.function, arguments_of(case), expected)
         assert_matches(case, reference(case, *arguments_of(case)), expected)
@@ -139,7 +158,7 @@ def test_strict_modes_change_nothing(case):
     functions = [(case.function, arguments)] + [(jax.grad(loss), (floats,))] * case.differentiable
     for function, inputs in functions:
         expected = jax.eval_shape(function, *inputs)
-        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        with strictly():
             actual = jax.eval_shape(function, *inputs)
         chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
 
@@ -147,17 +166,17 @@ def test_strict_modes_change_nothing(case):
 @for_cases()
 def test_empty_batch(case):
     arguments = (*jax.tree.map(lambda x: x[:0], case.rows(0)), *case.shared(0))
-    expected = jax.tree.map(lambda x: np.asarray(x)[:0], reference(case, *arguments_of(case)))
+    expected = jax.tree.map(lambda x: np.asarray(x)[:0], expected_of(case))
     for result in jax.jit(case.function)(*arguments), reference(case, *arguments):
         chex.assert_trees_all_equal_shapes_and_dtypes(result, expected)
 
 
 @for_cases()
-def test_scan(case):
-    count = len(case.rows(0))
+def test_scan_of_a_checkpoint(case):
+    count, step = len(case.rows(0)), jax.checkpoint(case.function)
 
     def scanned(*arguments):
-        return lax.map(lambda rows: case.function(*rows, *arguments[count:]), arguments[:count])
+        return lax.map(lambda rows: step(*rows, *arguments[count:]), arguments[:count])
 
     check(case, scanned, *stacked(case, 3))
 
@@ -173,7 +192,7 @@ def test_nested_vmap(case):
     function = jax.vmap(jax.vmap(case.function, in_axes), in_axes)
     arguments = (*split(arguments[:count]), *arguments[count:])
     check(case, function, arguments, split(expected))
-    loops_and_calls, _ = compiled(function, *arguments).as_text().split("\nENTRY ")
+    loops_and_calls, _ = quickly_compiled(function, *arguments).as_text().split("\nENTRY ")
     assert 'custom_call_target="jaxops_' not in loops_and_calls
 
 
@@ -198,7 +217,7 @@ def test_shard_map(case):
     mesh, arguments = Mesh(DEVICES, "rows"), arguments_of(case)
     specs = {"mesh": mesh, "in_specs": axes(case, P("rows"), P()), "out_specs": P("rows")}
     function = jax.shard_map(case.function, **specs)
-    check(case, function, placed(case, arguments, mesh, P("rows")), reference(case, *arguments))
+    check(case, function, placed(case, arguments, mesh, P("rows")), expected_of(case))
 
 
 MESHES = {
@@ -218,7 +237,7 @@ def test_sharded_jit(case, kind):
         """On a mixed mesh `jit` itself gathers any result that has no unsharded axis."""
         return jax.tree.map(lambda y: y[..., None], results) if kind == "mixed" else results
 
-    expected = widened(reference(case, *arguments))
+    expected = widened(expected_of(case))
     result = check(case, lambda *inputs: widened(case.function(*inputs)), sharded, expected)
     for x in jax.tree.leaves(result):
         assert x.sharding.shard_shape(x.shape)[0] == x.shape[0] // DEVICES.size
@@ -229,9 +248,9 @@ def test_plain_jax_keeps_to_each_devices_rows(case):
     mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES["explicit"])
     sharded = placed(case, arguments_of(case), mesh, P(("a", "b")))
     with jaxops.options(implementation="xla"):
-        program = compiled(case.function, *sharded)
+        program = quickly_compiled(case.function, *sharded)
     assert not COLLECTIVES.search(program.as_text())
-    assert_matches(case, program(*sharded), reference(case, *arguments_of(case)))
+    assert_matches(case, program(*sharded), expected_of(case))
 
 
 @for_cases()
@@ -267,10 +286,20 @@ def as_function_of_floats(case, arguments):
     return loss, floats
 
 
+def gradient_at(case, *arguments):
+    loss, floats = as_function_of_floats(case, arguments)
+    return jax.grad(loss)(floats)
+
+
+@functools.cache
+def expected_gradient(case):
+    return jax.device_get(jax.jit(functools.partial(gradient_at, case))(*arguments_of(case)))
+
+
 @for_cases(lambda case: case.differentiable)
 def test_derivatives_match_finite_differences(case):
     loss, floats = as_function_of_floats(case, arguments_of(case))
-    gradient = jax.jit(jax.grad(loss))(floats)
+    gradient = expected_gradient(case)
     direction = {i: normal(i, *x.shape, dtype=x.dtype) * abs(x) for i, x in floats.items()}
     _, slope = jax.jit(lambda x, v: jax.jvp(loss, (x,), (v,)))(floats, direction)
 
@@ -325,24 +354,30 @@ def test_quantised_weights_get_no_gradient(case):
 
 @for_cases(lambda case: case.differentiable)
 def test_gradients_on_an_explicit_mesh_and_in_shard_map(case):
-    def gradient(arguments):
-        loss, floats = as_function_of_floats(case, arguments)
-        return jax.grad(loss)(floats)
-
-    def local_gradient(*arguments):
-        summed = dataclasses.replace(
-            case, function=jax.shard_map(case.function, in_specs=specs, out_specs=P("rows"))
-        )
-        loss, floats = as_function_of_floats(summed, arguments)
-        return jax.grad(loss)(floats)
-
-    specs = axes(case, P("rows"), P())
-    expected = jax.jit(gradient)(arguments_of(case))
+    function = jax.shard_map(
+        case.function, in_specs=axes(case, P("rows"), P()), out_specs=P("rows")
+    )
+    expected = expected_gradient(case)
     mesh = Mesh(DEVICES, "rows", axis_types=(AxisType.Explicit,))
     sharded = placed(case, arguments_of(case), mesh, P("rows"))
     with jax.set_mesh(mesh):
-        assert_matches(case, jax.jit(gradient)(sharded), expected)
-        assert_matches(case, jax.jit(local_gradient)(*sharded), expected)
+        for each in case, dataclasses.replace(case, function=function):
+            assert_matches(case, jax.jit(functools.partial(gradient_at, each))(*sharded), expected)
+
+
+@for_cases(lambda case: case.differentiable)
+def test_checkpoints_keep_the_gradient(case):
+    """An outer one recomputes everything but products, and an inner one all of the op."""
+    count = len(case.rows(0))
+    mapped = jax.vmap(jax.checkpoint(case.function), axes(case, 0, None))
+    step = jax.checkpoint(mapped, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
+
+    def scanned(*arguments):
+        rows = jax.tree.map(lambda x: x[None, None], arguments[:count])
+        return lax.map(lambda rows: step(*rows, *arguments[count:]), rows)
+
+    gradient = functools.partial(gradient_at, dataclasses.replace(case, function=scanned))
+    assert_matches(case, jax.jit(gradient)(*arguments_of(case)), expected_gradient(case))
 
 
 @pytest.mark.skipif(PLATFORM != "cpu", reason="about XLA's CPU layouts")

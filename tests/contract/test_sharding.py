@@ -1,5 +1,7 @@
 """Heads, channels and output rows stay on their devices, as rows do."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -15,11 +17,13 @@ from tests.contract.test_contract import (
     GRID,
     MESHES,
     arguments_of,
-    as_function_of_floats,
     assert_matches,
     assert_one_local_call,
+    expected_gradient,
+    expected_of,
     for_cases,
-    reference,
+    gradient_at,
+    quickly_compiled,
 )
 from tests.support import assert_close, compiled, kernels_in, normal
 
@@ -52,10 +56,10 @@ def test_every_op_that_splits_has_a_case():
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_nothing_is_gathered(case, kind):
     arguments = placed(case, Mesh(GRID, ("a", "b"), axis_types=MESHES[kind]))
-    expected = reference(case, *arguments_of(case))
+    expected = expected_of(case)
     for implementation in "native", "xla":
         with jaxops.options(implementation=implementation):
-            program = compiled(case.function, *arguments)
+            program = quickly_compiled(case.function, *arguments)
         assert not COLLECTIVES.search(program.as_text())
         if implementation == "native":
             assert_one_local_call(case, program)
@@ -67,14 +71,10 @@ def test_nothing_is_gathered(case, kind):
 
 @for_cases(lambda case: case.split and case.differentiable)
 def test_gradients(case):
-    def gradient(arguments):
-        loss, floats = as_function_of_floats(case, arguments)
-        return jax.grad(loss)(floats)
-
     mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES["explicit"])
-    expected = jax.jit(gradient)(arguments_of(case))
+    expected, gradient = expected_gradient(case), functools.partial(gradient_at, case)
     with jax.set_mesh(mesh):
-        assert_matches(case, jax.jit(gradient)(placed(case, mesh)), expected)
+        assert_matches(case, jax.jit(gradient)(*placed(case, mesh)), expected)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
