@@ -16,12 +16,12 @@ from jaxops._core.export import export_checks, load_kernels
 from jaxops._core.info import info
 from jaxops._core.options import options
 from jaxops._core.records import VERSION as __version__
-from jaxops._ops import fused as _fused  # noqa: F401  (`info` lists its kernels.)
 from jaxops._ops.attention import attention
 from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
 from jaxops._ops.embed import embed
 from jaxops._ops.expert_linear import expert_linear
 from jaxops._ops.flax_attention import flax_attention
+from jaxops._ops.fused_linear import fused_linear
 from jaxops._ops.guidance import apply_guidance
 from jaxops._ops.kv_cache import KVCache
 from jaxops._ops.linear import linear
@@ -35,6 +35,7 @@ from jaxops._ops.sampling import filter_logits, sample
 from jaxops._ops.speculative import speculative_verify
 from jaxops._ops.ssm import mamba_chunk_scan, selective_state_update
 from jaxops._ops.top_k import top_k
+from jaxops._quant import flax_state as _flax_state
 from jaxops._quant.array import QuantizedArray
 from jaxops._tuning import tune
 
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
     from jaxops._generation.reply import Completion as Completion
     from jaxops._models import Model as Model
     from jaxops._models import load as load
+
+_flax_state.register()
 
 __all__ = [
     "KVCache",
@@ -61,6 +64,7 @@ __all__ = [
     "export_checks",
     "filter_logits",
     "flax_attention",
+    "fused_linear",
     "info",
     "linear",
     "load_kernels",

@@ -10,7 +10,6 @@ import jaxops
 from jaxops._files import nvfp4, tensors
 from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._quant import floats
-from jaxops._quant.array import QuantizedArray
 
 
 def converted(name: str, tensor: Tensor, kind: str) -> Tensor:
@@ -42,7 +41,9 @@ def _decoded(tensor: Tensor, rows: range) -> np.ndarray:
         return data.view(FLOATS[tensor.kind])
     padded = tensor.width + -tensor.width % tensors.block_size(tensor.kind)
     unscaled = 1 if tensor.kind == "nvfp4" else None
-    packed = QuantizedArray.from_ggml(data, tensor.kind, (len(rows), padded), global_scale=unscaled)
+    packed = jaxops.QuantizedArray.from_ggml(
+        data, tensor.kind, (len(rows), padded), global_scale=unscaled
+    )
     values = np.asarray(jaxops.dequantize(packed))[:, : tensor.width]
     return values * tensor.row_scales(rows)[:, None]
 

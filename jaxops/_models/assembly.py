@@ -17,12 +17,7 @@ from jaxops._models.memory import Arena
 from jaxops._models.mixers import Attention, Mamba
 from jaxops._models.model import Layer, Model
 from jaxops._models.source import Source, mlp_suffix
-from jaxops._ops.fused import runs_on_kernels
-from jaxops._quant import banded
-from jaxops._quant.array import QuantizedArray
-from jaxops._quant.banded import Banded
-
-_BANDED_ROWS = 16 * banded.ROWS  # At a time, so that the copy stays in the cache.
+from jaxops._quant.array import repacked_in_place
 
 
 class Assembler:
@@ -120,14 +115,7 @@ class Assembler:
         data, kind = self._read(parts), parts[0].kind
         if kind in FLOATS:
             return _on_device(data.view(FLOATS[kind]))
-        if not (runs_on_kernels() and banded.fits(*data.shape[-2:])):
-            return QuantizedArray(_on_device(data), *_description(parts))
-        rows = data.reshape(-1, data.shape[-1])
-        for first in range(0, len(rows), _BANDED_ROWS):
-            some = rows[first : first + _BANDED_ROWS]
-            some[:] = banded.to_bands(some)
-        bands = data.reshape(banded.shape_in_bands(data.shape))
-        return Banded(_on_device(bands), *_description(parts))
+        return jax.tree.map(_on_device, repacked_in_place(data, *_description(parts)))
 
     def _read(self, parts: Sequence[Tensor]) -> np.ndarray:
         experts, heights = parts[0].shape[:-2], [part.shape[-2] for part in parts]

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops import KVCache
 from jaxops._models.layers import pytree
 from jaxops._models.mixers import MambaHistory, MambaState
-from jaxops._ops.kv_cache import KVCache
 
 
 @pytree

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops._ops.fused import expert_project, project
-from jaxops._quant.array import QuantizedArray
-from jaxops._quant.banded import Banded
 
-Weight = Array | QuantizedArray | Banded
+Weight = Array | jaxops.QuantizedArray
 _Class = TypeVar("_Class", bound=type)
+_GATED: dict[str, Any] = {"activation": "silu", "gated": True}
 
 
 def static() -> Any:
@@ -51,16 +49,22 @@ class Projection:
     def __call__(self, x: Array, norm: Norm | None = None, *, gated: bool = False) -> Array:
         """Maps `norm(x)` or, if `x` is a gate and then the values, `silu(gate) * values`."""
         steps: dict[str, Any] = {"norm": norm.weight, "eps": norm.eps} if norm else {}
-        return self._joined([project(x, part, gated=gated, **steps) for part in self.parts])
+        if len(self.parts) == 1:
+            return self._single(x, gated, **steps)
+        steps |= _GATED if gated else {}
+        return self._joined([jaxops.fused_linear(x, part, **steps) for part in self.parts])
 
     def added_to(self, h: Array, factor: float, x: Array, *, gated: bool = False) -> Array:
         """`h + factor * self(x)`, for a single map."""
-        [weight] = self.parts
-        h = project(x, weight, gated=gated, residual=h, factor=factor)
-        return h if self.bias is None else h + factor * self._own_bias(self.bias.astype(h.dtype))
+        return self._single(x, gated, residual=h, factor=factor)
 
-    def of_experts(self, x: Array, experts: Array, *, gated: bool = False) -> Array:
-        return self._joined([expert_project(x, part, experts, gated=gated) for part in self.parts])
+    def of_experts(self, x: Array, experts: Array) -> Array:
+        return self._joined([jaxops.expert_linear(x, part, experts) for part in self.parts])
+
+    def _single(self, x: Array, gated: bool, **steps: Any) -> Array:
+        [weight] = self.parts
+        bias = None if self.bias is None else self._own_bias(self.bias.astype(x.dtype))
+        return jaxops.fused_linear(x, weight, bias, **steps, **_GATED if gated else {})
 
     def _joined(self, outputs: list[Array]) -> Array:
         y = jnp.concatenate(outputs, axis=-1)
@@ -80,7 +84,8 @@ class MLP:
         return self.down(self.gate_up(x), gated=True)
 
     def of_experts(self, x: Array, experts: Array) -> Array:
-        return self.down.of_experts(self.gate_up.of_experts(x, experts), experts, gated=True)
+        gate, values = jnp.split(self.gate_up.of_experts(x, experts), 2, axis=-1)
+        return self.down.of_experts(values * jax.nn.silu(gate), experts)
 
 
 @pytree

@@ -14,10 +14,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 import jaxops
+from jaxops import KVCache
 from jaxops._models.config import AttentionConfig, MambaConfig
 from jaxops._models.layers import Norm, Projection, pytree, static
-from jaxops._ops.fused import rope_append
-from jaxops._ops.kv_cache import KVCache
 
 
 class Span(NamedTuple):
@@ -53,20 +52,14 @@ class Attention:
 
     def __call__(self, h: Array, norm: Norm, cache: KVCache, span: Span) -> tuple[Array, KVCache]:
         config = self.config
-        # `rope_append` cuts the heads to fit the cache, so another model's would go unnoticed.
         found = cache._key.shape[-3], cache._key.shape[-1]
         if found != (config.kv_heads, config.head_dim):
             raise ValueError(
                 f"model: cache must have {config.kv_heads} KV heads of size {config.head_dim}, "
                 f"got {found[0]} of size {found[1]}"
             )
-        frequencies = jnp.asarray(np.array(config.frequencies, np.float32))
-        head_norms: tuple[Any, ...] = ()
-        if self.query_norm and self.key_norm:
-            head_norms = self.query_norm.weight, self.key_norm.weight, self.key_norm.eps
-        query, cache = rope_append(
-            cache, self.qkv(h, norm), span.positions, frequencies, span.lengths, *head_norms
-        )
+        query, key, value = self._heads(self.qkv(h, norm), span.positions)
+        cache = cache.append(key, value, span.lengths)
         y = jaxops.attention(
             query,
             cache,
@@ -76,6 +69,23 @@ class Attention:
             local_window_size=None if config.window is None else (config.window - 1, 0),
         )
         return _joined(y), cache
+
+    def _heads(self, qkv: Array, positions: Array) -> tuple[Array, Array, Array]:
+        """The queries and keys, normed and turned, and the values."""
+        config = self.config
+        frequencies = np.array(config.frequencies, np.float32)
+        ends = config.heads, config.heads + config.kv_heads
+
+        def turned(x: Array) -> Array:
+            return jaxops.rope(x, positions, frequencies) if frequencies.size else x
+
+        heads = _in_heads(qkv, config.head_dim)
+        query, key, value = jnp.split(heads, ends, axis=-2)
+        if self.query_norm and self.key_norm:
+            return turned(self.query_norm(query)), turned(self.key_norm(key)), value
+        # Turning the values too, for nothing, costs less than a second call.
+        query, key, _ = jnp.split(turned(heads), ends, axis=-2)
+        return query, key, value
 
 
 class MambaState(NamedTuple):

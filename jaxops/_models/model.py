@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+import jaxops
+from jaxops import KVCache
 from jaxops._core import checks
 from jaxops._core.op import differentiable_like, public
 from jaxops._models.cache import Cache, in_float16
 from jaxops._models.config import Config
 from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
 from jaxops._models.mixers import Attention, Mamba, Span
-from jaxops._ops.fused import look_up, project
-from jaxops._ops.kv_cache import KVCache
 from jaxops._text.tokenizer import Tokenizer
 
 
@@ -176,10 +176,10 @@ class Model:
         return logits, Cache(tuple(states), cache.lengths + counts)
 
     def _embed(self, tokens: Array) -> Array:
-        return look_up(self.embedding, tokens)
+        return jaxops.embed(self.embedding, tokens)
 
     def _logits(self, h: Array) -> Array:
-        return project(h, self.embedding if self.head is None else self.head)
+        return jaxops.linear(h, self.embedding if self.head is None else self.head)
 
 
 @jax.jit(static_argnums=2)

@@ -7,34 +7,40 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._core import checks
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
-from jaxops._quant import weights
-from jaxops._quant.banded import take_from_bands
+from jaxops._quant import interleaving, weights
 
 
-def reference(
+def _reference(
     ids: Array,
     weight: Array,
+    row_groups: Array | None,
     scale: Array | None,
     grid: Array | None,
     format: str | None,
     width: int,
     dtype: DTypeLike,
-    banded: bool = False,
 ) -> Array:
-    count = weight.shape[0]
+    count = weight.shape[0] if row_groups is None else row_groups.shape[0] * interleaving.GROUP_ROWS
     if count == 0:
         return jnp.zeros((*ids.shape, width), dtype)
     row_scales = None if scale is None else jnp.take(scale, ids, mode="clip")
-    stored = take_from_bands(weight, ids) if banded else jnp.take(weight, ids, axis=0, mode="clip")
+    if row_groups is None:
+        stored = jnp.take(weight, ids, axis=0, mode="clip")
+    else:
+        stored = interleaving.take_rows(row_groups, ids)
     rows = weights.values(stored, row_scales, format, width)
     return jnp.where(((ids >= 0) & (ids < count))[..., None], rows.astype(dtype), 0)
 
 
+def _kind(format: str | None, **_: object) -> str:
+    return "dense" if format is None else "packed"
+
+
 _op = Op(
     "embed",
-    "ids: ..., weight: v b, scale: v?, grid: g e",
-    reference,
-    kernels={"cuda": Kernel(kind=lambda format, **_: "dense" if format is None else "packed")},
+    f"ids: ..., {weights.MATRIX}",
+    _reference,
+    kernels={"cuda": Kernel(kind=_kind, adapt=weights.in_rows)},
 )
 
 

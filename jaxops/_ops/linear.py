@@ -1,5 +1,6 @@
 """A product with a dense or quantised weight."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,8 +15,7 @@ from jaxops._core.sharding import varying_like
 from jaxops._ops import products
 from jaxops._ops.quantize import dequantize_op
 from jaxops._quant import weights
-from jaxops._quant.banded import ROWS as BAND_ROWS
-from jaxops._quant.banded import from_bands
+from jaxops._quant.interleaving import GROUP_ROWS, to_rows
 
 # The reference decodes this many weights at a time. An accelerator pays for each slab's launches.
 _CPU_SLAB = 1 << 21
@@ -36,111 +36,163 @@ def _times_decoded(x: Array, matrix: Array, exact: bool) -> Array:
     return products.by_platform(plainly, narrowly) if products.is_narrow(x.dtype) else plainly()
 
 
-def sums(
-    x: Array, weight: Array, scale: Array | None, format: str | None, banded: bool, exact: bool
-) -> Array:
-    """The product, before it is rounded to the dtype of `x`."""
-    if format is None:
-        return products.einsum("...i,oi->...o", x, weight)
-    out, width = weight.shape[0], x.shape[-1]
+def _most_shards(stored: Array) -> int:
+    """A multiple of the number of parts into which XLA may have cut its first axis."""
+    mesh = jax.typeof(stored).sharding.mesh
+    sizes = [mesh.shape[name] for name in mesh.auto_axes]
+    return math.gcd(jax.device_count() if mesh.empty else math.prod(sizes), len(stored))
 
-    def product(rows: Array, scales: Array | None) -> Array:
-        matrix = weights.values(from_bands(rows) if banded else rows, scales, format, width)
+
+def sums(x: Array, stored: Array, scale: Array | None, format: str | None, exact: bool) -> Array:
+    """The product with rows or groups of rows, before it is rounded to the dtype of `x`."""
+    if format is None:
+        return products.einsum("...i,oi->...o", x, stored)
+    unit = GROUP_ROWS if stored.ndim == 3 else 1
+    out, width = len(stored) * unit, x.shape[-1]
+
+    def product(part: Array, scales: Array | None) -> Array:
+        matrix = weights.values(part if unit == 1 else to_rows(part), scales, format, width)
         return _times_decoded(x, matrix, exact)
 
-    if out * width <= _SMALL or out < 2 * BAND_ROWS:
-        return product(weight, scale)
+    if out * width <= _SMALL or out < 2 * GROUP_ROWS:
+        return product(stored, scale)
+
+    # A slab takes the same rows of every shard, or XLA would gather the weight to slice it.
+    shards = _most_shards(stored)
+    height = out // shards
+    stored = stored.reshape(shards, -1, *stored.shape[1:])
+    if scale is not None:
+        scale = jnp.broadcast_to(scale, (out,)).reshape(shards, height)
 
     def in_slabs(slab: int) -> Array:
         @jax.checkpoint  # Or the backward pass would keep every decoded slab.
         def fill(y: Array, start: Array) -> tuple[Array, None]:
-            def rows(array: Array) -> Array:
-                return lax.dynamic_slice_in_dim(array, start, slab)
+            def rows(array: Array, unit: int) -> Array:
+                some = lax.dynamic_slice_in_dim(array, start // unit, slab // unit, axis=1)
+                return lax.collapse(some, 0, 2)
 
-            scales = None if scale is None else rows(jnp.broadcast_to(scale, (out,)))
-            part = product(rows(weight), scales)
+            part = product(rows(stored, unit), None if scale is None else rows(scale, 1))
+            part = part.reshape(*x.shape[:-1], shards, slab)
             return lax.dynamic_update_slice_in_dim(y, part, start, -1), None
 
         # The last slab is moved back to fit, and overlaps the one before it.
-        y = varying_like(jnp.zeros((*x.shape[:-1], out), checks.sum_dtype(x)), x)
-        return lax.scan(fill, y, jnp.arange(0, out, slab))[0]
+        y = varying_like(jnp.zeros((*x.shape[:-1], shards, height), checks.sum_dtype(x)), x, stored)
+        return lax.scan(fill, y, jnp.arange(0, height, slab))[0].reshape(*x.shape[:-1], out)
 
     def rows_in(size: int) -> int:
         # Two slabs at least: outside a loop, XLA would decode all a model's weights at its start.
-        return min(max(size // width // BAND_ROWS, 1), -(-out // (2 * BAND_ROWS))) * BAND_ROWS
+        groups = min(max(size // width // shards // GROUP_ROWS, 1), -(-height // (2 * GROUP_ROWS)))
+        return min(groups * GROUP_ROWS, height)
 
     return products.with_size(
         in_slabs, cpu=rows_in(_CPU_SLAB), accelerator=rows_in(_ACCELERATOR_SLAB)
     )
 
 
-def reference(
+def _reference(
     x: Array,
     weight: Array,
+    row_groups: Array | None,
     scale: Array | None,
+    grid: Array | None,
+    bias: Array | None,
     format: str | None,
-    banded: bool = False,
-    exact: bool = False,
-    **_: object,
+    exact: bool,
 ) -> Array:
-    return sums(x, weight, scale, format, banded, exact).astype(x.dtype)
+    y = sums(x, weight if row_groups is None else row_groups, scale, format, exact)
+    return (y if bias is None else y + bias).astype(x.dtype)
 
 
-def rows_for_each_matrix(x: Array, weight: Array) -> str:
-    return few_or_many(-(-checks.count_rows(x) // max(checks.count_rows(weight, 2), 1)))
+def rows_for_each_matrix(rows: int, weight: Array, row_groups: Array | None) -> str:
+    count = checks.count_rows(weight, 2) if row_groups is None else checks.count_rows(row_groups, 3)
+    return few_or_many(-(-rows // max(count, 1)))
 
 
-def _kind(x: Array, weight: Array, format: str | None, exact: bool, **_: object) -> str:
+def _kind(
+    x: Array, weight: Array, row_groups: Array | None, format: str | None, exact: bool, **_: object
+) -> str:
     storage = "dense" if format is None else "packed and exact" if exact else "packed"
-    return f"{storage}, {rows_for_each_matrix(x, weight)}"
+    return f"{storage}, {rows_for_each_matrix(checks.count_rows(x), weight, row_groups)}"
 
 
-def scratch(x: Array, **_: object) -> int:
+def _scratch(x: Array, **_: object) -> int:
     return native.scratch_bytes("cuda", "linear", rows=checks.count_rows(x), width=x.shape[-1])
 
 
-def _decoded_product(x: Array, exact: bool, **weight: Any) -> Array:
+def _decoded_product(x: Array, bias: Array | None, exact: bool, **weight: Any) -> Array:
     """Decodes the matrix for XLA's product: in bfloat16 or TensorFloat-32, unless `exact`."""
     dtype = jnp.dtype(jnp.bfloat16 if x.dtype == jnp.bfloat16 and not exact else jnp.float32)
     matrix = dequantize_op(**weight, width=x.shape[-1], dtype=dtype, implementation="native")
     precision = lax.Precision.HIGHEST if exact else lax.Precision.HIGH
     last_axes = (((x.ndim - 1,), (1,)), ((), ()))
-    return lax.dot_general(x.astype(dtype), matrix, last_axes, precision, "float32").astype(x.dtype)
+    y = lax.dot_general(x.astype(dtype), matrix, last_axes, precision, "float32")
+    return (y if bias is None else y + jnp.broadcast_to(bias, y.shape)).astype(x.dtype)
 
 
 def _decoded_misfit(
-    weight: Array, scale: Array | None, format: str | None, **_: object
+    weight: Array, row_groups: Array | None, scale: Array | None, format: str | None, **_: object
 ) -> str | None:
-    is_one = weight.ndim == 2 and (scale is None or scale.ndim == 1)
-    return None if format and is_one else "it takes one packed matrix"
+    is_one = weight.ndim == 2 if row_groups is None else row_groups.ndim == 3
+    fits = format and is_one and (scale is None or scale.ndim == 1)
+    return None if fits else "it takes one packed matrix"
 
 
-_DECODED = Substitute(_decoded_product, _decoded_misfit)
-_op = Op(
+_CUDA = Kernel(
+    kind=_kind,
+    substitutes={"decoded": Substitute(_decoded_product, _decoded_misfit)},
+    scratch=_scratch,
+    adapt=weights.in_rows,
+)
+op = Op(
     "linear",
-    "x: ... i, weight: o b, scale: o?, grid: g e",
-    reference,
-    kernels={"cuda": Kernel(kind=_kind, substitutes={"decoded": _DECODED}, scratch=scratch)},
+    f"x: ... i, {weights.MATRIX}, bias: o -> o",
+    _reference,
+    split=weights.OUTPUT_ROWS,
+    kernels={"cuda": _CUDA},
 )
 
 
-def check_width(op: str, x: Array, weight_shape: tuple[int, ...]) -> None:
-    if x.shape[-1:] != weight_shape[-1:]:
+def check_width(op: str, x: Array, weight_shape: tuple[int, ...], gated: bool = False) -> None:
+    name, width = ("2*in", 2 * weight_shape[-1]) if gated else ("in", weight_shape[-1])
+    if x.shape[-1:] != (width,):
         raise ValueError(
-            f"{op}: x must have shape [..., in={weight_shape[-1]}] for weight "
-            f"{list(weight_shape)}, got {list(x.shape)}"
+            f"{op}: x must have shape [..., {name}={width}] for weight {list(weight_shape)}, "
+            f"got {list(x.shape)}"
         )
+
+
+def optional_floats(
+    op: str, name: str, value: ArrayLike | None, shape: tuple[int, ...]
+) -> Array | None:
+    """For sizes that a packed weight's bytes do not show to the signature."""
+    if value is None:
+        return None
+    x = checks.floats(op, name, value)
+    if x.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(x.shape)}")
+    return x
+
+
+def checked_bias(op: str, bias: ArrayLike | None, out: int) -> Array | None:
+    bias = optional_floats(op, "bias", bias, (out,))
+    return None if bias is None else bias.astype(checks.sum_dtype(bias))
 
 
 @public
 def linear(
-    x: ArrayLike, weight: weights.Weight, *, exact: bool = False, implementation: str | None = None
+    x: ArrayLike,
+    weight: weights.Weight,
+    bias: ArrayLike | None = None,
+    *,
+    exact: bool = False,
+    implementation: str | None = None,
 ) -> Array:
     """`x` times the transpose of `weight`, summed in float32. The weight stays packed.
 
     Args:
         x: [..., in]. The result is [..., out], in its dtype.
         weight: [out, in], quantised or of any float dtype.
+        bias: [out], of any float dtype. It is added before the result is rounded.
         exact: Keeps `x` as it is. Otherwise a kernel may, for speed, round each 32 values of `x`
             to int8 with one scale (quantised weights), or to the weight's dtype (16-bit weights).
             An accelerator may also round quantised weights to the dtype of a 16-bit `x`.
@@ -148,4 +200,10 @@ def linear(
     """
     x, matrix = checks.floats("linear", "x", x), weights.checked("linear", weight, "out, in")
     check_width("linear", x, matrix.shape)
-    return _op(x=x, **weights.arguments(matrix), exact=bool(exact), implementation=implementation)
+    return op(
+        x=x,
+        **weights.arguments(matrix),
+        bias=checked_bias("linear", bias, matrix.shape[0]),
+        exact=bool(exact),
+        implementation=implementation,
+    )

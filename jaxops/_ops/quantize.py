@@ -90,7 +90,7 @@ def dequantize(
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
     return dequantize_op(
-        **weights.arguments(q),
+        **weights.arguments(q._in_rows()),
         width=q.shape[-1],
         dtype=checks.float_dtype("dequantize", "dtype", dtype),
         implementation=implementation,

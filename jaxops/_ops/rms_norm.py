@@ -9,13 +9,16 @@ from jaxops._core import checks
 from jaxops._core.op import Op, public
 
 
-def _reference(x: Array, weight: Array, gate: Array | None, eps: float, groups: int) -> Array:
+def _reference(
+    x: Array, weight: Array | None, gate: Array | None, eps: float, groups: int
+) -> Array:
     h = x.astype(checks.sum_dtype(x))
     if gate is not None:
         h *= jax.nn.silu(gate.astype(h.dtype))
     h = h.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     h *= lax.rsqrt(jnp.mean(h * h, axis=-1, keepdims=True) + eps)
-    return (h.reshape(x.shape) * weight.astype(h.dtype)).astype(x.dtype)
+    h = h.reshape(x.shape)
+    return (h if weight is None else h * weight.astype(h.dtype)).astype(x.dtype)
 
 
 _op = Op("rms_norm", "x: ... d, weight: d, gate: ... d", _reference)
@@ -24,14 +27,14 @@ _op = Op("rms_norm", "x: ... d, weight: d, gate: ... d", _reference)
 @public
 def rms_norm(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
     eps: float = 1e-6,
     gate: ArrayLike | None = None,
     groups: int = 1,
     implementation: str | None = None,
 ) -> Array:
-    """Scales each row of `x` to unit root mean square, then by `weight`.
+    """Scales each row of `x` to unit root mean square, then by `weight` if there is one.
 
     Computes in float32 and rounds once, to the dtype of `x`.
 
@@ -51,7 +54,7 @@ def rms_norm(
         )
     return _op(
         x=x,
-        weight=checks.floats("rms_norm", "weight", weight),
+        weight=None if weight is None else checks.floats("rms_norm", "weight", weight),
         gate=None if gate is None else checks.floats("rms_norm", "gate", gate),
         eps=checks.static_float("rms_norm", "eps", eps),
         groups=groups,

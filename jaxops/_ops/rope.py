@@ -1,6 +1,8 @@
 """Rotary position embeddings."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,7 +22,17 @@ def _reference(x: Array, positions: Array, frequencies: Array, interleaved: bool
 
 
 # Each token is a row, so a sequence may be sharded too.
-_op = Op("rope", "x: ... n d, positions: ...?, frequencies: f", _reference)
+_op = Op("rope", "x: ... n d, positions: ...?, frequencies: f -> n d", _reference, split="n")
+
+
+def _checked_positions(positions: ArrayLike) -> Array:
+    dtypes = (
+        x.dtype if isinstance(x, Array) else np.asarray(x).dtype for x in jax.tree.leaves(positions)
+    )
+    if not any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        return checks.integers("rope", "positions", positions)
+    floats = checks.floats("rope", "positions", positions)
+    return floats.astype(checks.sum_dtype(floats))
 
 
 @public
@@ -39,7 +51,7 @@ def rope(
 
     Args:
         x: [..., T, N, D].
-        positions: Integers that broadcast to [..., T].
+        positions: Integers or floats that broadcast to [..., T].
         frequencies: [F], in radians per position. The first 2F channels turn, and the others
             pass through.
         interleaved: Pairs channel 2i with 2i + 1, as GGUF's Llama weights expect. By default i
@@ -55,7 +67,7 @@ def rope(
         )
     return _op(
         x=x,
-        positions=checks.integers("rope", "positions", positions),
+        positions=_checked_positions(positions),
         frequencies=frequencies,
         interleaved=bool(interleaved),
         implementation=implementation,

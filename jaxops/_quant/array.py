@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._quant import formats
+from jaxops._core.export import exportable
+from jaxops._core.op import public
+from jaxops._quant import formats, indexing, interleaving
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray:
     """Values packed along their last axis. Make one with `quantize` or `from_ggml`.
 
-    It is a pytree whose bytes keep all the other axes, so those can be mapped and sharded.
+    It is a pytree whose bytes keep all the other axes, so those can be indexed, mapped and
+    sharded.
 
     Attributes:
         format: ggml's name for the block format, in lower case.
@@ -28,21 +31,45 @@ class QuantizedArray:
             matrix.
     """
 
-    _data: Array  # uint8 [..., bytes of a row], in GGUF's layout.
+    _data: Array  # uint8 [..., bytes of a row], in GGUF's layout, unless its rows are interleaved.
     global_scale: Array | None
     format: str = dataclasses.field(metadata={"static": True})
     _padding: int = dataclasses.field(default=0, metadata={"static": True})
+    _interleaved: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        # Once `vmap` has taken the groups of a stack, what is left would pass for a matrix.
+        mapped = getattr(self._data, "batch_dim", None) if self._interleaved else None
+        if isinstance(mapped, int) and mapped > self._data.ndim - 3:
+            _refuse_mapped_rows()
+
+    def _shape_of_bytes(self) -> tuple[int, ...]:
+        """In GGUF's layout."""
+        shape = self._data.shape
+        if self._interleaved != (shape[-1:] == (interleaving.TURN_BYTES,)):
+            raise ValueError(
+                f"QuantizedArray: its bytes {list(shape)} are in another layout than its own; "
+                "restore a checkpoint only into arrays that are repacked as the saved ones were"
+            )
+        if self._interleaved and len(shape) < 3:
+            _refuse_mapped_rows()
+        return interleaving.shape_in_rows(shape) if self._interleaved else shape
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
         layout = formats.FORMATS[self.format]
-        blocks = self._data.shape[-1] // layout.block_bytes
-        return (*self._data.shape[:-1], blocks * layout.block_size - self._padding)
+        *leading, row_bytes = self._shape_of_bytes()
+        return (*leading, row_bytes // layout.block_bytes * layout.block_size - self._padding)
 
     @property
     def ndim(self) -> int:
-        return self._data.ndim
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the values: float32."""
+        return np.dtype(np.float32)
 
     @property
     def nbytes(self) -> int:
@@ -50,9 +77,88 @@ class QuantizedArray:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def __repr__(self) -> str:
-        # Transformations put other things than arrays at the leaves.
-        shape = self.shape if getattr(self._data, "shape", None) else self._data
-        return f"QuantizedArray({self.format}, {shape})"
+        try:
+            shape: object = self.shape
+        except (AttributeError, ValueError):  # Transformations put other things at the leaves.
+            shape = self._data
+        return f"QuantizedArray({self.format}, {shape}{', repacked' * self._interleaved})"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a QuantizedArray is packed; jaxops.dequantize gives its values")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["QuantizedArray"]:
+        return (self[i] for i in range(len(self)))
+
+    @public
+    def __getitem__(self, index: Any) -> "QuantizedArray":
+        """Indexes as JAX does, on any axis but the last. Whole groups of 16 rows stay repacked."""
+        shape = self.shape
+        index = indexing.of_leading_axes(index, shape)
+        if all(map(indexing.is_all, index)):
+            return self
+        data, is_interleaved = self._data, self._interleaved
+        if not is_interleaved:
+            data = data[index]
+        elif groups := indexing.in_units(index[-1], shape[-2], interleaving.GROUP_ROWS):
+            data = data[*index[:-1], groups]
+        elif len(shape) == 2:
+            data, is_interleaved = interleaving.take_rows(data, jnp.arange(len(self))[index]), False
+        else:
+            data, is_interleaved = self._in_rows()._data[index], False
+        part = dataclasses.replace(self, _data=data, _interleaved=is_interleaved)
+        if self.global_scale is None:
+            return part
+        scale = for_each_matrix(self.global_scale, shape)
+        if scale.ndim == len(shape) - 2 and isinstance(index[-1], slice):
+            scale = scale[index[:-1]]
+        else:
+            scale = _spread(scale, shape[:-1])[index]
+        return dataclasses.replace(part, global_scale=scale)
+
+    @staticmethod
+    @public
+    def concatenate(arrays: Sequence["QuantizedArray"], axis: int = 0) -> "QuantizedArray":
+        """Joins arrays of one format along any axis but the last, and changes no value.
+
+        NVFP4 matrices that are joined keep their own `global_scale`, as one for each row. The
+        result is repacked if all the arrays are.
+        """
+        arrays = list(arrays)
+        axis = _checked_axis("QuantizedArray.concatenate", arrays, axis)
+        if not all(q._interleaved for q in arrays):
+            arrays = [q._in_rows() for q in arrays]
+        data, scale = jnp.concatenate([q._data for q in arrays], axis), None
+        if any(q.global_scale is not None for q in arrays):
+            scales = [jnp.float32(1) if q.global_scale is None else q.global_scale for q in arrays]
+            depth = max(axis + 1, arrays[0].ndim - 2, *(x.ndim for x in scales))
+            pairs = zip(scales, arrays, strict=True)
+            scale = jnp.concatenate([_spread(x, q.shape[:depth]) for x, q in pairs], axis)
+        return dataclasses.replace(arrays[0], _data=data, global_scale=scale)
+
+    def repack(self) -> "QuantizedArray":
+        """The same values, laid out for the kernels of the platform that the array is on.
+
+        Every op takes either layout, on any platform. For a CPU, groups of 16 rows are
+        interleaved, which speeds up products with few tokens. The array is returned as it is on
+        other platforms, under `implementation="xla"`, and unless each device's shard has a
+        multiple of 16 rows, of a multiple of 4 bytes. Inside `jit`, the platform is JAX's default.
+
+        The rows of a repacked array can be indexed and sharded, but not mapped over.
+        """
+        if self._interleaved or not interleaving.pays(self._data):
+            return self
+        data = interleaving.interleaved(self._data)
+        return dataclasses.replace(self, _data=data, _interleaved=True)
+
+    def _in_rows(self) -> "QuantizedArray":
+        """Undoes `repack`."""
+        if self._shape_of_bytes() == self._data.shape:
+            return self
+        data = interleaving.deinterleaved(self._data)
+        return dataclasses.replace(self, _data=data, _interleaved=False)
 
     @classmethod
     def from_ggml(
@@ -102,13 +208,48 @@ class QuantizedArray:
                 f"QuantizedArray.to_ggml: GGUF needs {self.format} rows that are a multiple of "
                 f"{block}, got {self.shape[-1]}"
             )
-        return self._data
+        return self._in_rows()._data
+
+
+def repacked_in_place(
+    data: np.ndarray, global_scale: Array | None, format: str, padding: int
+) -> QuantizedArray:
+    """As `repack`, for a loader's own bytes. They are overwritten, and stay on the host."""
+    pays = interleaving.pays(data)
+    stored: Any = interleaving.interleave_in_place(data) if pays else data
+    return QuantizedArray(stored, global_scale, format, padding, pays)
+
+
+def _refuse_mapped_rows() -> NoReturn:
+    raise ValueError(
+        "QuantizedArray: the rows of a repacked array cannot be mapped or scanned over; "
+        "use the array from before repack()"
+    )
+
+
+def _spread(scale: Array, axes: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(scale, axes, range(scale.ndim))
 
 
 def for_each_matrix(scale: Array, shape: tuple[int, ...]) -> Array:
     """Gives `scale` every axis of a stack, since `vmap` and `scan` need those in every leaf."""
-    axes = shape[: max(len(shape) - 2, scale.ndim)]
-    return lax.broadcast_in_dim(scale, axes, range(scale.ndim))
+    return _spread(scale, shape[: max(len(shape) - 2, scale.ndim)])
+
+
+def _checked_axis(op: str, arrays: Sequence[QuantizedArray], axis: int) -> int:
+    if not arrays or not all(isinstance(q, QuantizedArray) for q in arrays):
+        found = [type(q).__name__ for q in arrays]
+        raise TypeError(f"{op}: arrays must be one or more QuantizedArrays, got {found}")
+    if len(names := sorted({q.format for q in arrays})) > 1:
+        raise ValueError(f"{op}: arrays must have one format, got {' and '.join(names)}")
+    axis, ndim = checks.static_int(op, "axis", axis), arrays[0].ndim
+    if not -ndim <= axis < ndim or axis % ndim == ndim - 1:
+        raise ValueError(f"{op}: axis must be one of {ndim} axes, and not the last, got {axis}")
+    axis %= ndim
+    if len({(q.shape[:axis], q.shape[axis + 1 :]) for q in arrays}) > 1:
+        shapes = [list(q.shape) for q in arrays]
+        raise ValueError(f"{op}: shapes may differ only on axis {axis}, got {shapes}")
+    return axis
 
 
 def _checked_scale(op: str, global_scale: ArrayLike | None, shape: tuple[int, ...]) -> Array:

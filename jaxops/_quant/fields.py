@@ -13,12 +13,15 @@ class Half:
     nbytes = 2
 
     def unpack(self, data: Array) -> Array:
-        return lax.bitcast_convert_type(data, jnp.float16).astype(jnp.float32)[..., None]
+        # By shifts, since an exported program cannot bitcast between widths with symbolic sizes.
+        low, high = data[..., :1].astype(jnp.uint16), data[..., 1:].astype(jnp.uint16)
+        return lax.bitcast_convert_type(low | high << 8, jnp.float16).astype(jnp.float32)
 
     def pack(self, value: Array) -> Array:
         """What would round to infinity becomes NaN."""
-        half = jnp.where(jnp.abs(value) < 65520, value, jnp.nan)[..., 0].astype(jnp.float16)
-        return lax.bitcast_convert_type(half, jnp.uint8)
+        half = jnp.where(jnp.abs(value) < 65520, value, jnp.nan).astype(jnp.float16)
+        bits = lax.bitcast_convert_type(half, jnp.uint16)
+        return jnp.concatenate([bits, bits >> 8], axis=-1).astype(jnp.uint8)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._quant import formats
+from jaxops._quant import formats, interleaving
 from jaxops._quant.array import QuantizedArray
 
 Weight = ArrayLike | QuantizedArray
+
+# Parts of signatures. The bytes come as `weight`, or as `row_groups` if they are interleaved.
+MATRIX = "weight: o b, row_groups: r words turn, scale: o?, grid: g e"
+STACK = "weight: n o b, row_groups: n r words turn, scale: n? o?, grid: g e"
+OUTPUT_ROWS = "o r"
 
 
 def checked(op: str, weight: Weight, axes: str) -> Array | QuantizedArray:
@@ -22,7 +27,7 @@ def checked(op: str, weight: Weight, axes: str) -> Array | QuantizedArray:
 
 
 def arguments(weight: Array | QuantizedArray) -> dict[str, Any]:
-    """The operands `weight`, `scale` (an axis for each but the last) and `grid`, and `format`."""
+    """Those operands, where `scale` has an axis for each but the last, and `format`."""
     if not isinstance(weight, QuantizedArray):
         return {"weight": weight, "format": None}
     scale, grid = weight.global_scale, formats.FORMATS[weight.format].grid
@@ -31,11 +36,16 @@ def arguments(weight: Array | QuantizedArray) -> dict[str, Any]:
         scale = lax.stop_gradient(scale).astype(jnp.float32)
         scale = lax.expand_dims(scale, range(scale.ndim, weight.ndim - 1))
     return {
-        "weight": weight._data,
+        "row_groups" if weight._interleaved else "weight": weight._data,
         "scale": scale,
         "grid": None if grid is None else jnp.asarray(grid),
         "format": weight.format,
     }
+
+
+def in_rows(weight: Array | None, row_groups: Array | None, **others: Any) -> dict[str, Any]:
+    """The arguments for a GPU's kernel, which may be given a weight that was repacked for a CPU."""
+    return {"weight": weight if row_groups is None else interleaving.to_rows(row_groups), **others}
 
 
 def values(weight: Array, scale: Array | None, format: str | None, width: int) -> Array:

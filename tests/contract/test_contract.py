@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from jaxops import _ops
 from jaxops._core.op import Op
-from jaxops._quant.banded import Banded
 from tests.contract.case import BATCH, all_cases
 from tests.support import (
     assert_close,
@@ -35,7 +34,6 @@ CASES = all_cases()
 PLATFORM = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
 DEVICES = np.array(jax.devices()[:4])
 GRID = DEVICES.reshape((2, 2) if DEVICES.size == 4 else (-1, 1))
-QUANTIZED = jaxops.QuantizedArray | Banded
 STEP = 2**-11
 COLLECTIVES = re.compile(r"all-gather|all-reduce|all-to-all|collective-permute")
 
@@ -269,11 +267,11 @@ def test_vmap_over_a_sharded_axis(case, kind):
 
 def as_function_of_floats(case, arguments):
     """A sum over the finite float results, and the float leaves that it depends on."""
-    leaves, tree = jax.tree.flatten(arguments, lambda x: isinstance(x, QUANTIZED))
+    leaves, tree = jax.tree.flatten(arguments, lambda x: isinstance(x, jaxops.QuantizedArray))
     floats = {
         i: x
         for i, x in enumerate(leaves)
-        if not isinstance(x, QUANTIZED) and jnp.issubdtype(x.dtype, jnp.floating)
+        if not isinstance(x, jaxops.QuantizedArray) and jnp.issubdtype(x.dtype, jnp.floating)
     }
 
     def loss(floats):
@@ -343,10 +341,10 @@ def test_derivatives_of_a_map_over_any_one_argument(case):
     assert_matches(case, of_map("native"), of_map("xla"))
 
 
-@for_cases(lambda case: any(isinstance(x, QUANTIZED) for x in case.shared(0)))
+@for_cases(lambda case: any(isinstance(x, jaxops.QuantizedArray) for x in case.shared(0)))
 def test_quantised_weights_get_no_gradient(case):
-    def loss(weight):
-        return jnp.sum(case.function(*case.rows(0), weight) ** 2)
+    def loss(*shared):
+        return jnp.sum(case.function(*case.rows(0), *shared) ** 2)
 
     gradient = jax.jit(jax.grad(loss, allow_int=True))(*case.shared(0))
     assert gradient.global_scale is None or not np.any(gradient.global_scale)

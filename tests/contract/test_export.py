@@ -13,8 +13,6 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 # Not yet exportable. Nothing may stay here.
 PENDING = {
     *("attention",),
-    *("linear", "expert_linear", "quantize", "dequantize"),
-    *("look_up", "project", "expert_project", "rope_append"),
 }
 
 

@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import NamedTuple
 
 from jaxops._core.op import Op
-from jaxops._ops import fused
 
 _DEFAULT_BUILD = Path(__file__).parents[2] / "build/ci/cuda"
 
@@ -58,7 +57,6 @@ def install() -> None:
     for op in ops:
         op.kernels["cpu"] = op.kernels["cuda"]
         op.expanded = ()  # Layouts that only the CPU's compiler needs.
-    fused.fuses = lambda: False
     module.set_kernels_with_scratch({op.name for op in ops if op.kernels["cuda"].scratch})
     module.set_card(*H100)
 

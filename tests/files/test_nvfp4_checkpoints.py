@@ -11,7 +11,6 @@ import jaxops
 from jaxops._files import tensors
 from jaxops._models.saving import save_gguf
 from tests.models import tiny
-from tests.ops.weights import in_rows
 from tests.support import assert_close
 
 every_convention = pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
@@ -92,7 +91,7 @@ def values(codes, scales, divisor):
 def test_the_global_scale_divides_or_multiplies(tmp_path, convention):
     model = jaxops.load(write(tmp_path, convention, {DOWN: uniform((32, 64), 7, 448, 3584)}))
     assert_close(
-        jaxops.dequantize(in_rows(model.layers[0].mlp.down.parts[0])), np.full((32, 64), 0.75), 1e-7
+        jaxops.dequantize(model.layers[0].mlp.down.parts[0]), np.full((32, 64), 0.75), 1e-7
     )
 
 
@@ -109,7 +108,7 @@ def test_fused_projections_keep_their_own_global_scales(tmp_path, convention):
 def test_every_value_lands_in_its_place(tmp_path, convention, size):
     down = random(0, 32, size)
     model = jaxops.load(write(tmp_path, convention, {DOWN: down}, size=size))
-    assert_close(jaxops.dequantize(in_rows(model.layers[0].mlp.down.parts[0])), values(*down), 1e-7)
+    assert_close(jaxops.dequantize(model.layers[0].mlp.down.parts[0]), values(*down), 1e-7)
 
 
 def separate_experts(convention):
@@ -146,7 +145,7 @@ def test_experts_that_are_stored_apart_keep_their_own_scales(tmp_path, monkeypat
             for name in ("gate_up", "down"):
                 [found], [exact] = (getattr(x.experts.mlps, name).parts for x in (ours, theirs))
                 is_packed = not isinstance(found, jax.Array)
-                assert_close(jaxops.dequantize(in_rows(found)) if is_packed else found, exact, 1e-7)
+                assert_close(jaxops.dequantize(found) if is_packed else found, exact, 1e-7)
 
 
 def test_experts_of_different_types_are_refused(tmp_path):
@@ -166,7 +165,7 @@ def test_an_all_zero_matrix_with_an_infinite_divisor_is_zeros(tmp_path):
 def test_a_checkpoint_becomes_gguf_without_loss(tmp_path, mix):
     down = random(1, 32, 64)
     save_gguf(write(tmp_path, "compressed-tensors", {DOWN: down}), tmp_path / "out.gguf", mix)
-    [weight] = map(in_rows, jaxops.load(tmp_path / "out.gguf").layers[0].mlp.down.parts)
+    [weight] = jaxops.load(tmp_path / "out.gguf").layers[0].mlp.down.parts
     assert_close(weight if mix == "f32" else jaxops.dequantize(weight), values(*down), 1e-7)
 
 

@@ -10,7 +10,6 @@ from jaxops._models.saving import save_gguf
 from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf
 from tests.models import scripted, tiny
-from tests.ops.weights import in_rows
 from tests.support import assert_same_bits
 
 
@@ -46,7 +45,7 @@ def test_quantising_while_loading_gives_the_model_of_the_written_file(tmp_path, 
     save_gguf(folder, path, mix)
     model = jaxops.load(folder, quantize=mix.upper())
     assert_same_model(jaxops.load(path), model)
-    ours, exact = (in_rows(x.layers[1].mixer.qkv.parts[0]) for x in (model, jaxops.load(folder)))
+    ours, exact = (x.layers[1].mixer.qkv.parts[0] for x in (model, jaxops.load(folder)))
     exact = np.asarray(exact)[: ours.shape[0]]
     if mix == "bf16":
         assert_same_bits(ours, exact.astype(jnp.bfloat16))

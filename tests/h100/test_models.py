@@ -5,17 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._ops import fused
 from tests.h100.compiler import compiled
 from tests.models import tiny
 
 KERNELS = {"embed", "linear", "kv_cache_append", "attention"}
 MAMBA_KERNELS = {"causal_conv1d_update", "selective_state_update"}
-
-
-@pytest.fixture(autouse=True)
-def _as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(fused, "fuses", lambda: False)
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])

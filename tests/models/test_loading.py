@@ -12,7 +12,6 @@ import jaxops
 from jaxops._files import tensors
 from jaxops._models import memory
 from tests.models import scripted, tiny
-from tests.ops.weights import in_rows
 from tests.support import assert_close, assert_same_bits
 
 
@@ -127,7 +126,7 @@ def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
         (model.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
         (model.head, weights["lm_head.weight"], types.Q8_0),
     ]:
-        assert_same_bits(in_rows(packed).to_ggml(), gguf.quantize(values, kind))
+        assert_same_bits(packed.to_ggml(), gguf.quantize(values, kind))
     assert fractions == sorted(fractions) and fractions[0] < 0.1 and fractions[-1] == 1
 
 

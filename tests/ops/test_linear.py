@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +63,24 @@ def test_the_result_has_the_dtype_of_x(implementation, kind, dtype):
     y = jaxops.linear(x, weight, exact=implementation == "xla")  # A GPU's would round the weight.
     assert y.dtype == dtype
     assert_close(y, f64(x) @ values.T)
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "float32"])
+def test_the_bias_is_added_before_the_one_rounding(implementation, kind):
+    weight, values = weight_and_values(kind, 37, 96)
+    x = np.tile(on_int8_grid(0, 96), (20, 1)).astype(jnp.bfloat16)
+    sums = f64(x) @ values.T
+    bias = np.float32(-0.999 * sums[0])  # What it leaves is less than a rounding of the sums.
+    exact = implementation == "xla"
+    for y in each_slice(lambda *xs: jaxops.linear(*xs, bias, exact=exact), [1, 20])(x, weight):
+        assert y.dtype == jnp.bfloat16
+        assert_close(y, (sums + bias)[: len(y)], 1e-3)
+
+
+def test_a_global_scale_may_have_been_cast(implementation):
+    weight, x = jaxops.quantize(normal(0, 16, 64), "nvfp4"), on_int8_grid(0, 64)
+    cast = dataclasses.replace(weight, global_scale=weight.global_scale.astype(jnp.bfloat16))
+    assert_close(jaxops.linear(x, cast), f64(jaxops.dequantize(cast)) @ x)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "q5_0", "q6_k"])
@@ -198,6 +218,7 @@ def test_unchosen_experts_are_not_read_and_each_has_its_scale(implementation):
     ("call", "error", "message"),
     [
         (lambda x, w: jaxops.linear(x[:, :5], w), ValueError, r"linear: x must .*in=32.*\[2, 5\]"),
+        (lambda x, w: jaxops.linear(x, w, x[0]), ValueError, r"bias must have shape \[4\]"),
         (lambda x, w: jaxops.linear(x, w[0]), ValueError, r"weight must have shape \[out, in\]"),
         (lambda x, w: jaxops.linear(x, w.astype("int8")), TypeError, "weight must be float32"),
         (lambda x, w: jaxops.expert_linear(x, w, [0, 0]), ValueError, r"\[experts, out, in\]"),

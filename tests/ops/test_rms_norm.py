@@ -35,6 +35,11 @@ def test_gate_comes_before_the_norm_of_each_group(implementation, dtype, groups)
     assert_close(result, oracle(x, weight, gate=gate, groups=groups))
 
 
+def test_the_weight_may_be_left_out(implementation):
+    x = normal(0, 3, 38)
+    assert_close(jaxops.rms_norm(x, groups=2), oracle(x, 1, groups=2))
+
+
 def test_float16_squares_do_not_overflow(implementation):
     x = np.full((2, 64), 60000, np.float16)
     np.testing.assert_array_equal(jaxops.rms_norm(x, np.ones(64, np.float16)), 1)

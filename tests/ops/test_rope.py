@@ -40,6 +40,12 @@ def test_extreme_positions_broadcast_over_the_batch(implementation):
     np.testing.assert_array_equal(result[:, 0], x[:, 0])
 
 
+@pytest.mark.parametrize("positions", [[0.25, -7.5, 1000.125], np.float16([0.25, -7.5, 100.125])])
+def test_positions_may_be_floats(implementation, positions):
+    x, frequencies = normal(0, 3, 2, 32), frequencies_for(16)
+    assert_close(jaxops.rope(x, positions, frequencies), oracle(x, positions, frequencies), 1e-6)
+
+
 def test_no_frequencies_turn_nothing(implementation):
     x = normal(0, 3, 2, 5)
     assert_same_bits(jaxops.rope(x, [1, 2, 3], np.zeros(0, np.float32)), x)
@@ -50,7 +56,7 @@ def test_no_frequencies_turn_nothing(implementation):
     [
         ({"frequencies": normal(0, 5)}, ValueError, "frequencies must number at most half .* 5"),
         ({"positions": [1, 2]}, ValueError, r"positions must broadcast to shape \[3\], got \[2\]"),
-        ({"positions": [1.0, 2.0, 3.0]}, TypeError, "positions must hold integers"),
+        ({"positions": [True, False, True]}, TypeError, "positions must hold integers"),
         ({"x": normal(0, 8)}, ValueError, r"x must have shape \[\.\.\., n, d\], got \[8\]"),
     ],
 )

@@ -1,12 +1,13 @@
 """Weights in every format, for the tests of the ops that read them."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops._quant import banded
+from jaxops._quant import interleaving
 from jaxops._quant.formats import FORMATS
 from tests.support import f64, normal
 
@@ -40,16 +41,10 @@ def weight_and_values(kind, *shape):
     return weight, f64(jaxops.dequantize(weight, implementation="xla"))
 
 
-def in_bands(weight):
-    rows = np.asarray(weight.to_ggml())
-    data = banded.to_bands(rows.reshape(-1, rows.shape[-1]))
-    data = data.reshape(banded.shape_in_bands(rows.shape))
-    return banded.Banded(jnp.asarray(data), weight.global_scale, weight.format, 0)
-
-
-def in_rows(part):
-    """A model's weight, as the public ops take it."""
-    return part.in_rows() if isinstance(part, banded.Banded) else part
+def interleaved(weight):
+    """As `repack` leaves it on a CPU, whatever the platform and the options are."""
+    data = interleaving.interleave_in_place(np.array(weight._data))
+    return dataclasses.replace(weight, _data=jnp.asarray(data), _interleaved=True)
 
 
 def on_int8_grid(seed, *shape):

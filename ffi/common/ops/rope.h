@@ -9,7 +9,7 @@ struct RopeArgs {
   int64_t rows, heads, width, pairs;
   bool interleaved;    // Channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs.
   Tensor x, out;       // [heads, width]
-  Tensor positions;    // int32
+  Tensor positions;    // int32 or float32
   Tensor frequencies;  // [pairs]
 };
 
@@ -19,7 +19,7 @@ inline RopeArgs ReadRopeArgs(Call& call) {
   args.rows = call.rows();
   args.heads = args.x.dims[0];
   args.width = args.x.dims[1];
-  args.positions = call.Shared("positions", DType::kS32, {});
+  args.positions = call.Shared("positions", DType::kS32 | DType::kF32, {});
   args.frequencies = call.Shared("frequencies", kFloats, {kAny});
   args.pairs = args.frequencies.dims[0];
   Require(2 * args.pairs <= args.width, "there are more frequencies than pairs of channels");

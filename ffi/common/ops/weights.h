@@ -8,8 +8,9 @@
 
 namespace jaxops {
 
-// The rows of a *band* take turns in memory, four bytes each, so that a vector's lanes are rows.
-constexpr int kBandRows = 16, kTurnBytes = 4 * kBandRows;
+// Interleaved rows lie in *groups*, whose rows take turns in memory, a word of four bytes each. A
+// vector's lanes are then rows.
+constexpr int kGroupRows = 16, kTurnBytes = 4 * kGroupRows;
 
 // Rows of `width` values: one row, a matrix, or a stack of matrices for each row of the call.
 struct Weight {
@@ -19,7 +20,7 @@ struct Weight {
   Tensor rows;
   Tensor scale;  // If present, it multiplies the values. Its core broadcasts to that of `rows`.
   const uint8_t* grid = nullptr;
-  bool banded = false;  // Only for the fused ops: the rows lie in whole bands.
+  bool interleaved = false;  // Then only the first row of a group has an address.
 };
 
 inline Weight ReadWeight(Call& call, int64_t width) {
@@ -38,36 +39,41 @@ inline Weight ReadWeight(Call& call, int64_t width) {
   return weight;
 }
 
-// A matrix, or with `stacked` several. Either way its core is given as [matrices, rows, ...].
+// The matrices of an operand whose core is `core`, and with `stacked` begins with their count.
+// Either way the tensor's dims begin with it.
+template <typename... Sizes>
+Tensor ReadStack(Call& call, std::string_view name, DTypes dtypes, bool stacked, Sizes... core) {
+  if (stacked) return call.Shared(name, dtypes, {kAny, core...});
+  Tensor tensor = call.Shared(name, dtypes, {core...});
+  for (int i = sizeof...(core); i > 0; --i) tensor.dims[i] = tensor.dims[i - 1];
+  tensor.dims[0] = 1;
+  return tensor;
+}
+
+// A matrix, or with `stacked` several. In either layout, its dims are [matrices, rows, columns].
 inline Weight ReadMatrices(Call& call, int64_t width, bool stacked) {
   Weight weight = ReadWeight(call, width);
-  const bool dense = weight.format.empty();
-  const DTypes dtypes = dense ? kFloats : DType::kU8;
-  const int64_t columns = dense ? width : weight.row_bytes;
-  if (stacked) {
-    weight.rows = call.Shared("weight", dtypes, {kAny, kAny, columns});
-    weight.scale = call.OptionalShared("scale", DType::kF32, {kAny, kAny});
+  Tensor& rows = weight.rows;
+  weight.interleaved = call.Has("row_groups");
+  if (weight.format.empty()) {
+    Require(!weight.interleaved, "dense rows cannot be interleaved");
+    rows = ReadStack(call, "weight", kFloats, stacked, kAny, width);
+    weight.row_bytes = width * SizeOf(rows.dtype);
+  } else if (weight.interleaved) {
+    Require(weight.row_bytes % 4 == 0, "interleaved rows must be whole words");
+    rows =
+        ReadStack(call, "row_groups", DType::kU8, stacked, kAny, weight.row_bytes / 4, kTurnBytes);
+    rows.dims[1] *= kGroupRows;
+    rows.dims[2] = weight.row_bytes;
   } else {
-    weight.rows = call.Shared("weight", dtypes, {kAny, columns});
-    weight.scale = call.OptionalShared("scale", DType::kF32, {kAny});
-    for (Tensor* tensor : {&weight.rows, &weight.scale}) {
-      tensor->dims[2] = tensor->dims[1];
-      tensor->dims[1] = tensor->dims[0];
-      tensor->dims[0] = 1;
-    }
+    rows = ReadStack(call, "weight", DType::kU8, stacked, kAny, weight.row_bytes);
   }
-  weight.row_bytes = columns * SizeOf(weight.rows.dtype);
+  if (call.Has("scale")) weight.scale = ReadStack(call, "scale", DType::kF32, stacked, kAny);
   for (int i = 0; weight.scale && i < 2; ++i) {
     Require(weight.scale.dims[i] == 1 || weight.scale.dims[i] == weight.rows.dims[i],
             "scale does not broadcast to the weight's rows");
   }
   return weight;
-}
-
-inline void RequireBands(const Weight& weight) {
-  Require(
-      !weight.format.empty() && weight.rows.dims[1] % kBandRows == 0 && weight.row_bytes % 4 == 0,
-      "this weight cannot lie in bands");
 }
 
 // The address of row `index` of a matrix, for the call's row `row`.
@@ -83,50 +89,54 @@ JAXOPS_HOST_DEVICE inline const float* ScaleOf(const Tensor& scale, int64_t row,
       row, (scale.dims[0] == 1 ? 0 : matrix * scale.dims[1]) + (scale.dims[1] == 1 ? 0 : index));
 }
 
-// What `project` does around its product, in this order.
-struct ProjectSteps {
-  bool gated = false;  // x is a gate and then the values, which silu(gate) multiplies.
+// The products. An expert that does not exist gives zeros.
+struct LinearArgs {
+  Tensor x, experts, out;
+  Weight weight;
+  Tensor bias;  // Optional float32.
+  bool exact;
+};
+
+// What fused_linear does around its product, in this order.
+struct FusedSteps {
+  std::string_view activation;
+  bool gated = false;  // x is a gate and then the values, which the activated gate multiplies.
   Tensor norm;         // The weight of an RMS norm.
   float eps = 0;
   Tensor residual;  // The result is residual + factor * product.
   float factor = 1;
 };
 
-// linear and project, and their forms for experts, where one that does not exist gives zeros.
-struct LinearArgs {
-  Tensor x, experts, out;
-  Weight weight;
-  bool exact;
-};
+inline void ReadProduct(Call& call, int64_t width, LinearArgs& args) {
+  args.weight = ReadMatrices(call, width, bool(args.experts));
+  args.bias = call.OptionalShared("bias", DType::kF32, {args.weight.rows.dims[1]});
+  args.exact = call.attributes().Int("exact");
+}
 
 inline LinearArgs ReadLinearArgs(Call& call, bool with_experts) {
   LinearArgs args;
-  args.x = call.Input("x", kFloats, {kAny});
   if (with_experts) args.experts = call.Input("experts", DType::kS32, {});
-  args.weight = ReadMatrices(call, args.x.dims[0], with_experts);
+  args.x = with_experts ? call.Shared("x", kFloats, {kAny}) : call.Input("x", kFloats, {kAny});
+  ReadProduct(call, args.x.dims[0], args);
   args.out = call.Output(args.x.dtype, {args.weight.rows.dims[1]});
-  args.exact = call.attributes().Int("exact");
   return args;
 }
 
-inline LinearArgs ReadProjectArgs(Call& call, bool with_experts, ProjectSteps& steps) {
-  LinearArgs args{};
-  if (with_experts) args.experts = call.Input("experts", DType::kS32, {});
-  args.x =
-      with_experts ? call.Shared("x", DType::kF32, {kAny}) : call.Input("x", DType::kF32, {kAny});
-  steps.gated = call.attributes().Int("gated");
-  Require(!steps.gated || args.x.dims[0] % 2 == 0, "a gated x must have two halves");
-  const int64_t width = steps.gated ? args.x.dims[0] / 2 : args.x.dims[0];
-  Weight& weight = args.weight = ReadMatrices(call, width, with_experts);
-  const int64_t out = weight.rows.dims[1];
-  weight.banded = call.attributes().Int("banded");
-  if (weight.banded) RequireBands(weight);
-  args.out = call.Output(DType::kF32, {out});
-  if (with_experts) return args;
-  steps.norm = call.OptionalShared("norm", kFloats, {width});
-  steps.eps = call.attributes().Float("eps");
-  steps.residual = call.OptionalInput("residual", DType::kF32, {out});
-  steps.factor = call.attributes().Float("factor");
+inline LinearArgs ReadFusedLinearArgs(Call& call, FusedSteps& steps) {
+  const Attributes& attributes = call.attributes();
+  LinearArgs args;
+  args.x = call.Input("x", kFloats, {kAny});
+  if (attributes.Has("activation")) steps.activation = attributes.String("activation");
+  steps.gated = attributes.Int("gated");
+  Require(!steps.gated || (args.x.dims[0] % 2 == 0 && !steps.activation.empty()),
+          "a gated x must have two halves, and an activation");
+  ReadProduct(call, args.x.dims[0] / (steps.gated ? 2 : 1), args);
+  const int64_t out = args.weight.rows.dims[1];
+  steps.norm = call.OptionalShared("norm", kFloats, {args.weight.width});
+  steps.eps = attributes.Float("eps");
+  steps.residual = call.OptionalInput("residual", kFloats, {out});
+  steps.factor = attributes.Float("factor");
+  args.out = call.Output(steps.residual ? steps.residual.dtype : args.x.dtype, {out});
   return args;
 }
 

@@ -1,4 +1,4 @@
-// dequantize, embed and look_up: all the rows of a weight, or the chosen ones.
+// dequantize and embed: all the rows of a weight, or the chosen ones.
 #include <cfenv>
 
 #include "cpu/kernel.h"
@@ -61,20 +61,13 @@ void Dequantize(Call& call, Threads& threads) {
   });
 }
 
-const uint8_t* GatherFromBand(const Weight& weight, int64_t row, int64_t id, uint8_t* bytes) {
-  const uint8_t* const band = RowOf(weight.rows, row, 0, id - id % kBandRows);
-  for (int64_t at = 0; at < weight.row_bytes; at += 4) {
-    std::memcpy(bytes + at, band + at * kBandRows + id % kBandRows * 4, 4);
-  }
-  return bytes;
-}
-
-void WriteChosenRows(const EmbedArgs& args, Call& call, Threads& threads) {
+void Embed(Call& call, Threads& threads) {
+  const EmbedArgs args = ReadEmbedArgs(call);
   const Weight& weight = args.weight;
   if (weight.width == 0) return;
   threads.ForRanges(call.rows(), weight.width, [&](int64_t begin, int64_t end) {
     const RowWriter writer(weight);
-    const Scratch<uint8_t> gathered(weight.banded ? weight.row_bytes : 0);
+    const Scratch<uint8_t> gathered(weight.interleaved ? weight.row_bytes : 0);
     for (int64_t row = begin; row < end; ++row) {
       const int64_t id = *args.ids.Row<int32_t>(row);
       if (id < 0 || id >= weight.rows.dims[1]) {
@@ -82,25 +75,14 @@ void WriteChosenRows(const EmbedArgs& args, Call& call, Threads& threads) {
         continue;
       }
       const float* scale = weight.scale ? ScaleOf(weight.scale, row, 0, id) : nullptr;
-      const uint8_t* bytes = weight.banded ? GatherFromBand(weight, row, id, gathered)
-                                           : RowOf(weight.rows, row, 0, id);
+      const uint8_t* bytes = WholeRow(weight, row, 0, id, gathered);
       writer.Write(bytes, scale, args.out.dtype, args.out.Row(row));
     }
   });
 }
 
-void Embed(Call& call, Threads& threads) { WriteChosenRows(ReadEmbedArgs(call), call, threads); }
-
-void LookUp(Call& call, Threads& threads) {
-  EmbedArgs args = ReadEmbedArgs(call);
-  RequireBands(args.weight);
-  args.weight.banded = true;
-  WriteChosenRows(args, call, threads);
-}
-
 JAXOPS_HANDLER("dequantize", Dequantize);
 JAXOPS_HANDLER("embed", Embed);
-JAXOPS_HANDLER("look_up", LookUp);
 
 }  // namespace
 }  // namespace jaxops

@@ -1,8 +1,7 @@
-// KVCache.append, and rope_append, which first makes the keys from a fused projection.
+// KVCache.append.
 #include "common/ops/kv_cache.h"
 
-#include "cpu/ops/rms_norm.h"
-#include "cpu/ops/rope.h"
+#include "cpu/kernel.h"
 #include "cpu/simd/int8.h"
 
 namespace jaxops {
@@ -77,54 +76,7 @@ void Append(Call& call, Threads& threads) {
   UpdateLengths(args);
 }
 
-void RopeAppend(Call& call, Threads& threads) {
-  AppendArgs args = ReadCacheArgs(call);
-  const int64_t width = args.key_dim, kv_width = args.kv_heads * width;
-  const Tensor qkv = call.Input("qkv", DType::kF32, {kAny, kAny});
-  args.tokens = qkv.dims[0];
-  const int64_t query_width = qkv.dims[1] - 2 * kv_width;
-  Require(width > 0 && width == args.value_dim && query_width >= 0 && query_width % width == 0,
-          "qkv must hold whole heads of the cache's one size");
-  Require(!args.key_scale, "the cache must hold floats");
-  const Tensor positions = call.Input("positions", DType::kS32, {args.tokens});
-  const Tensor frequencies = call.Shared("frequencies", kFloats, {kAny});
-  const int64_t pairs = frequencies.dims[0];
-  Require(2 * pairs <= width, "there are more frequencies than pairs of channels");
-  const Tensor query_norm = call.OptionalShared("query_norm", kFloats, {width});
-  const Tensor key_norm = call.OptionalShared("key_norm", kFloats, {width});
-  const float eps = call.attributes().Float("eps");
-  const Tensor query = call.Output(DType::kF32, {args.tokens, query_width / width, width});
-
-  threads.ForRanges(args.rows * args.tokens, qkv.dims[1], [&](int64_t begin, int64_t end) {
-    const Scratch<float> spare(width), key(kv_width);
-    const Scratch<Rotation> table(CeilDiv(pairs, kLanes));
-    for (int64_t item = begin; item < end; ++item) {
-      const int64_t row = item / args.tokens, token = item % args.tokens;
-      Tabulate(frequencies, row, *positions.Row<int32_t>(row, token), false, spare, table);
-      const auto turn = [&](const float* from, int64_t count, const Tensor& norm, float* to) {
-        const float* scales = norm ? AsFloats(norm.Row(row), norm.dtype, width, spare) : nullptr;
-        Convert(from, count, to);
-        for (float* head = to; head < to + count; head += width) {
-          if (norm) Normalize(head, scales, width, eps, head);
-          TurnHalves(head, table, pairs, head);
-        }
-      };
-      const float* x = qkv.Row<float>(row, token * qkv.dims[1]);
-      turn(x, query_width, query_norm, query.Row<float>(row, token * query_width));
-      const Placement place = args.Place(row);
-      if (token >= place.count) continue;
-      turn(x + query_width, kv_width, key_norm, key);
-      const int64_t slot = place.start + token;
-      StoreToken(key, DType::kF32, args.cached_key, args.key_scale, row, slot, spare);
-      StoreToken(x + query_width + kv_width, DType::kF32, args.cached_value, args.value_scale, row,
-                 slot, spare);
-    }
-  });
-  UpdateLengths(args);
-}
-
 JAXOPS_HANDLER("kv_cache_append", Append);
-JAXOPS_HANDLER("rope_append", RopeAppend);
 
 }  // namespace
 }  // namespace jaxops

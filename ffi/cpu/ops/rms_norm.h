@@ -1,4 +1,4 @@
-// The arithmetic of rms_norm, which fused kernels share.
+// The arithmetic of rms_norm, which fused_linear shares.
 #pragma once
 
 #include <cmath>
@@ -7,14 +7,7 @@
 
 namespace jaxops {
 
-// `out` may be `gate`.
-inline void Gate(const float* x, const float* gate, int64_t count, float* out) {
-  ForEachVector(count, [&](int64_t i, auto lanes) {
-    Store(Load(x + i, lanes) * Silu(Load(gate + i, lanes)), out + i, lanes);
-  });
-}
-
-// `out` may be `x`.
+// `weight` may be null, and `out` may be `x`.
 template <typename T>
 void Normalize(const float* x, const float* weight, int64_t count, float eps, T* out) {
   Floats squares = {};
@@ -24,7 +17,8 @@ void Normalize(const float* x, const float* weight, int64_t count, float eps, T*
   });
   const float scale = 1.0f / std::sqrt(Sum(squares) / count + eps);
   ForEachVector(count, [&](int64_t i, auto lanes) {
-    Store(Load(x + i, lanes) * scale * Load(weight + i, lanes), out + i, lanes);
+    const Floats y = Load(x + i, lanes) * scale;
+    Store(weight ? y * Load(weight + i, lanes) : y, out + i, lanes);
   });
 }
 

@@ -25,7 +25,7 @@ constexpr int SkewOf(int64_t block) {
 // rotated, which leaves three of its words as they lie: place p has its byte (p - skew) mod 16.
 class LaneReader {
  public:
-  // `words` points into a band, and the block starts at byte `start` of its rows.
+  // `words` points into a group of rows, and the block starts at byte `start` of its rows.
   JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int skew, int word, const uint8_t* grid)
       : words_(words), start_(start), skew_(skew), word_(word), grid_(grid) {}
 

@@ -2,8 +2,10 @@
 
 from typing import Protocol
 
+import jax
 import numpy as np
 
+import jaxops
 from jaxops._generation.mesh import runner_for
 from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
@@ -12,13 +14,18 @@ from jaxops._generation.speculation.draft_model import ModelDrafter, check_vocab
 from jaxops._generation.speculation.ngram import NgramDrafter
 from jaxops._generation.transcript import NO_TOKEN, Transcript, shared_length
 from jaxops._models import Model
-from jaxops._ops.fused import runs_on_kernels
 
 # A return to the host costs about a sixth of a small model's step. So plain steps run one more at a
 # time for every _PATIENCE tokens that drafts did not help with.
 _PATIENCE, _LONGEST_BURST = 4, 16
 _LONGEST_PASS = 15  # With the last token, as many as `attention` computes one by one.
 _CATCHING_UP = 8  # After this many plain tokens, a draft's time is mostly that of reading them.
+
+
+def _on_cpu_kernels() -> bool:
+    info = jaxops.info()
+    is_plain = info["implementation"] == "xla" or not info["kernels"]["cpu"]
+    return jax.default_backend() == "cpu" and not is_plain
 
 
 class Drafter(Protocol):
@@ -47,7 +54,7 @@ class Speculator:
         self._fixed_length = fixed_length
         # Only the CPU's kernels give a checked token the bits of a plain step. Elsewhere the
         # clock must not choose between the two, or a call could give another text each time.
-        self._pacer = (pacer.TimedPacer if runs_on_kernels() else pacer.Pacer)(drafter.guessed_cost)
+        self._pacer = (pacer.TimedPacer if _on_cpu_kernels() else pacer.Pacer)(drafter.guessed_cost)
         self._plain_tokens = 0  # Since the last draft.
         self._unhelped_tokens = 0  # Each accepted token halves it.
         self.runners = drafter.runners

@@ -13,5 +13,6 @@ CASES = [
             np.random.default_rng(seed).integers(0, 50, (BATCH, 3), np.int32),
         ),
         shared=lambda seed: (normal(seed, 10),),
+        split=(2, None, None),
     )
 ]

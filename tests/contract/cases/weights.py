@@ -3,7 +3,7 @@ import numpy as np
 
 import jaxops
 from tests.contract.case import BATCH, Case
-from tests.ops.weights import on_int8_grid, random_blocks
+from tests.ops.weights import interleaved, on_int8_grid, random_blocks
 from tests.support import normal
 
 
@@ -21,7 +21,20 @@ CASES = [
         "linear",
         jaxops.linear,
         rows=lambda seed: (on_int8_grid(seed, BATCH, 64),),
-        shared=lambda seed: (scaled_blocks(seed, 20, 64),),
+        shared=lambda seed: (scaled_blocks(seed, 20, 64), normal(seed, 20)),
+        split=(None, 0, 0),
+    ),
+    Case(
+        "fused_linear",
+        lambda x, residual, *weights: jaxops.fused_linear(
+            x, *weights, activation="gelu", gated=True, residual=residual, factor=0.5, exact=True
+        ),
+        rows=lambda seed: (normal(seed, BATCH, 128), normal(seed, BATCH, 32)),
+        shared=lambda seed: (
+            interleaved(random_blocks("q4_0", 32, 64, seed=seed)),
+            normal(seed, 32),
+        ),
+        split=(None, 1, 0, 0),
     ),
     Case(
         "expert_linear",
@@ -30,10 +43,26 @@ CASES = [
         shared=lambda seed: (normal(seed, 3, 10, 24),),
     ),
     Case(
+        "expert_linear",
+        lambda x, experts, weight: jaxops.expert_linear(x, weight, experts),
+        rows=lambda seed: (on_int8_grid(seed, BATCH, 1, 64), integers(seed, 4, BATCH, 2)),
+        shared=lambda seed: (interleaved(random_blocks("q4_0", 3, 32, 64, seed=seed)),),
+        variant="repacked",
+        split=(None, None, 1),
+    ),
+    Case(
         "embed",
         lambda ids, table: jaxops.embed(table, ids),
         rows=lambda seed: (integers(seed, 12, BATCH, 3),),
         shared=lambda seed: (normal(seed, 11, 20),),
+    ),
+    Case(
+        "embed",
+        lambda ids, table: jaxops.embed(table, ids),
+        rows=lambda seed: (integers(seed, 35, BATCH, 3) - 1,),
+        shared=lambda seed: (interleaved(scaled_blocks(seed, 32, 64)),),
+        variant="repacked",
+        differentiable=False,
     ),
     Case(
         "quantize",

@@ -99,19 +99,6 @@ void Append(Builder& b, DType stored, int64_t tokens) {
   b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
 }
 
-void RopeAppend(Builder& b, DType stored, int64_t tokens) {
-  CacheShape s = CacheShapeOf(b, 9);
-  const int64_t size = s.key_dim = s.value_dim = b.Pick({2, 7, 18, 64}), heads = 2 * s.kv_heads;
-  AddState(b, s, stored, tokens);
-  b.Normals("qkv", kF32, {s.rows, tokens, (heads + 2 * s.kv_heads) * size});
-  b.Ints("positions", {s.rows, tokens}, [&] { return b.Between(0, 99); });
-  b.Normals("frequencies", kF32, {b.Between(0, size / 2)}).free_axis = 0;
-  if (b.OneIn(2)) b.Normals("query_norm", b.FloatType(), {size});
-  if (b.OneIn(2)) b.Normals("key_norm", b.FloatType(), {size});
-  b.SetFloat("eps", 1e-5);
-  b.Output("query", kF32, {s.rows, tokens, heads, size});
-}
-
 }  // namespace
 
 void AddAttentionCases(Suite& suite) {
@@ -130,8 +117,6 @@ void AddAttentionCases(Suite& suite) {
     add(50, 200);
     for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 5, 12}) {
       suite.Add("kv_cache_append", kExact, [&](Builder& b) { Append(b, stored, tokens); });
-      if (stored == kS8) continue;
-      suite.Add("rope_append", kRounding, [&](Builder& b) { RopeAppend(b, stored, tokens); });
     }
   }
 }

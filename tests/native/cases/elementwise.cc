@@ -9,7 +9,7 @@ void RmsNorm(Builder& b, DType dtype, int64_t run) {
                 width = run * b.SetInt("groups", b.Between(1, 3));
   const bool with_nan = b.OneIn(6);
   b.Floats("x", dtype, {rows, width}, [&] { return with_nan && b.OneIn(200) ? kNaN : b.Normal(); });
-  b.Normals("weight", b.FloatType(), {width});
+  if (!b.OneIn(4)) b.Normals("weight", b.FloatType(), {width});
   if (b.OneIn(2)) b.Normals("gate", b.FloatType(), {rows, width}, 4);
   b.SetFloat("eps", 1e-5);
   b.Output("out", dtype, {rows, width});
@@ -19,7 +19,11 @@ void Rope(Builder& b, DType dtype, int64_t pairs) {
   const int64_t tokens = b.Between(0, 9), heads = b.Between(1, 3);
   const Shape shape = {2, tokens, heads, 2 * pairs + b.Pick({0, 0, 1, 6})};
   b.Normals("x", dtype, shape);
-  b.Ints("positions", {tokens}, [&] { return b.Wild(200'000); });
+  if (b.OneIn(3)) {
+    b.Normals("positions", kF32, {tokens}, 1000);
+  } else {
+    b.Ints("positions", {tokens}, [&] { return b.Wild(200'000); });
+  }
   b.Floats("frequencies", b.FloatType(), {pairs}, [&] { return b.Uniform(0, 1); }).free_axis = 0;
   b.SetInt("interleaved", b.OneIn(2));
   b.Output("out", dtype, shape);

@@ -86,84 +86,76 @@ void AddActivations(Builder& b, const Shape& shape, DType dtype) {
            [&] { return std::bit_cast<float>(std::bit_cast<uint32_t>(b.Normal()) & 0xFFFF0000); });
 }
 
+void Interleave(Array& weight) {
+  const int64_t row_bytes = weight.shape.back();
+  std::string groups;
+  for (int64_t first = 0; first < std::ssize(weight.bytes); first += kGroupRows * row_bytes) {
+    for (int64_t at = 0; at < row_bytes; at += 4) {
+      for (int row = 0; row < kGroupRows; ++row)
+        groups += weight.bytes.substr(first + row * row_bytes + at, 4);
+    }
+  }
+  weight.name = "row_groups";
+  weight.bytes = groups;
+  weight.shape.back() /= 4;
+  weight.shape.end()[-2] /= kGroupRows;
+  weight.shape.push_back(kTurnBytes);
+}
+
 void Linear(Builder& b, const Storage& storage, int64_t tokens, int64_t rows, int64_t width) {
   const DType dtype = b.FloatType();
   AddActivations(b, {tokens, width}, dtype);
   storage.AddWeight(b, {rows}, width);
   MaybeAddScale(b, storage, {rows});
+  if (b.OneIn(3)) b.Normals("bias", kF32, {rows});
   b.SetInt("exact", b.OneIn(5));
   b.Output("out", dtype, {tokens, rows});
 }
 
-void ExpertLinear(Builder& b, const Storage& storage) {
-  const int64_t tokens = b.Between(1, 20), rows = b.Between(1, 20), width = storage.Width(b);
+void ExpertLinear(Builder& b, const Storage& storage, bool interleaved) {
+  const int64_t tokens = b.Between(1, 20), rows = interleaved ? kGroupRows : b.Between(1, 20);
+  const int64_t width = interleaved ? storage.block_size * 4 : storage.Width(b);
   const DType dtype = b.FloatType();
-  AddActivations(b, {tokens, width}, dtype);
-  b.Ints("experts", {tokens}, [&] { return b.Wild(2); });
-  storage.AddWeight(b, {3, rows}, width).free_axis = 0;
-  MaybeAddScale(b, storage, {3, rows});
-  b.SetInt("exact", b.OneIn(5));
-  b.Output("out", dtype, {tokens, rows});
-}
-
-std::string InBands(const std::string& rows, int64_t row_bytes) {
-  std::string bands;
-  for (int64_t band = 0; band < std::ssize(rows); band += kBandRows * row_bytes) {
-    for (int64_t at = 0; at < row_bytes; at += 4) {
-      for (int row = 0; row < kBandRows; ++row)
-        bands += rows.substr(band + row * row_bytes + at, 4);
-    }
-  }
-  return bands;
-}
-
-// Where x is rounded it is neither gated nor normed, since their last bits could change that.
-void Project(Builder& b, const Storage& storage, int64_t tokens) {
-  const bool dense = storage.format.empty();
-  const int64_t rows = dense ? b.Between(1, 40) : kBandRows * b.Between(1, 3);
-  const int64_t width = dense ? b.Pick({1, 15, 33, 65}) : storage.block_size * b.Pick({4, 4, 8});
-  const bool exact = storage.dtype == kF32 || storage.dtype == kF16;
-  const bool gated = b.SetInt("gated", exact && b.OneIn(2));
-  AddActivations(b, {tokens, gated ? 2 * width : width}, kF32);
-  Array& weight = storage.AddWeight(b, {rows}, width);
-  if (b.SetInt("banded", !dense)) weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
-  MaybeAddScale(b, storage, {rows});
-  if (exact && b.OneIn(2)) b.Normals("norm", b.FloatType(), {width});
-  if (b.OneIn(2)) b.Normals("residual", kF32, {tokens, rows});
-  b.SetFloat("eps", 1e-5);
-  b.SetFloat("factor", 0.25);
-  b.Output("out", kF32, {tokens, rows});
-}
-
-void ExpertProject(Builder& b, const Storage& storage) {
-  const bool dense = storage.format.empty();
-  const int64_t tokens = b.Between(1, 30), rows = dense ? b.Between(1, 20) : kBandRows;
-  const int64_t width = dense ? b.Pick({1, 33}) : storage.block_size * 4;
-  const bool gated = b.SetInt("gated", storage.dtype == kF32 && b.OneIn(2));
-  AddActivations(b, {tokens, b.Pick({1, 2}), gated ? 2 * width : width}, kF32);
+  AddActivations(b, {tokens, b.Pick({1, 2}), width}, dtype);
   b.Ints("experts", {tokens, 2}, [&] { return b.Wild(2); });
   Array& weight = storage.AddWeight(b, {3, rows}, width);
   weight.free_axis = 0;
-  if (b.SetInt("banded", !dense)) weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
+  if (interleaved) Interleave(weight);
   MaybeAddScale(b, storage, {3, rows});
-  b.Output("out", kF32, {tokens, 2, rows});
+  b.SetInt("exact", b.OneIn(5));
+  b.Output("out", dtype, {tokens, 2, rows});
 }
 
-void Embed(Builder& b, const Storage& storage, DType dtype) {
-  const int64_t width = b.SetInt("width", storage.Width(b));
-  b.Ints("ids", {7}, [&] { return b.Wild(4); });
-  storage.AddWeight(b, {5}, width).free_axis = 0;
-  MaybeAddScale(b, storage, {5});
-  b.Output("out", dtype, {7, width});
+// Where x is rounded it is neither activated nor normed, since their last bits could change that.
+void FusedLinear(Builder& b, const Storage& storage, int64_t tokens) {
+  const bool dense = storage.format.empty();
+  const int64_t rows = dense ? b.Between(1, 40) : kGroupRows * b.Between(1, 3);
+  const int64_t width = dense ? b.Pick({1, 15, 33, 65}) : storage.block_size * b.Pick({4, 4, 8});
+  const bool exact = b.SetInt("exact", dense || b.OneIn(3));
+  if (exact) b.SetString("activation", b.Pick({"silu", "gelu", "gelu_tanh", "relu2"}));
+  const bool gated = b.SetInt("gated", exact && b.OneIn(2)), has_residual = b.OneIn(2);
+  const DType dtype = b.FloatType(), out = has_residual ? b.FloatType() : dtype;
+  AddActivations(b, {tokens, gated ? 2 * width : width}, dtype);
+  Array& weight = storage.AddWeight(b, {rows}, width);
+  if (!dense) Interleave(weight);
+  MaybeAddScale(b, storage, {rows});
+  if (b.OneIn(2)) b.Normals("bias", kF32, {rows});
+  if (exact && b.OneIn(2)) b.Normals("norm", b.FloatType(), {width});
+  if (has_residual) b.Normals("residual", out, {tokens, rows});
+  b.SetFloat("eps", 1e-5);
+  b.SetFloat("factor", 0.25);
+  b.Output("out", out, {tokens, rows});
 }
 
-void LookUp(Builder& b, const Storage& storage) {
-  const int64_t width = b.SetInt("width", storage.block_size * 4), rows = 2 * kBandRows;
+void Embed(Builder& b, const Storage& storage, DType dtype, bool interleaved) {
+  const int64_t width = b.SetInt("width", interleaved ? storage.block_size * 4 : storage.Width(b));
+  const int64_t rows = interleaved ? 2 * kGroupRows : 5;
   b.Ints("ids", {7}, [&] { return b.Wild(rows - 1); });
   Array& weight = storage.AddWeight(b, {rows}, width);
-  weight.bytes = InBands(weight.bytes, storage.RowBytes(width));
+  weight.free_axis = 0;
+  if (interleaved) Interleave(weight);
   MaybeAddScale(b, storage, {rows});
-  b.Output("out", kF32, {7, width});
+  b.Output("out", dtype, {7, width});
 }
 
 void Dequantize(Builder& b, const Storage& storage, DType dtype) {
@@ -224,10 +216,12 @@ void AddProducts(Suite& suite, const Storage& storage) {
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 18, 5, 2304); });
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 1, 18, 2304); });
   for (const int64_t tokens : {1, 3, 18}) {
-    suite.Add("project", kRounding, [&](Builder& b) { Project(b, storage, tokens); });
+    suite.Add("fused_linear", kRounding, [&](Builder& b) { FusedLinear(b, storage, tokens); });
   }
-  suite.Add("expert_linear", kRounding, [&](Builder& b) { ExpertLinear(b, storage); });
-  suite.Add("expert_project", kRounding, [&](Builder& b) { ExpertProject(b, storage); });
+  for (const bool interleaved : {false, !storage.format.empty()}) {
+    suite.Add("expert_linear", kRounding,
+              [&](Builder& b) { ExpertLinear(b, storage, interleaved); });
+  }
 }
 
 }  // namespace
@@ -239,9 +233,9 @@ void AddWeightCases(Suite& suite) {
   for (const Storage& storage : storages) {
     AddProducts(suite, storage);
     if (!storage.format.empty())
-      suite.Add("look_up", kExact, [&](Builder& b) { LookUp(b, storage); });
+      suite.Add("embed", kExact, [&](Builder& b) { Embed(b, storage, kF32, true); });
     for (const DType dtype : kFloatTypes) {
-      suite.Add("embed", kExact, [&](Builder& b) { Embed(b, storage, dtype); });
+      suite.Add("embed", kExact, [&](Builder& b) { Embed(b, storage, dtype, false); });
       if (storage.format.empty()) continue;
       suite.Add("dequantize", kExact, [&](Builder& b) { Dequantize(b, storage, dtype); });
       if (storage.grid_entries) continue;

@@ -1,8 +1,9 @@
-// linear and project, and their forms for experts: groups the tokens by their matrix, and shares
-// out each group's rows.
+// linear, fused_linear and expert_linear: sorts the tokens by their matrix, and shares out its
+// rows.
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/ops/activations.h"
 #include "cpu/ops/linear/forecast.h"
 #include "cpu/ops/linear/product.h"
 #include "cpu/ops/rms_norm.h"
@@ -19,8 +20,10 @@ void Sink::Put(int64_t first_token, int64_t count, int64_t first_row, int64_t ro
       ForEachVector(rows, [&](int64_t i, auto lanes) {
         Floats y = Load(sums + t * stride + i, lanes);
         if (scales) y *= scale_per_row ? Load(scales + first_row + i, lanes) : Splat(*scales);
-        if (token.residual) y = Load(token.residual + first + i, lanes) + factor * y;
-        Store(y, reinterpret_cast<T*>(token.out) + first + i, lanes);
+        if (token.bias) y += Load(token.bias + first + i, lanes);
+        y *= factor;
+        if (token.residual) y += Load(static_cast<const T*>(token.residual) + first + i, lanes);
+        Store(y, static_cast<T*>(token.out) + first + i, lanes);
       });
     }
   });
@@ -32,17 +35,18 @@ namespace {
 constexpr int64_t kBatchBytes = 768 << 10, kMinBatch = 192;
 
 // A run of the sorted tokens that share a matrix.
-struct Group {
+struct Batch {
   int64_t first, count;
   int64_t row, matrix;  // The call's row of one of the tokens, and their expert.
 };
 
 class Multiplication {
  public:
-  Multiplication(const LinearArgs& args, const ProjectSteps& steps, int64_t rows)
+  Multiplication(const LinearArgs& args, const FusedSteps& steps, int64_t rows)
       : args_(args),
         steps_(steps),
         weight_(args.weight),
+        activate_(ActivationNamed(steps.activation)),
         decode_(args.exact && !weight_.format.empty() ? DecoderOf(weight_.format) : nullptr),
         product_(weight_.format.empty()
                      ? DenseProduct(weight_.rows.dtype, weight_.width, args.exact)
@@ -50,7 +54,7 @@ class Multiplication {
                            : QuantizedProduct(weight_.format, weight_.width)),
         order_(rows),
         outs_(rows),
-        groups_(rows),
+        batches_(rows),
         streamed_(rows),
         prepared_(rows * product_.token_bytes) {
     Sort(rows);
@@ -60,27 +64,27 @@ class Multiplication {
   void Run(const Threads& threads) const {
     threads.ForRanges(token_count_, weight_.width,
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
-    const bool all_streamed = std::all_of(groups_.data(), groups_ + group_count_,
-                                          [&](const Group& group) { return IsStreamed(group); });
-    // Either unit is whole bands.
+    const bool all_streamed = std::all_of(batches_.data(), batches_ + batch_count_,
+                                          [&](const Batch& batch) { return IsStreamed(batch); });
+    // Either unit is whole groups of rows.
     const int64_t unit =
-        all_streamed && !decode_ ? kStreamRows : RoundUp(product_.panel_rows, kBandRows);
+        all_streamed && !decode_ ? kStreamRows : RoundUp(product_.panel_rows, kGroupRows);
     const int64_t out = args_.out.dims[0], units = CeilDiv(out, unit);
     const auto multiply = [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t first = begin % units, last = std::min(units, first + end - begin);
-        Multiply(groups_[begin / units], first * unit, std::min(last * unit, out));
+        Multiply(batches_[begin / units], first * unit, std::min(last * unit, out));
         begin += last - first;
       }
     };
-    const bool one_stream = all_streamed && group_count_ == 1 && !args_.experts;
+    const bool one_stream = all_streamed && batch_count_ == 1 && !args_.experts;
     threads.ForRanges(
-        group_count_ * units, unit * weight_.width, multiply,
+        batch_count_ * units, unit * weight_.width, multiply,
         one_stream ? Forecast(weight_.rows.data, out * weight_.row_bytes) : Upcoming());
   }
 
  private:
-  bool IsStreamed(const Group& group) const { return group.count <= product_.streamed_tokens; }
+  bool IsStreamed(const Batch& batch) const { return batch.count <= product_.streamed_tokens; }
   int64_t Expert(int64_t row) const { return args_.experts ? *args_.experts.Row<int32_t>(row) : 0; }
 
   // Equal for the rows of the call that use one matrix and one scale.
@@ -109,23 +113,23 @@ class Multiplication {
     for (int64_t first = 0, end = 0; first < token_count_; first = end) {
       const int64_t row = order_[first];
       while (end < token_count_ && Key(order_[end]) == Key(row)) ++end;
-      const int64_t batch = CeilDiv(end - first, CeilDiv(end - first, limit));
-      for (int64_t start = first; start < end; start += batch) {
-        const int64_t count = std::min(batch, end - start);
-        const Group& group = groups_[group_count_++] = {start, count, row, Expert(row)};
-        std::fill_n(streamed_ + start, count, IsStreamed(group));
+      const int64_t size = CeilDiv(end - first, CeilDiv(end - first, limit));
+      for (int64_t start = first; start < end; start += size) {
+        const int64_t count = std::min(size, end - start);
+        const Batch& batch = batches_[batch_count_++] = {start, count, row, Expert(row)};
+        std::fill_n(streamed_ + start, count, IsStreamed(batch));
       }
     }
   }
 
   void Prepare(int64_t begin, int64_t end) const {
     const int64_t width = weight_.width;
-    const Scratch<float> wide(width), wide_norm(steps_.norm ? width : 0);
+    const Scratch<float> wide(args_.x.row_size), wide_norm(steps_.norm ? width : 0);
     for (int64_t token = begin; token < end; ++token) {
       const int64_t row = order_[token];
-      const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, width, wide);
-      if (steps_.gated) {
-        Gate(x + width, x, width, wide);
+      const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, args_.x.row_size, wide);
+      if (activate_) {
+        activate_(x, steps_.gated ? x + width : nullptr, width, wide);
         x = wide;
       }
       if (const Tensor& norm = steps_.norm) {
@@ -136,38 +140,40 @@ class Multiplication {
       char* const prepared = prepared_ + token * product_.token_bytes;
       product_.prepare(x, width, prepared);
       if (product_.arrange && !streamed_[token]) product_.arrange(prepared, width);
-      outs_[token] = {args_.out.Row<char>(row),
-                      steps_.residual ? steps_.residual.Row<float>(row) : nullptr};
+      outs_[token] = {args_.out.Row(row), args_.bias ? args_.bias.Row<float>(row) : nullptr,
+                      steps_.residual ? steps_.residual.Row(row) : nullptr};
     }
   }
 
-  Part PartOf(const Group& group, int64_t begin, int64_t end) const {
+  Part PartOf(const Batch& batch, int64_t begin, int64_t end) const {
     const Tensor& scale = weight_.scale;
-    const float* scales = scale ? ScaleOf(scale, group.row, group.matrix, begin) : nullptr;
+    const float* scales = scale ? ScaleOf(scale, batch.row, batch.matrix, begin) : nullptr;
     return {.weight = &weight_,
-            .rows = RowOf(weight_.rows, group.row, group.matrix, begin),
+            .rows = RowOf(weight_.rows, batch.row, batch.matrix, begin),
             .row_count = end - begin,
-            .tokens = prepared_ + group.first * product_.token_bytes,
-            .token_count = group.count,
+            .tokens = prepared_ + batch.first * product_.token_bytes,
+            .token_count = batch.count,
             .token_bytes = product_.token_bytes,
-            .sink = {outs_ + group.first, steps_.factor, args_.out.dtype, begin, scales,
+            .sink = {outs_ + batch.first, steps_.factor, args_.out.dtype, begin, scales,
                      scale.dims[1] > 1}};
   }
 
-  void Multiply(const Group& group, int64_t begin, int64_t end) const {
-    const auto multiply = IsStreamed(group) ? product_.stream : product_.panels;
-    if (!decode_) return multiply(PartOf(group, begin, end));
+  void Multiply(const Batch& batch, int64_t begin, int64_t end) const {
+    const auto multiply = IsStreamed(batch) ? product_.stream : product_.panels;
+    if (!decode_) return multiply(PartOf(batch, begin, end));
 
     // An exact product decodes a panel's rows, and takes them as a dense weight.
     Weight decoded;
     decoded.width = weight_.width;
     decoded.row_bytes = DecodedSize(weight_.width) * sizeof(float);
-    const Scratch<uint8_t> rows(product_.panel_rows * decoded.row_bytes);
+    const Scratch<uint8_t> rows(product_.panel_rows * decoded.row_bytes),
+        gathered(weight_.row_bytes);
     for (; begin < end; begin += product_.panel_rows) {
-      Part part = PartOf(group, begin, std::min(begin + product_.panel_rows, end));
+      Part part = PartOf(batch, begin, std::min(begin + product_.panel_rows, end));
       for (int64_t row = 0; row < part.row_count; ++row) {
         float* values = reinterpret_cast<float*>(rows + row * decoded.row_bytes);
-        decode_(weight_, part.rows + row * weight_.row_bytes, values);
+        const uint8_t* bytes = WholeRow(weight_, batch.row, batch.matrix, begin + row, gathered);
+        decode_(weight_, bytes, values);
       }
       part.weight = &decoded;
       part.rows = rows;
@@ -176,19 +182,20 @@ class Multiplication {
   }
 
   const LinearArgs& args_;
-  const ProjectSteps& steps_;
+  const FusedSteps& steps_;
   const Weight& weight_;
+  const Activation activate_;
   const RowDecoder decode_;  // Set if a quantised weight is to be multiplied exactly.
   const Product product_;
   const Scratch<int64_t> order_;  // The call's row of each sorted token.
   const Scratch<Sink::Token> outs_;
-  const Scratch<Group> groups_;
+  const Scratch<Batch> batches_;
   const Scratch<bool> streamed_;  // Of each sorted token.
   const Scratch<char> prepared_;
-  int64_t token_count_ = 0, group_count_ = 0;
+  int64_t token_count_ = 0, batch_count_ = 0;
 };
 
-void Multiply(const LinearArgs& args, const ProjectSteps& steps, Call& call, Threads& threads) {
+void Multiply(const LinearArgs& args, const FusedSteps& steps, Call& call, Threads& threads) {
   if (args.out.row_size > 0) Multiplication(args, steps, call.rows()).Run(threads);
 }
 
@@ -199,19 +206,14 @@ void ExpertLinear(Call& call, Threads& threads) {
   Multiply(ReadLinearArgs(call, true), {}, call, threads);
 }
 
-void Project(Call& call, Threads& threads) {
-  ProjectSteps steps;
-  Multiply(ReadProjectArgs(call, false, steps), steps, call, threads);
-}
-void ExpertProject(Call& call, Threads& threads) {
-  ProjectSteps steps;
-  Multiply(ReadProjectArgs(call, true, steps), steps, call, threads);
+void FusedLinear(Call& call, Threads& threads) {
+  FusedSteps steps;
+  Multiply(ReadFusedLinearArgs(call, steps), steps, call, threads);
 }
 
 JAXOPS_HANDLER("linear", Linear);
 JAXOPS_HANDLER("expert_linear", ExpertLinear);
-JAXOPS_HANDLER("project", Project);
-JAXOPS_HANDLER("expert_project", ExpertProject);
+JAXOPS_HANDLER("fused_linear", FusedLinear);
 
 }  // namespace
 }  // namespace jaxops

@@ -13,8 +13,9 @@ namespace jaxops {
 // Where a part's results go.
 struct Sink {
   struct Token {
-    char* out;              // Its whole row of results.
-    const float* residual;  // Null, or the row that `factor` times its sums are added to.
+    void* out;          // Its whole row of results: residual + factor * (sums + bias).
+    const float* bias;  // This and the next may be null.
+    const void* residual;
   };
 
   const Token* tokens;
@@ -54,7 +55,7 @@ Product DenseProduct(DType dtype, int64_t width, bool exact);
 Product QuantizedProduct(std::string_view format, int64_t width);
 
 // The neighbouring rows whose sums `stream` writes together.
-constexpr int64_t kStreamRows = kBandRows;
+constexpr int64_t kStreamRows = kGroupRows;
 
 // Asks for weights some way ahead of their use. A prefetch cannot fault, so it may overshoot.
 class Prefetcher {

@@ -2,8 +2,8 @@
 // is multiplied as integers, and only its sum is scaled.
 #include <numeric>
 
-#include "cpu/ops/linear/bands.h"
 #include "cpu/ops/linear/chunk_products.h"
+#include "cpu/ops/linear/row_groups.h"
 
 namespace jaxops {
 namespace {
@@ -37,29 +37,30 @@ JAXOPS_INLINE void Unpack(const uint8_t* words, int block, int chunk, const uint
 // memory is never idle.
 template <typename Format, typename Use>
 JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Use use) {
-  // A group of blocks, and a slice of groups, start on a word: all offsets are then constants.
+  // A run of kBlocks blocks, and a slice of runs, start on a word: all offsets are then constants.
   constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
-  constexpr int kGroup = 4 / std::gcd(kBytes, 4), kSliceBytes = 16 / kChunks * kBytes;
-  static_assert(kSliceBytes % (kGroup * kBytes) == 0);
+  constexpr int kBlocks = 4 / std::gcd(kBytes, 4), kSliceBytes = 16 / kChunks * kBytes;
+  static_assert(kSliceBytes % (kBlocks * kBytes) == 0);
   const int64_t row_bytes = part.weight->row_bytes;
   const uint8_t* const grid = part.weight->grid;
-  const bool banded = part.weight->banded;
+  const bool interleaved = part.weight->interleaved;
   Prefetcher next(part.rows + first_row * row_bytes,
-                  (banded ? kBandRows - kLanes : kLanes) * row_bytes + kStreamAhead);
-  alignas(64) uint8_t words[RoundUp(kSliceBytes, kWindow) * kBandRows];
+                  (interleaved ? kGroupRows - kLanes : kLanes) * row_bytes + kStreamAhead);
+  alignas(64) uint8_t words[RoundUp(kSliceBytes, kWindow) * kGroupRows];
   for (int64_t first = 0; first < row_bytes; first += kSliceBytes) {
     const int64_t count = std::min<int64_t>(kSliceBytes, row_bytes - first);
-    if (!banded) TransposeRows(part, first_row, first, count, words, next);
-    const uint8_t* group = banded ? BandedRows(part, first_row) + first * kBandRows : words;
+    if (!interleaved) TransposeRows(part, first_row, first, count, words, next);
+    const uint8_t* blocks =
+        interleaved ? InterleavedRows(part, first_row) + first * kGroupRows : words;
     for (int64_t left = count; left > 0;
-         left -= kGroup * kBytes, group += kGroup * kBytes * kBandRows) {
+         left -= kBlocks * kBytes, blocks += kBlocks * kBytes * kGroupRows) {
       JAXOPS_UNROLL
-      for (int i = 0; i < kGroup * kChunks; ++i) {
+      for (int i = 0; i < kBlocks * kChunks; ++i) {
         if (i / kChunks * kBytes >= left) break;
         next.Advance<kLanes * kBytes / kChunks / 2>();
-        if (banded) next.Advance<kLanes * kBytes / kChunks / 2>();
+        if (interleaved) next.Advance<kLanes * kBytes / kChunks / 2>();
         Unpacked<ShapeOf<Format>> unpacked;
-        Unpack<Format>(group, i / kChunks, i % kChunks, grid, unpacked);
+        Unpack<Format>(blocks, i / kChunks, i % kChunks, grid, unpacked);
         use(unpacked);
       }
     }

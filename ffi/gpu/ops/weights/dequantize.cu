@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void Decode(const Weight& weight, const Tensor& ids, const Tensor& out, int64_t rows,
             Stream& stream) {
+  Require(!weight.interleaved, "the rows must not be interleaved");
   Require(weight.format.empty() || weight.width % kPiece == 0,
           "packed rows must be a multiple of 16 long");
   const int64_t pieces = CeilDiv(weight.width, kPiece);

@@ -22,6 +22,7 @@ void Multiply(void (*kernel)(Product, const Step*), const LinearArgs& args, Call
 }
 
 void Run(const LinearArgs& args, Call& call, Stream& stream) {
+  Require(!args.weight.interleaved, "the rows must not be interleaved");
   if (call.rows() == 0) return;
   Require(call.rows() <= INT_MAX && args.weight.width <= INT_MAX / 4, "x is too large");
   if (args.exact || args.weight.format.empty()) {

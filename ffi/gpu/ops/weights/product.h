@@ -35,11 +35,11 @@ class Job {
 
   // Tiles vary fastest, so that those after the first find the weights in the cache.
   __device__ explicit Job(const Product& product) : args_(product.args) {
-    const auto [band, tile] = product.tiles.Divide(blockIdx.x);
+    const auto [row_tile, tile] = product.tiles.Divide(blockIdx.x);
     const auto [run, tile_in_run] = product.tiles_per_run.Divide(tile);
     first_token = int(run) * product.run + int(tile_in_run) * kTokens;
     tokens = Min<int>(kTokens, product.run - int(tile_in_run) * kTokens);
-    first_row_ = (band * kProductWarps + Warp()) * kRows;
+    first_row_ = (row_tile * kProductWarps + Warp()) * kRows;
     matrix_ = args_.experts ? reinterpret_cast<int32_t*>(args_.experts.data)[first_token] : 0;
     entry_ = args_.weight.rows.map(first_token);
   }
@@ -73,6 +73,7 @@ class Job {
     if (token >= tokens || row >= outputs()) return;
     const Tensor& scale = args_.weight.scale;
     if (scale && HasWeights()) mine *= *ScaleOf(scale, first_token, matrix_, row);
+    if (args_.bias) mine += *args_.bias.Row<float>(first_token + token, row);
     Floats{args_.out.data, args_.out.dtype}.Set((first_token + token) * outputs() + row, mine);
   }
 

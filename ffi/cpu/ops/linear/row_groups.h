@@ -1,4 +1,5 @@
-// Gives a quantised weight's bytes in the order that LaneReader reads: as a band.
+// Gives a quantised weight's bytes in the order that LaneReader reads: as a group of interleaved
+// rows.
 #pragma once
 
 #include "cpu/ops/linear/product.h"
@@ -30,7 +31,7 @@ JAXOPS_INLINE void TransposeWindow(const uint8_t* row, int64_t stride, uint8_t* 
 [[gnu::noinline]] static void TransposeRows(const Part& part, int64_t first_row, int64_t first,
                                             int64_t count, uint8_t* words, Prefetcher& prefetcher) {
   const int64_t row_bytes = part.weight->row_bytes, rows = part.row_count - first_row;
-  if (rows <= 0) return (void)std::memset(words, 0, RoundUp(count, kWindow) * kBandRows);
+  if (rows <= 0) return (void)std::memset(words, 0, RoundUp(count, kWindow) * kGroupRows);
   const uint8_t* const from = part.rows + first_row * row_bytes + first;
   // A window may reach into the next row, but not past the last.
   const int64_t readable = (rows - kLanes + 1) * row_bytes - first;
@@ -38,7 +39,7 @@ JAXOPS_INLINE void TransposeWindow(const uint8_t* row, int64_t stride, uint8_t* 
   int64_t at = 0;
   for (const int64_t end = std::min(count, readable - kWindow + 1); at < end; at += kWindow) {
     next.Advance<kLanes * kWindow / 2>();
-    TransposeWindow(from + at, row_bytes, words + at * kBandRows);
+    TransposeWindow(from + at, row_bytes, words + at * kGroupRows);
   }
   prefetcher = next;
   for (; at < count; at += kWindow) {
@@ -46,16 +47,16 @@ JAXOPS_INLINE void TransposeWindow(const uint8_t* row, int64_t stride, uint8_t* 
     for (int r = 0; r < std::min<int64_t>(rows, kLanes); ++r) {
       std::memcpy(padded[r], from + r * row_bytes + at, std::min<int64_t>(count - at, kWindow));
     }
-    TransposeWindow(padded[0], kWindow, words + at * kBandRows);
+    TransposeWindow(padded[0], kWindow, words + at * kGroupRows);
   }
 }
 
-// Where kLanes rows of a banded weight begin. The part must be whole bands; rows past its last are
-// those of its last band.
-JAXOPS_INLINE const uint8_t* BandedRows(const Part& part, int64_t first_row) {
-  const int64_t place = first_row % kBandRows;
-  const int64_t band = std::min(first_row - place, part.row_count - kBandRows);
-  return part.rows + band * part.weight->row_bytes + place * 4;
+// Where kLanes interleaved rows begin. The part must be whole groups; rows past its last are those
+// of its last group.
+JAXOPS_INLINE const uint8_t* InterleavedRows(const Part& part, int64_t first_row) {
+  const int64_t place = first_row % kGroupRows;
+  const int64_t group = std::min(first_row - place, part.row_count - kGroupRows);
+  return part.rows + group * part.weight->row_bytes + place * 4;
 }
 
 }  // namespace jaxops
