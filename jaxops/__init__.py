@@ -27,6 +27,8 @@ from jaxops._ops.kv_cache import KVCache
 from jaxops._ops.linear import linear
 from jaxops._ops.mirostat import mirostat
 from jaxops._ops.nvfp4 import dequantize_nvfp4, quantize_nvfp4
+from jaxops._ops.paged_attention import paged_attention
+from jaxops._ops.paged_kv_cache import PagedKVCache
 from jaxops._ops.penalties import apply_penalties
 from jaxops._ops.quantize import dequantize, quantize
 from jaxops._ops.rms_norm import rms_norm
@@ -50,6 +52,7 @@ _flax_state.register()
 
 __all__ = [
     "KVCache",
+    "PagedKVCache",
     "QuantizedArray",
     "__version__",
     "apply_guidance",
@@ -71,6 +74,7 @@ __all__ = [
     "mamba_chunk_scan",
     "mirostat",
     "options",
+    "paged_attention",
     "quantize",
     "quantize_nvfp4",
     "rms_norm",

@@ -1,6 +1,5 @@
 """Scaled dot-product attention, on arrays or on a cache."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ from jax.typing import ArrayLike
 from jaxops._core import checks, native
 from jaxops._core.dispatch import Kernel, Substitute
 from jaxops._core.op import Op, public
-from jaxops._ops import attention_cudnn, kv_int8
+from jaxops._ops import attention_cudnn, attention_settings, kv_int8
 from jaxops._ops.attention_reference import reference
 from jaxops._ops.kv_cache import KVCache
 
-_MAX_REACH = 2**31 - 1
 _FEW_QUERIES = 16
 
 
@@ -60,8 +58,11 @@ _op = Op(
     "query: ... t n d, key: ...? s k d, value: ...? s k e,"
     "cached_key: ...? k s d, cached_value: ...? k s e, key_scale: ...? k s, value_scale: ...? k s,"
     "bias: ...? n? t? s?, mask: ...? n? t? s?,"
-    "query_seq_lengths: ...?, key_value_seq_lengths: ...?, overflowed: ...?, kv_indices: ... t j",
+    "query_seq_lengths: ...?, key_value_seq_lengths: ...?, overflowed: ...?, kv_indices: ... t j,"
+    "query_segment_ids: ...? t, key_segment_ids: ...? s,"
+    f"{attention_settings.OPERANDS}, traced_right: -> t n e, t n",
     reference,
+    split="n k?",
     kernels={"cuda": Kernel(kind=_kind, substitutes={"cudnn": _CUDNN}, scratch=_scratch)},
 )
 
@@ -74,13 +75,16 @@ def attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: attention_settings.Window | None = None,
     softcap: float | None = None,
     kv_indices: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     return_residual: bool = False,
     implementation: str | None = None,
 ) -> Any:
@@ -100,19 +104,24 @@ def attention(
         value: [B, S, K, Dv], of any float dtype.
         bias: Added to the scores. Broadcasts to [B, N, T, S], and is read as it is.
         mask: Booleans, True to attend. Broadcasts likewise.
-        scale: Multiplies the dot products; `D ** -0.5` by default.
+        scale: Multiplies the dot products; `D ** -0.5` by default. It may be traced.
         is_causal: Hides the keys after the query's position.
         query_seq_lengths: [B]. The real queries of each right-padded row.
         key_value_seq_lengths: [B]. The real keys. What follows them never matters, even NaN, and
             takes no time.
         local_window_size: How many keys before and after its position a query sees, as
-            `(left, right)` or one number for both.
+            `(left, right)` or one number for both. Each may be traced, and then a negative one
+            means no limit.
         softcap: Maps each scaled score s to `softcap * tanh(s / softcap)`, before the bias.
         kv_indices: [B, T, k]. The only keys that each query considers, in any order, at a cost
             that follows k. An index outside the row's keys, such as -1, is skipped; a repeated
             one counts twice. Every other restriction still applies.
-        return_residual: Also returns the log-sum-exp of the scores, float32 [B, T, N], which is
-            -inf where there is no key.
+        segment_ids: [B, T] where T = S, or a tuple of [B, T] and [B, S]. A query sees only the
+            keys with its id, and the others take no time. Ids have 32 bits, and any order.
+        alibi_slopes: [N]. Adds `-slope * abs(query position - key position)`, like a bias.
+        sinks: [N]. One more score in each softmax, which is not scaled and has no value.
+        return_residual: Also returns the log-sum-exp of the scores and the sink, float32
+            [B, T, N]. It is -inf where there is neither, and past the query length.
         implementation: "xla", "native", "cudnn", or None for the fastest. "cudnn" raises for a
             call on which it would behave differently.
 
@@ -139,7 +148,7 @@ def attention(
         mask = _per_score(_booleans(mask), query)
     if kv_indices is not None:
         kv_indices = checks.integers("attention", "kv_indices", kv_indices)
-    left, right = _window(local_window_size)
+    left, right = attention_settings.of_window("attention", local_window_size)
     arguments: dict[str, Any] = {
         "query": query,
         **_keys_and_values(query, key, value, key_lengths),
@@ -147,12 +156,13 @@ def attention(
         "mask": mask,
         "query_seq_lengths": query_lengths,
         "kv_indices": kv_indices,
-        "scale": _scale(scale, query),
-        "softcap": _softcap(softcap),
-        "left": left,
-        "right": 0 if is_causal else right,
+        **attention_settings.of_scores("attention", query, scale, softcap, alibi_slopes, sinks),
+        **left,
+        **({"right": 0, "traced_right": None} if is_causal else right),
         "residual": bool(return_residual),
     }
+    keys = key.capacity if isinstance(key, KVCache) else arguments["key"].shape[-3]
+    arguments |= _segments(segment_ids, query, keys)
     if implementation == "cudnn":
         attention_cudnn.check(**arguments)
     if isinstance(key, KVCache):
@@ -166,11 +176,10 @@ def _on_cache(cache: KVCache, arguments: dict[str, Any], implementation: str | N
         turned = kv_int8.turned(kv_int8.within(query, channels), implementation)
         arguments = arguments | {"query": turned}
     results = _op(**arguments, implementation=implementation)
-    out = results[0] if arguments["residual"] else results
-    cache._check_whole("attention", out)
-    if channels is not None:
-        out = kv_int8.turned(out, implementation, back=True).astype(query.dtype)
-    return (out, results[1]) if arguments["residual"] else out
+    cache._check_whole("attention", results[0] if arguments["residual"] else results)
+    if channels is None:
+        return results
+    return kv_int8.turned_back(results, query.dtype, implementation)
 
 
 def _keys_and_values(
@@ -227,28 +236,32 @@ def _per_score(x: Array, query: Array) -> Array:
     return lax.expand_dims(x, range(3 - x.ndim))
 
 
-def _scale(scale: float | None, query: Array) -> float:
-    if scale is None:
-        return 1 / math.sqrt(max(query.shape[-1], 1))
-    return checks.static_float("attention", "scale", scale)
-
-
-def _softcap(softcap: float | None) -> float | None:
-    if softcap is None:
-        return None
-    softcap = checks.static_float("attention", "softcap", softcap)
-    if not 0 < softcap < math.inf:
-        raise ValueError(f"attention: softcap must be positive and finite, got {softcap}")
-    return softcap
-
-
-def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None]:
-    if size is None:
-        return None, None
-    sides = size if isinstance(size, tuple | list) else (size, size)
-    reach = [checks.static_int("attention", "local_window_size", side) for side in sides]
-    if len(reach) != 2 or min(reach) < 0:
+def _segments(ids: Any, query: Array, keys: int) -> dict[str, Array | None]:
+    names = "query_segment_ids", "key_segment_ids"
+    if ids is None:
+        return dict.fromkeys(names)
+    rank, queries = query.ndim - 2, query.shape[-3]
+    is_pair = isinstance(ids, tuple) or (
+        isinstance(ids, list) and len(ids) == 2 and jnp.asarray(ids[0]).ndim == rank
+    )
+    if (len(ids) != 2) if is_pair else (queries != keys):
         raise ValueError(
-            f"attention: local_window_size must be one or two sizes of at least 0, got {size}"
+            f"attention: for {queries} queries and {keys} keys, segment_ids must be a pair: "
+            "those of the queries, and those of the keys"
         )
-    return min(reach[0], _MAX_REACH), min(reach[1], _MAX_REACH)
+
+    def checked(x: ArrayLike, tokens: int) -> Array:
+        x = checks.array("attention", "segment_ids", x)
+        if x.size != 0 and not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(f"attention: segment_ids must hold integers, got {x.dtype}")
+        if x.shape not in ((*query.shape[:-3], tokens), (1, tokens), (tokens,)):
+            expected = [*query.shape[:-3], tokens]
+            raise ValueError(
+                f"attention: segment_ids must have shape {expected}, got {list(x.shape)}"
+            )
+        # Saturating, as lengths do, would make all large ids equal.
+        return (x[0] if x.ndim > rank else x).astype(jnp.int32)
+
+    return dict(
+        zip(names, map(checked, ids if is_pair else (ids, ids), (queries, keys)), strict=True)
+    )

@@ -14,6 +14,12 @@ _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
 _UNSUPPORTED = {
     "cached_key": "it does not read a KVCache; pass `cache.read()` and `cache.lengths`",
     "kv_indices": "it takes no kv_indices",
+    "query_segment_ids": "it takes no segment_ids",
+    "alibi_slopes": "it takes no alibi_slopes",
+    "sinks": "it takes no sinks",
+    "traced_scale": "its scale cannot be traced",
+    "traced_left": "its local_window_size cannot be traced",
+    "traced_right": "its local_window_size cannot be traced",
     "softcap": "it takes no softcap",
     "bias": "it takes no bias, since a query with no key left would not give zeros",
     "mask": "it takes no mask, since a query with no key left would not give zeros",

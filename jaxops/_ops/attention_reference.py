@@ -5,18 +5,20 @@ Both loops have static lengths and rematerialised bodies, which makes that true 
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import min_dim
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxops._core import checks, sharding
+from jaxops._core import checks, export, sharding
 from jaxops._core.op import differentiable_like
-from jaxops._ops import products
-from jaxops._ops.kv_cache import values_of
+from jaxops._ops import attention_settings, products
+from jaxops._ops.kv_storage import values_of
 
 _QUERY_TILE = 256
 _KEY_TILE = 512
@@ -43,11 +45,13 @@ class _Softmax(NamedTuple):
         total = self.total * decay + weights.sum(axis=-1)
         return _Softmax(peak, total, self.weighted * decay[..., None] + weigh(weights))
 
-    def finish(self) -> tuple[Array, Array]:
-        """The output and the log-sum-exp."""
+    def finish(self, sinks: Array | None) -> tuple[Array, Array]:
+        """The output and the log-sum-exp. `sinks` are one more score each, with no value."""
+        has_keys = (self.total != 0)[..., None]
+        if sinks is not None:
+            self = self.including(sinks[..., None], lambda _: jnp.zeros((), sinks.dtype))
         total = jnp.where(self.total == 0, 1, self.total)
-        out = jnp.where((self.total == 0)[..., None], 0, self.weighted / total[..., None])
-        return out, self.peak + jnp.log(total)
+        return jnp.where(has_keys, self.weighted / total[..., None], 0), self.peak + jnp.log(total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,27 +67,33 @@ class _Tokens:
         outer, inner = self.data.shape[-3:-1]
         return (outer, inner) if self.head_major else (inner, outer)
 
-    def run(self, start: Array, count: int) -> "_Tile":
+    @property
+    def bytes_per_token(self) -> int:
+        sizes = *self.data.shape[:-3], self.heads_and_count[0], self.data.shape[-1]
+        return math.prod(sizes) * self.data.dtype.itemsize
+
+    def run(self, start: Array, count: int) -> "Tile":
         """The tokens from `start`, which all queries share."""
         if not self.head_major:
-            return _Tile(_window(self.data, start, count, -3).swapaxes(-3, -2), None)
+            return Tile(_window(self.data, start, count, -3).swapaxes(-3, -2), None)
         scale = None if self.scale is None else _window(self.scale, start, count, -1)[..., None, :]
-        return _Tile(values_of(_window(self.data, start, count, -2)), scale)
+        return Tile(values_of(_window(self.data, start, count, -2)), scale)
 
-    def at(self, indices: Array) -> "_Tile":
+    def at(self, indices: Array) -> "Tile":
         """Each query's own tokens, for indices [..., t, s]."""
         take = jax.vmap(lambda x, i: x.at[i].get(mode="clip"), (0 if self.head_major else 1, None))
         for _ in indices.shape[:-2]:
             take = jax.vmap(take)
         scale = None if self.scale is None else take(self.scale, indices)
-        return _Tile(values_of(take(self.data, indices)), scale)
+        return Tile(values_of(take(self.data, indices)), scale)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """Some keys or values. The scales of int8 apply outside the products, which so stay narrow."""
 
     data: Array  # [..., k, s, d], or [..., k, t, s, d].
     scale: Array | None  # [..., k, 1 or t, s].
+    exists: Array | None = None  # [..., s], where some may not.
 
     @property
     def dtype(self) -> DTypeLike:
@@ -110,62 +120,83 @@ _hiding_from_derivatives = differentiable_like(
 )
 
 
+@custom_vmap
+def _any_in_any_row(x: Array) -> Array:
+    """One answer for all the rows of a `vmap`, or its `cond` would run both branches."""
+    return x.any()
+
+
+@_any_in_any_row.def_vmap
+def _(size: int, mapped: Sequence[bool], x: Array) -> tuple[Array, bool]:
+    return _any_in_any_row(x), False
+
+
 def _window(x: Array, start: Array, count: int, axis: int) -> Array:
     """A slice of `axis`, unless that is one to be broadcast."""
     return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, count, x.ndim + axis)
 
 
-def _tile_starts(size: int, tile: int) -> tuple[Array, Array]:
+def _tile_starts(size: int, most: int) -> tuple[Array, Array]:
     """Where each tile's new items start, and where it does: the last overlaps its neighbour."""
-    fresh = jnp.arange(0, size, tile, dtype=jnp.int32)
-    return fresh, jnp.minimum(fresh, size - tile)
+    fresh = jnp.arange(export.positive((size + most - 1) // most), dtype=jnp.int32) * most
+    return fresh, jnp.minimum(fresh, size - min_dim(size, most))
 
 
-def _join_tiles(tiles: Array, size: int, axis: int) -> Array:
+def _join_tiles(tiles: Array, size: int, most: int, axis: int) -> Array:
     """Undoes the tiling of `axis`, which counts from the end."""
-    tiles = jnp.moveaxis(tiles, axis, 1)
-    whole = tiles[:-1].reshape((len(tiles) - 1) * tiles.shape[1], *tiles.shape[2:])
-    return jnp.moveaxis(jnp.concatenate([whole, tiles[-1, len(whole) - size :]]), 0, axis)
+    items = jnp.arange(size, dtype=jnp.int32)
+    tile, starts = items // most, _tile_starts(size, most)[1]
+    return jnp.moveaxis(jnp.moveaxis(tiles, axis, 1)[tile, items - starts[tile]], 0, axis)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Problem:
+class Problem:
+    """Queries [..., t, n, d], and the tokens that they attend to."""
+
     query: Array
-    keys: _Tokens
-    values: _Tokens
-    bias: Array | None
-    mask: Array | None
-    indices: Array | None
+    keys: Any  # `_Tokens`, or without `indices` anything that has their other methods.
+    values: Any
     low: Array  # [..., t]. Each query sees the keys in [low, high).
     high: Array
-    scale: float
+    position: Array
+    is_real: Array
+    scale: float | Array
     softcap: float | None
+    slopes: Array | None
+    sinks: Array | None
+    bias: Array | None = None
+    mask: Array | None = None
+    indices: Array | None = None
+    query_ids: Array | None = None  # [..., t], with `key_ids` [..., s].
+    key_ids: Array | None = None
+    may_be_idle: bool = False  # It is worth asking whether any query sees a key.
 
     @property
     def candidates(self) -> int:
         """How many keys each query considers."""
         return self.keys.heads_and_count[1] if self.indices is None else self.indices.shape[-1]
 
-    def queries(self, start: Array, count: int) -> "_Problem":
+    def queries(self, start: Array, count: int) -> "Problem":
         """The same problem for fewer queries."""
-        axes = {"query": -3, "bias": -2, "mask": -2, "indices": -2, "low": -1, "high": -1}
+        axes = {"query": -3, "bias": -2, "mask": -2, "indices": -2}
+        axes |= dict.fromkeys(("low", "high", "position", "is_real", "query_ids"), -1)
         present = {name: x for name in axes if (x := getattr(self, name)) is not None}
         sliced = {name: _window(x, start, count, axes[name]) for name, x in present.items()}
         return dataclasses.replace(self, **sliced)  # type: ignore[arg-type]
 
     def solve(self) -> tuple[Array, Array]:
         """The output [..., t, n, e] and the log-sum-exp [..., t, n]."""
-        score_bytes = 4 * math.prod(self.query.shape[:-1])
-        value_bytes = self.values.data.nbytes // max(self.values.heads_and_count[1], 1)
-        large = max(_ACCELERATOR_TILE_BYTES // max(score_bytes, value_bytes, 1), _KEY_TILE)
-        large = 2 ** int(math.log2(large))
-        return products.with_size(
-            self._solve_in_tiles,
-            cpu=min(self.candidates, _KEY_TILE),
-            accelerator=min(self.candidates, large if self.indices is None else _KEY_TILE),
-        )
+        sizes = 4 * math.prod(self.query.shape[:-1]), self.values.bytes_per_token
+        # Whole tiles are skipped, so segments take smaller ones.
+        small = large = _KEY_TILE if self.query_ids is None else _QUERY_TILE
+        if self.indices is None and not export.is_symbolic(*sizes):
+            large = 2 ** int(math.log2(max(_ACCELERATOR_TILE_BYTES // max(*sizes, 1), small)))
+        if export.at_most(self.candidates, small):
+            large = small
+        return products.with_size(self._solve_in_tiles, cpu=small, accelerator=large)
 
-    def _solve_in_tiles(self, tile: int) -> tuple[Array, Array]:
+    def _solve_in_tiles(self, most: int) -> tuple[Array, Array]:
+        tile = min_dim(self.candidates, most)
         *rows, count, heads, width = self.query.shape
         kv_heads = self.keys.heads_and_count[0]
         dtype = checks.sum_dtype(self.query, self.keys.data, self.values.data)
@@ -177,35 +208,59 @@ class _Problem:
             def include(softmax: _Softmax) -> _Softmax:
                 return self._include(softmax, query, *starts, tile)
 
-            if self.indices is not None or tile == self.candidates:
+            if self.indices is not None or (tile == self.candidates and not self.may_be_idle):
                 return include(softmax), None
             needed = jnp.maximum(self.low, starts[0]) < jnp.minimum(self.high, starts[1] + tile)
-            return lax.cond(needed.any(), include, lambda softmax: softmax, softmax), None
+            if self.query_ids is not None:
+                needed = self._visible(*starts, tile)[1]
+            return lax.cond(
+                _any_in_any_row(needed), include, lambda softmax: softmax, softmax
+            ), None
 
         zeros = sharding.varying_like(jnp.zeros(query.shape[:-1], dtype), query)
         weighted = jnp.broadcast_to(zeros[..., None], (*zeros.shape, self.values.data.shape[-1]))
         softmax = _Softmax(zeros - jnp.inf, zeros, weighted)
-        if tile:
-            softmax, _ = lax.scan(step, softmax, _tile_starts(self.candidates, tile))
-        out, residual = softmax.finish()
+        if tile != 0:
+            softmax, _ = lax.scan(step, softmax, _tile_starts(self.candidates, most))
+        sinks = self.sinks
+        if sinks is not None:
+            sinks = sinks.reshape(*query.shape[-4:-2], 1).astype(dtype)
+            sinks = jnp.where(self.is_real[..., None, None, :], sinks, -jnp.inf)
+        out, residual = softmax.finish(sinks)
         out = jnp.moveaxis(out, -2, -4).reshape(*rows, count, heads, out.shape[-1])
         return out, jnp.moveaxis(residual, -1, -3).reshape(*rows, count, heads)
+
+    def _visible(self, fresh: Array, start: Array, tile: int) -> tuple[Array, Array]:
+        """The positions of a tile of candidates, and which of them each query sees [..., t, s]."""
+        slots = start + jnp.arange(tile, dtype=jnp.int32)
+        positions = slots if self.indices is None else _window(self.indices, start, tile, -1)
+        visible = (positions >= self.low[..., None]) & (positions < self.high[..., None])
+        if self.query_ids is not None and self.key_ids is not None:
+            ids = self._of_keys(self.key_ids[..., None, None, :], positions, start)[..., 0, :, :]
+            visible &= ids == self.query_ids[..., None]
+        return positions, visible & (slots >= fresh)
+
+    def _of_keys(self, x: Array, positions: Array, start: Array) -> Array:
+        """A tile's part of `x`, which broadcasts to [..., n, t, s]."""
+        if self.indices is None or x.shape[-1] == 1:
+            return _window(x, start, positions.shape[-1], -1)
+        x = lax.expand_dims(x, range(positions.ndim + 1 - x.ndim))
+        return jnp.take_along_axis(x, positions[..., None, :, :], -1, mode="clip")
 
     def _include(
         self, softmax: _Softmax, query: Array, fresh: Array, start: Array, tile: int
     ) -> _Softmax:
         """Adds one tile of candidates, for the `query` [..., k, g, t, d]."""
         narrow = products.is_narrow(self.query.dtype)
-        slots = start + jnp.arange(tile, dtype=jnp.int32)
-        positions = slots if self.indices is None else _window(self.indices, start, tile, -1)
-        visible = (positions >= self.low[..., None]) & (positions < self.high[..., None])
-        visible &= slots >= fresh
+        positions, visible = self._visible(fresh, start, tile)
         if self.indices is None:
-            tokens, used = "sd", visible.any(axis=-2)[..., None, :, None]
             keys, values = self.keys.run(start, tile), self.values.run(start, tile)
+            if keys.exists is not None:
+                visible &= keys.exists[..., None, :]
+            tokens, used = "sd", visible.any(axis=-2)[..., None, :, None]
         else:
-            tokens, used = "tsd", visible[..., None, :, :, None]
             keys, values = self.keys.at(positions), self.values.at(positions)
+            tokens, used = "tsd", visible[..., None, :, :, None]
         visible = visible[..., None, None, :, :]
 
         def dots(query: Array, dtype: DTypeLike) -> Array:
@@ -223,11 +278,7 @@ class _Problem:
 
         def per_score(x: Array) -> Array:
             """The entries of a bias or mask, to broadcast against the scores."""
-            if self.indices is None or x.shape[-1] == 1:
-                x = _window(x, start, tile, -1)
-            else:
-                x = lax.expand_dims(x, range(positions.ndim + 1 - x.ndim))
-                x = jnp.take_along_axis(x, positions[..., None, :, :], -1, mode="clip")
+            x = self._of_keys(x, positions, start)
             heads = (1, 1) if x.shape[-3] == 1 else query.shape[-4:-2]
             return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
 
@@ -238,6 +289,10 @@ class _Problem:
         scores = keys.scaled(scores, visible)
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
+        if self.slopes is not None:
+            distances = abs(self.position[..., None] - positions)[..., None, None, :, :]
+            slopes = self.slopes.reshape(*query.shape[-4:-2], 1, 1).astype(scores.dtype)
+            scores -= slopes * distances.astype(scores.dtype)
         if self.bias is not None:
             bias = per_score(self.bias).astype(scores.dtype)
             scores += bias
@@ -247,27 +302,33 @@ class _Problem:
         return softmax.including(jnp.where(visible, scores, -jnp.inf), weigh)
 
 
-def visible_range(
+def _ranges(
     queries: int,
     keys: int,
     query_lengths: Array | None,
     key_lengths: Array | None,
-    left: int | None,
-    right: int | None,
-) -> tuple[Array, Array]:
-    """The keys [low, high) that lengths and the window leave each query; both are [..., t]."""
+    left: Array | int | None,
+    right: Array | int | None,
+) -> dict[str, Any]:
+    """What lengths and the window make of each query, as the fields [..., t] of a `Problem`."""
     query_length, key_length = (
         jnp.full(1, size, jnp.int32) if lengths is None else lengths.clip(0, size)[..., None]
         for size, lengths in ((queries, query_lengths), (keys, key_lengths))
     )
     steps = jnp.arange(queries, dtype=jnp.int32)
-    lined_up = key_lengths is None and queries == keys
-    position = steps + (0 if lined_up else jnp.maximum(key_length - query_length, 0))
+    lined_up = key_lengths is None and jnp.equal(queries, keys)  # The sizes may be symbolic.
+    position = steps + jnp.where(lined_up, 0, jnp.maximum(key_length - query_length, 0))
     low = jnp.zeros_like(position) if left is None else jnp.maximum(position - left, 0)
     high = key_length
     if right is not None:
         high = position + 1 + jnp.minimum(right, key_length - position - 1)
-    return low, jnp.where(steps < query_length, high, 0)
+    is_real = steps < query_length
+    return {
+        "low": low,
+        "high": jnp.where(is_real, high, 0),
+        "position": position,
+        "is_real": is_real,
+    }
 
 
 def reference(
@@ -284,6 +345,13 @@ def reference(
     key_value_seq_lengths: Array | None,
     overflowed: Array | None,
     kv_indices: Array | None,
+    query_segment_ids: Array | None,
+    key_segment_ids: Array | None,
+    alibi_slopes: Array | None,
+    sinks: Array | None,
+    traced_scale: Array | None,
+    traced_left: Array | None,
+    traced_right: Array | None,
     scale: float,
     softcap: float | None,
     left: int | None,
@@ -298,21 +366,36 @@ def reference(
             _Tokens(cached_value, True, value_scale),
         )
     count, capacity = query.shape[-3], keys.heads_and_count[1]
-    low, high = visible_range(
-        count, capacity, query_seq_lengths, key_value_seq_lengths, left, right
+    window = (
+        attention_settings.reach(left, traced_left),
+        attention_settings.reach(right, traced_right),
     )
-    # Padding must not reach the keys' gradients either.
-    query = jnp.where((low < high)[..., None, None], query, 0)
-    indices = kv_indices if capacity else None
-    problem = _Problem(query, keys, values, bias, mask, indices, low, high, scale, softcap)
+    ranges = _ranges(count, capacity, query_seq_lengths, key_value_seq_lengths, *window)
+    problem = Problem(
+        # Padding must not reach the keys' gradients either.
+        query=jnp.where((ranges["low"] < ranges["high"])[..., None, None], query, 0),
+        keys=keys,
+        values=values,
+        **ranges,
+        scale=scale if traced_scale is None else traced_scale,
+        softcap=softcap,
+        slopes=alibi_slopes,
+        sinks=sinks,
+        bias=bias,
+        mask=mask,
+        indices=None if capacity == 0 else kv_indices,
+        query_ids=query_segment_ids,
+        key_ids=key_segment_ids,
+    )
 
-    tile = _QUERY_TILE if indices is None else _SPARSE_QUERY_TILE
-    if count <= tile:
+    most = _QUERY_TILE if problem.indices is None else _SPARSE_QUERY_TILE
+    if export.at_most(count, most):
         out, log_total = problem.solve()
     else:
+        tile = min_dim(count, most)
         solve_tile = jax.checkpoint(lambda start: problem.queries(start, tile).solve())
-        out, log_total = lax.map(solve_tile, _tile_starts(count, tile)[1])
-        out, log_total = _join_tiles(out, count, -3), _join_tiles(log_total, count, -2)
+        out, log_total = lax.map(solve_tile, _tile_starts(count, most)[1])
+        out, log_total = _join_tiles(out, count, most, -3), _join_tiles(log_total, count, most, -2)
     if overflowed is not None:
         soundness = jnp.where(overflowed, jnp.nan, 1)[..., None, None]
         out, log_total = out * soundness[..., None], log_total * soundness

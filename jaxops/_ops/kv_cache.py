@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,53 +15,21 @@ from jaxops._core import checks, placement
 from jaxops._core.dispatch import Kernel
 from jaxops._core.export import at_most, exportable
 from jaxops._core.op import Op, public
-from jaxops._ops import kv_int8, kv_take
-
-
-def _dtype_of(stored: Array) -> np.dtype:
-    """bfloat16 is held as its bits: on a CPU, XLA would copy all of it to write one token."""
-    return jnp.dtype(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored.dtype
-
-
-def values_of(stored: Array) -> Array:
-    return stored.view(_dtype_of(stored))
+from jaxops._ops import kv_int8, kv_storage, kv_take
 
 
 def _empty_fields(
     heads: tuple[int, int, int],
     head_dim: int,
     value_dim: int,
-    dtype: np.dtype,
+    held: np.dtype,
     sharding: NamedSharding | None,
 ) -> tuple[Array, ...]:
-    held = jnp.uint16 if dtype == jnp.bfloat16 else dtype
     fields: list[Any] = [((*heads, head_dim), held), ((*heads, value_dim), held)]
     fields += [(heads[:1], jnp.int32), (heads[:1], bool)]
-    if dtype == jnp.int8:
+    if held == jnp.int8:
         fields += [(heads, jnp.float32), (heads, jnp.float32), ((*heads[:2], head_dim), bool)]
     return placement.zeros(tuple(jax.ShapeDtypeStruct(*field) for field in fields), sharding)
-
-
-def _narrowed(x: Array, dtype: np.dtype) -> Array:
-    """A number too large becomes NaN, since a score of -inf would drop its token unnoticed."""
-    if jnp.promote_types(x.dtype, dtype) == dtype:
-        return x.astype(dtype)
-    limits = jnp.finfo(dtype)
-    overflow = np.array(2.0**limits.maxexp * (1 - float(limits.eps) / 4), checks.sum_dtype(x))
-    return (x * jnp.where((abs(x) >= overflow) & jnp.isfinite(x), jnp.nan, 1)).astype(dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _constant(x: Array, dtype: np.dtype) -> Array:
-    return x
-
-
-@_constant.defjvp
-def _refuse_derivative(dtype: np.dtype, *_: object) -> NoReturn:
-    raise ValueError(
-        f"KVCache.append: a cache of {dtype} would lose the derivatives of keys and values; "
-        "use a cache of float32, give a model no cache, or apply stop_gradient"
-    )
 
 
 def _store(stored: Array, tokens: Array, slots: Array) -> Array:
@@ -75,20 +43,7 @@ def _store(stored: Array, tokens: Array, slots: Array) -> Array:
     store = jax.vmap(store_head, (0, 1, 1))
     for _ in slots.shape[:-2]:
         store = jax.vmap(store)
-    return store(stored, _narrowed(tokens, _dtype_of(stored)).view(stored.dtype), slots)
-
-
-def _after(slots: Array, *tokens: Array) -> Array:
-    """The same slots for each head, but not known until all the `tokens` are.
-
-    XLA copies a buffer that a loop reads, unless its next update is seen to wait for the loop. So
-    keys and values wait for each other. An `optimization_barrier` is gone before that is decided.
-    """
-    slots = slots[..., None]
-    for x in tokens:
-        first = x[..., :1]
-        slots += ((first < 0) & (first > 0)).any(axis=-1)
-    return slots
+    return store(stored, kv_storage.narrowed_for(stored, tokens), slots)
 
 
 def _reference(
@@ -108,7 +63,7 @@ def _reference(
     count = jnp.minimum(wanted, capacity - filled)
     steps = jnp.arange(tokens, dtype=jnp.int32)
     slots = jnp.where(steps < count[..., None], filled[..., None] + steps, capacity)
-    slots = _after(slots, key, value)
+    slots = kv_storage.after(slots, key, value)
     scales = []
     if key_scale is not None and value_scale is not None:
         key, new_key_scale = kv_int8.rounded(key)
@@ -188,18 +143,14 @@ class KVCache:
             sharding: How devices divide the axes [batch, kv_heads]: a `NamedSharding`, or under
                 `jax.set_mesh` a `PartitionSpec`. Each device makes only its own shard.
         """
-        heads = _size("batch", batch), _size("kv_heads", kv_heads), _size("capacity", capacity)
-        head_dim = _size("head_dim", head_dim)
-        value_dim = head_dim if value_dim is None else _size("value_dim", value_dim)
-        if dtype is None or dtype not in (*checks.FLOATS, jnp.dtype(jnp.int8)):
-            raise TypeError(
-                "KVCache.create: dtype must be float32, bfloat16, float16, float64 or int8, "
-                f"got {getattr(dtype, '__name__', dtype)}"
-            )
-        sharding = placement.checked(
-            "KVCache.create", sharding, {"batch": heads[0], "kv_heads": heads[1]}
-        )
-        return cls(*_empty_fields(heads, head_dim, value_dim, jnp.dtype(dtype), sharding))
+        op = "KVCache.create"
+        size = functools.partial(kv_storage.checked_size, op)
+        heads = size("batch", batch), size("kv_heads", kv_heads), size("capacity", capacity)
+        head_dim = size("head_dim", head_dim)
+        value_dim = head_dim if value_dim is None else size("value_dim", value_dim)
+        held = kv_storage.held_dtype(op, dtype)
+        sharding = placement.checked(op, sharding, {"batch": heads[0], "kv_heads": heads[1]})
+        return cls(*_empty_fields(heads, head_dim, value_dim, held, sharding))
 
     @property
     def capacity(self) -> int:
@@ -207,7 +158,7 @@ class KVCache:
 
     @property
     def dtype(self) -> np.dtype:
-        return _dtype_of(self._key)
+        return kv_storage.dtype_of(self._key)
 
     @public
     def append(
@@ -238,8 +189,8 @@ class KVCache:
             **self._operands(),
             filled=self.lengths,
             overflowed=self.overflowed,
-            key=self._incoming(key, implementation),
-            value=self._incoming(value, implementation),
+            key=kv_storage.incoming(op, key, self.dtype, implementation),
+            value=kv_storage.incoming(op, value, self.dtype, implementation),
             lengths=lengths,
             implementation=implementation,
         )
@@ -248,11 +199,6 @@ class KVCache:
             return cache
         channels = self._key_channels | kv_int8.used_channels(key, lengths)
         return dataclasses.replace(cache, _key_channels=channels)
-
-    def _incoming(self, x: Array, implementation: str | None) -> Array:
-        if self.dtype.itemsize < 4:
-            x = _constant(x, self.dtype)
-        return kv_int8.turned(x, implementation) if self.dtype == jnp.int8 and x.ndim else x
 
     @public
     def truncate(self, lengths: ArrayLike) -> "KVCache":
@@ -296,9 +242,7 @@ class KVCache:
         held = jnp.arange(self.capacity)[:, None, None] < self.lengths[..., None, None, None]
 
         def tokens(stored: Array, scale: Array | None) -> Array:
-            if scale is not None:
-                stored = kv_int8.turned(stored * scale[..., None], back=True)
-            return jnp.where(held, jnp.swapaxes(values_of(stored), -3, -2), 0)
+            return jnp.where(held, kv_storage.decoded(stored, scale).swapaxes(-3, -2), 0)
 
         keys = tokens(self._key, self._key_scale)
         if self._key_channels is not None:
@@ -351,10 +295,3 @@ def _take(cache: KVCache, rows: Array) -> KVCache:
         )
 
     return placement.rearranged(take, cache, rows)
-
-
-def _size(name: str, value: int) -> Any:
-    size = checks.size("KVCache.create", name, value)
-    if isinstance(size, int) and not 0 <= size < 2**31:
-        raise ValueError(f"KVCache.create: {name} must be from 0 to 2**31 - 1, got {size}")
-    return size

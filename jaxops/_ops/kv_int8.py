@@ -10,6 +10,7 @@ may therefore be huge. So the cache notes which channels its keys use, and queri
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,13 @@ def turned(x: Array, implementation: str | None = None, *, back: bool = False) -
         return x
     matrix = _rotation(x.shape[-1])
     return linear(x, matrix.T if back else matrix, exact=True, implementation=implementation)
+
+
+def turned_back(results: Any, dtype: np.dtype, implementation: str | None) -> Any:
+    """Attention's output, in the query's own basis and `dtype`, with its residual if it has one."""
+    out, *residual = results if isinstance(results, tuple) else (results,)
+    out = turned(out, implementation, back=True).astype(dtype)
+    return (out, *residual) if residual else out
 
 
 @jax.jit

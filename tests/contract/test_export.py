@@ -10,11 +10,6 @@ from tests.exporting import ANY_PLATFORM, PLATFORMS, round_trip
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-# Not yet exportable. Nothing may stay here.
-PENDING = {
-    *("attention",),
-}
-
 
 def resized(case, make, batch, sizes):
     """The arguments, each leaf as `make(leaf, shape)`. `sizes` maps old sizes to new ones."""
@@ -43,7 +38,7 @@ def assert_runs_like_the_kernel(case, exported, arguments):
     assert_matches(case, jax.jit(exported.call)(*arguments), expected)
 
 
-@for_cases(lambda case: case.op not in PENDING)
+@for_cases()
 def test_plain_jax(case):
     specs = symbolic_arguments(case)
     with jaxops.options(implementation="xla"):
@@ -55,7 +50,7 @@ def test_plain_jax(case):
 
 
 @pytest.mark.skipif(PLATFORM != "cpu", reason="a GPU's kernels are chosen by size")
-@for_cases(lambda case: case.op not in PENDING)
+@for_cases()
 def test_kernels(case):
     settings = {"platforms": PLATFORMS, "disabled_checks": jaxops.export_checks()}
     exported = round_trip(case.function, *symbolic_arguments(case), **settings)

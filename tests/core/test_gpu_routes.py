@@ -83,12 +83,22 @@ def test_cudnn_by_name_follows_the_rules_of_every_op(for_cuda):
     [
         (inputs(1, 8, 8, width=20, dtype="float16"), {}, "a multiple of 8 wide, up to 128; got 20"),
         (inputs(1, 8, 8), {}, "must all be bfloat16 or all float16"),
+        (inputs(1, 8, 8), {"segment_ids": [0] * 8}, "it takes no segment_ids"),
+        (inputs(1, 8, 8), {"alibi_slopes": [0.0] * 4}, "it takes no alibi_slopes"),
+        (inputs(1, 8, 8), {"sinks": [0.0] * 4}, "it takes no sinks"),
         (inputs(1, 8, 9, dtype="float16"), {"is_causal": True}, "as many queries as keys"),
     ],
 )
 def test_cudnn_by_name_says_why_it_cannot_run(arrays, settings, reason):
     with pytest.raises(ValueError, match=f"implementation='cudnn' cannot run: .*{reason}"):
         jaxops.attention(*arrays, **settings, implementation="cudnn")
+
+
+@pytest.mark.parametrize("name", ["scale", "local_window_size"])
+def test_cudnn_takes_no_traced_setting(name):
+    attend = functools.partial(jaxops.attention, *inputs(1, 8, 8), implementation="cudnn")
+    with pytest.raises(ValueError, match=f"cannot run: its {name} cannot be traced"):
+        jax.jit(attend)(**{name: 2})
 
 
 @pytest.mark.parametrize(

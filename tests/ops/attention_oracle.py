@@ -25,6 +25,9 @@ def oracle(
     local_window_size=None,
     softcap=None,
     kv_indices=None,
+    segment_ids=None,
+    alibi_slopes=None,
+    sinks=None,
 ):
     """The output and the residual."""
     query, key, value = f64(query), f64(key), f64(value)
@@ -32,6 +35,10 @@ def oracle(
     bias = np.broadcast_to(0.0 if bias is None else f64(bias), (batch, heads, queries, keys))
     mask = np.broadcast_to(True if mask is None else mask, bias.shape)
     left, right = np.broadcast_to(np.inf if local_window_size is None else local_window_size, 2)
+    if not isinstance(segment_ids, tuple):
+        segment_ids = segment_ids, segment_ids
+    slopes = np.zeros(heads) if alibi_slopes is None else f64(alibi_slopes)
+    sinks = np.full(heads, -np.inf) if sinks is None else f64(sinks)
     out = np.zeros((batch, queries, heads, value.shape[-1]))
     residual = np.full(out.shape[:-1], -np.inf)
 
@@ -49,17 +56,20 @@ def oracle(
             seen = seen[
                 (position - seen <= left) & (seen - position <= (0 if is_causal else right))
             ]
+            if segment_ids[0] is not None:
+                seen = seen[segment_ids[1][row, seen] == segment_ids[0][row, i]]
             for head in range(heads):
                 kv_head, own = head // (heads // kv_heads), seen[mask[row, head, i, seen]]
                 scores = key[row, own, kv_head] @ query[row, i, head]
                 scores *= width**-0.5 if scale is None else scale
                 if softcap is not None:
                     scores = softcap * np.tanh(scores / softcap)
-                scores += bias[row, head, i, own]
-                if (peak := scores.max(initial=-np.inf)) != -np.inf:
+                scores += bias[row, head, i, own] - slopes[head] * abs(position - own)
+                if (peak := scores.max(initial=sinks[head])) != -np.inf:
                     weights = np.exp(scores - peak)
-                    out[row, i, head] = weights @ value[row, own, kv_head] / weights.sum()
-                    residual[row, i, head] = peak + np.log(weights.sum())
+                    total = weights.sum() + np.exp(sinks[head] - peak)
+                    out[row, i, head] = weights @ value[row, own, kv_head] / total
+                    residual[row, i, head] = peak + np.log(total)
     return out, residual
 
 

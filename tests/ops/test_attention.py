@@ -28,6 +28,13 @@ def assert_cache_matches_oracle(query, cache, **settings):
     assert_close(jaxops.attention(query, cache, **settings), expected, tolerance)
 
 
+def runs(seed, batch, tokens, longest):
+    """Segment ids from 0 to 3, in runs of random lengths."""
+    rng = np.random.default_rng(seed)
+    ids = np.repeat(rng.integers(0, 4, batch * tokens), rng.integers(1, longest, batch * tokens))
+    return ids[: batch * tokens].reshape(batch, tokens)
+
+
 def mean_of(values, queries=1, heads=1, kv_heads=1, **settings):
     """With zero queries and keys, each query gives the mean of the values that it sees."""
     value = np.tile(np.float32(values)[:, None, None], (1, kv_heads, 1))
@@ -71,7 +78,73 @@ def test_every_option_at_once(implementation, queries, sparse):
         local_window_size=(400, 2),
         softcap=1.5,
         kv_indices=random_indices(5, 3, queries, keys, 530) if sparse else None,
+        segment_ids=(runs(6, 3, queries, 7), runs(7, 3, keys, 40)),
+        alibi_slopes=np.float32([0.1, 0.02, 0, -0.01]),
+        sinks=np.float32([-np.inf, 0, 3, 6]),
     )
+
+
+def test_segments_in_any_order(implementation):
+    """The rows have runs, ids that come back, ids at random, and ids beyond int32."""
+    ids = np.uint32(
+        [
+            np.repeat([9, 2, 5, 0], [100, 1, 290, 209]),
+            np.repeat([1, 2, 1, 3, 2], [30, 250, 50, 200, 70]),
+            np.random.default_rng(0).integers(0, 50, 600),
+            np.repeat([2**32 - 1, 2**31, 2**31 + 1], 200),
+        ]
+    )
+    assert_matches_oracle(*inputs(4, 600, 600, heads=2, kv_heads=1, width=4), segment_ids=ids)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.int8])
+def test_segments_slopes_and_sinks_on_a_cache(implementation, dtype, queries):
+    query, key, value = inputs(2, queries, 700, width=32)
+    assert_cache_matches_oracle(
+        query,
+        cache_of(key, value, dtype, [700, 333]),
+        is_causal=True,
+        segment_ids=(runs(1, 2, queries, 7), runs(2, 2, 700, 90)),
+        alibi_slopes=np.float32([0.1, 0.02, 0.001, 0]),
+        sinks=normal(3, 4),
+    )
+
+
+@pytest.mark.parametrize("queries", [1, 768])
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's tiles")
+def test_tiles_of_other_segments_are_never_read(implementation, queries):
+    """A hidden NaN value would show, since it gets a weight of zero."""
+    query, key, value = inputs(1, queries, 2304, heads=1, kv_heads=1, width=4)
+    ids = np.full((1, queries), 7), np.repeat([[7, 9, 7]], 768, axis=1)
+    expected, _ = oracle(query, key, value, segment_ids=ids)
+    value[:, 768:1536] = np.nan
+    assert_close(jaxops.attention(query, key, value, segment_ids=ids), expected)
+
+
+@EITHER_KERNEL
+def test_a_sink_takes_weight_and_gives_no_value(implementation, queries):
+    query, key, value = inputs(3, queries, 5)
+    value[1] = np.nan
+    lengths = {"key_value_seq_lengths": [5, 0, 5], "query_seq_lengths": [queries, queries, 0]}
+    sinks = np.float32([-200, 0, 200, -np.inf])
+    out, residual = jaxops.attention(
+        query, key, value, sinks=sinks, **lengths, return_residual=True
+    )
+    assert_close(out, oracle(query, key, value, sinks=sinks, **lengths)[0])
+    np.testing.assert_array_equal(residual[:2, :, 2], 200)
+    np.testing.assert_array_equal(residual[1:, 0], [sinks, [-np.inf] * 4])
+
+
+@EITHER_KERNEL
+def test_a_traced_scale_and_window_differ_between_rows(implementation, queries):
+    arrays = inputs(3, queries, 90)
+    scales, windows = np.float32([0.3, -1, 0]), np.int32([[20, 0], [-1, 3], [2**31 - 1, -7]])
+    attend = lambda q, k, v, s, w: jaxops.attention(q, k, v, scale=s, local_window_size=w)  # noqa: E731
+    for row, out in enumerate(jax.jit(jax.vmap(attend))(*arrays, scales, windows)):
+        window = np.where(windows[row] < 0, np.inf, windows[row])
+        own = (x[[row]] for x in arrays)
+        assert_close(out, oracle(*own, scale=scales[row], local_window_size=window)[0][0])
 
 
 @pytest.mark.parametrize(("queries", "sparse"), [(2, False), (2, True), (MANY, False)])
@@ -307,7 +380,8 @@ def test_float64_runs_in_float64():
 @pytest.mark.parametrize("sparse", [False, True])
 def test_gradients_match_finite_differences_and_ignore_padding(sparse):
     queries, keys = (10 if sparse else 260), 520
-    arrays = [*inputs(1, queries, keys, 2, 1, 4), normal(3, keys)]
+    arrays = [*inputs(1, queries, keys, 2, 1, 4), normal(3, keys), np.float32(0.6)]
+    arrays += [np.float32([0.01, 0.1]), np.float32([2, 4])]
     arrays[0][:, -1] = arrays[1][:, -5:] = arrays[2][:, -5:] = np.nan
     settings = {
         "is_causal": True,
@@ -316,13 +390,28 @@ def test_gradients_match_finite_differences_and_ignore_padding(sparse):
         "key_value_seq_lengths": [keys - 5],
         "kv_indices": random_indices(4, 1, queries, keys, 515) if sparse else None,
     }
+    settings["segment_ids"] = runs(1, 1, queries, 9), runs(2, 1, keys, 50)
     weights = normal(5, 1, queries, 2, 4)
-    loss = lambda arrays: jnp.sum(jaxops.attention(*arrays, **settings) * weights)  # noqa: E731
+
+    def named(arrays):
+        names = "query", "key", "value", "bias", "scale", "alibi_slopes", "sinks"
+        return dict(zip(names, arrays, strict=True)) | settings
+
+    loss = lambda arrays: jnp.sum(jaxops.attention(**named(arrays)) * weights)  # noqa: E731
     for i, gradient in enumerate(jax.jit(jax.grad(loss))(arrays)):
         step = 1e-6 * f64(normal(6 + i, *gradient.shape))
         moved = [[*arrays[:i], arrays[i] + sign * step, *arrays[i + 1 :]] for sign in (1, -1)]
-        ahead, behind = (np.sum(oracle(*x, **settings)[0] * weights) for x in moved)
+        ahead, behind = (np.sum(oracle(**named(x))[0] * weights) for x in moved)
         np.testing.assert_allclose(np.sum(f64(gradient) * step), (ahead - behind) / 2, rtol=1e-3)
+
+
+def test_gradients_under_vmap_where_rows_skip_different_tiles():
+    def total(*arrays, lengths):
+        return jaxops.attention(*arrays, key_value_seq_lengths=lengths).sum()
+
+    arrays, lengths = inputs(2, 2, 600, width=4), np.int32([30, 590])
+    mapped = jax.grad(lambda *x: jax.vmap(total)(*x, lengths=lengths).sum(), 1)
+    assert_close(jax.jit(mapped)(*arrays), jax.jit(jax.grad(total, 1))(*arrays, lengths=lengths))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
@@ -381,6 +470,10 @@ def test_vmap_over_queries_copies_neither_cache_nor_mask():
         ({"kv_indices": [[0]]}, ValueError, r"kv_indices must have shape \[2, t=3, j\]"),
         ({"kv_indices": normal(0, 2, 3, 1)}, TypeError, "kv_indices must hold integers"),
         ({"local_window_size": (1, -1)}, ValueError, "local_window_size must be one or two"),
+        ({"segment_ids": np.zeros((2, 3), int)}, ValueError, "for 3 queries and 5 keys, .* a pair"),
+        ({"segment_ids": ([0] * 3, [0] * 4)}, ValueError, r"segment_ids must have shape \[2, 5\]"),
+        ({"segment_ids": ([0.5] * 3, [0] * 5)}, TypeError, "segment_ids must hold integers"),
+        ({"alibi_slopes": normal(0, 2)}, ValueError, r"alibi_slopes must have shape \[n=4\]"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"implementation": "flash"}, ValueError, "implementation must be .*'cudnn', got 'flash'"),
     ],

@@ -1,6 +1,7 @@
-// KVCache.append.
+// KVCache.append and PagedKVCache.write.
 #include "common/ops/kv_cache.h"
 
+#include "common/ops/pages.h"
 #include "cpu/kernel.h"
 #include "cpu/simd/int8.h"
 
@@ -30,21 +31,26 @@ void Round(const float* x, int64_t count, DType dtype, void* to) {
   });
 }
 
+// Stores one head of a key or value as vector `index` of its row of the cache.
+void StoreVector(const void* from, DType dtype, int64_t width, const Tensor& cached,
+                 const Tensor& scales, int64_t row, int64_t index, float* spare) {
+  void* to = cached.Row(row, index * width);
+  if (dtype == cached.dtype) {
+    std::memcpy(to, from, width * SizeOf(dtype));
+  } else if (const float* wide = AsFloats(from, dtype, width, spare); scales) {
+    *scales.Row<float>(row, index) = Quantize(wide, width, static_cast<int8_t*>(to));
+  } else {
+    Round(wide, width, cached.dtype, to);
+  }
+}
+
 // Stores every head of one key or value.
 void StoreToken(const void* token, DType dtype, const Tensor& cached, const Tensor& scales,
                 int64_t row, int64_t slot, float* spare) {
   const int64_t heads = cached.dims[0], capacity = cached.dims[1], width = cached.dims[2];
   for (int64_t head = 0; head < heads; ++head) {
-    const void* from = static_cast<const char*>(token) + head * width * SizeOf(dtype);
-    const int64_t index = head * capacity + slot;
-    void* to = cached.Row(row, index * width);
-    if (dtype == cached.dtype) {
-      std::memcpy(to, from, width * SizeOf(cached.dtype));
-    } else if (const float* wide = AsFloats(from, dtype, width, spare); scales) {
-      *scales.Row<float>(row, index) = Quantize(wide, width, static_cast<int8_t*>(to));
-    } else {
-      Round(wide, width, cached.dtype, to);
-    }
+    StoreVector(static_cast<const char*>(token) + head * width * SizeOf(dtype), dtype, width,
+                cached, scales, row, head * capacity + slot, spare);
   }
 }
 
@@ -54,6 +60,40 @@ void UpdateLengths(const AppendArgs& args) {
     *args.filled.Row<int32_t>(row) = place.start + place.count;
     if (place.overflows) *args.overflowed.Row<uint8_t>(row) = 1;
   }
+}
+
+void WriteHead(const PagedWriteArgs& args, const PagedSequence& sequence, int64_t head,
+               float* spare) {
+  const PageTable& table = args.table;
+  for (int64_t token = sequence.begin; token < sequence.end; ++token) {
+    const int64_t slot = table.Slot(sequence.pages, sequence.Position(token));
+    if (slot == kNowhere) continue;
+    const auto store = [&](const Tensor& tokens, const Tensor& cached, const Tensor& scales) {
+      const int64_t width = tokens.dims[2];
+      StoreVector(tokens.Row(sequence.row, (token * table.kv_heads + head) * width), tokens.dtype,
+                  width, cached, scales, sequence.row, slot + head * table.page_size, spare);
+    };
+    store(args.key, args.cached_key, args.key_scale);
+    store(args.value, args.cached_value, args.value_scale);
+  }
+  for (int64_t word = 0; word < args.key_channels.dims[3]; ++word) {
+    args.NoteChannels(sequence, head, word);
+  }
+}
+
+// Threads divide the heads, so two tokens that name one slot cannot race.
+void PagedWrite(Call& call, Threads& threads) {
+  const PagedWriteArgs args = ReadPagedWriteArgs(call);
+  const PageTable& table = args.table;
+  const int64_t work = table.tokens * (args.key_dim + args.value_dim);
+  threads.ForRanges(args.rows * table.kv_heads, work, [&](int64_t begin, int64_t end) {
+    const Scratch<float> spare(std::max(args.key_dim, args.value_dim));
+    for (int64_t item = begin; item < end; ++item) {
+      for (int64_t i = 0; i < table.sequences; ++i) {
+        WriteHead(args, table.Sequence(item / table.kv_heads, i), item % table.kv_heads, spare);
+      }
+    }
+  });
 }
 
 void Append(Call& call, Threads& threads) {
@@ -77,6 +117,7 @@ void Append(Call& call, Threads& threads) {
 }
 
 JAXOPS_HANDLER("kv_cache_append", Append);
+JAXOPS_HANDLER("paged_kv_cache_write", PagedWrite);
 
 }  // namespace
 }  // namespace jaxops

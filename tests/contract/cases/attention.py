@@ -28,9 +28,10 @@ def cache(seed, dtype, capacity, size=16):
     return jax.device_get(filled)
 
 
-def prefill(query, key, value, key_lengths, mask, bias):
+def prefill(query, key, value, key_lengths, mask, query_ids, key_ids, bias, slopes, sinks, scale):
     settings = {"is_causal": True, "key_value_seq_lengths": key_lengths, "return_residual": True}
-    return jaxops.attention(query, key, value, bias, mask, **settings)
+    settings |= {"segment_ids": (query_ids, key_ids), "alibi_slopes": slopes, "sinks": sinks}
+    return jaxops.attention(query, key, value, bias, mask, scale=scale, **settings)
 
 
 def append(dtype):
@@ -43,6 +44,8 @@ def append(dtype):
             tokens(seed + 3, 3),
             lengths(seed, 3),
         ),
+        split=(1, 2, 2, None),
+        symbolic={3: "t", 96: "s"},
         variant=jnp.dtype(dtype).name,
         state=0,
         differentiable=dtype == jnp.float32,
@@ -59,15 +62,26 @@ CASES = [
             tokens(seed + 1, 20),
             tokens(seed + 2, 20),
             lengths(seed, 20),
-            normal(seed + 3, BATCH, 1, 9, 20) > -1,
+            normal(seed + 3, BATCH, 4, 9, 20) > -1,
+            np.int32(normal(seed + 4, BATCH, 9) > 1),
+            np.int32(normal(seed + 5, BATCH, 20) > 1),
         ),
-        shared=lambda seed: (normal(seed, 4, 1, 20),),
+        shared=lambda seed: (
+            normal(seed, 4, 1, 20),
+            normal(seed + 1, 4) / 8,
+            normal(seed + 2, 4),
+            np.array(0.2 + seed / 8, np.float32),
+        ),
+        split=(2, 2, 2, None, 1, None, None, 0, 0, 0, None),
+        symbolic={9: "t", 20: "s"},
         variant="prefill",
     ),
     Case(
         "attention",
         lambda query, cache: jaxops.attention(query, cache, is_causal=True),
         rows=lambda seed: (tokens(seed, 1, heads=4), cache(seed, jnp.float32, 24)),
+        split=(2, 1),
+        symbolic={24: "s"},
         variant="decode",
     ),
     Case(
@@ -79,6 +93,8 @@ CASES = [
             cache(seed, jnp.int8, 24, size=20),
             random_indices(seed, BATCH, 2, 20, 12),
         ),
+        split=(2, 1, None),
+        symbolic={24: "s"},
         variant="sparse-int8",
         helpers=TURNS,
     ),

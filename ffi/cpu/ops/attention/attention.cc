@@ -1,12 +1,14 @@
 #include "cpu/ops/attention/attention.h"
 
+#include "cpu/ops/attention/segments.h"
+
 namespace jaxops::attention {
 namespace {
 
-Tokens TokensOf(const AttentionArgs& args, const Tensor& tensor, const Tensor& scales, int64_t row,
-                int64_t kv_head) {
-  const int64_t width = tensor.dims[2], first = args.VectorIndex(kv_head, 0);
-  return {tensor.Row<char>(row, first * width), args.token_stride() * width * SizeOf(tensor.dtype),
+Tokens TokensOf(const AttentionArgs& args, const Tensor& tensor, int64_t width,
+                const Tensor& scales, int64_t row, int64_t kv_head) {
+  const int64_t first = args.VectorIndex(kv_head, 0);
+  return {tensor.Row<char>(row, first * width), args.slot_stride * width * SizeOf(tensor.dtype),
           width, tensor.dtype, scales ? scales.Row<float>(row, first) : nullptr};
 }
 
@@ -20,24 +22,90 @@ void HideRestOfVector(float* terms, int64_t count) {
   std::fill(terms + count, terms + Padded(count), -kInfinity);
 }
 
-void Attention(Call& call, Threads& threads) {
-  const AttentionArgs args = ReadAttentionArgs(call);
-  if (args.rows == 0 || args.queries == 0 || args.heads == 0) return;
-  const bool many =
-      args.queries > kMaxLoneQueries && args.queries * args.group > kMaxDecodedColumns;
-  (many && !args.indices ? Prefill : Decode)(args, threads);
+void FillPadding(const AttentionArgs& args, int64_t row, int64_t begin, int64_t end) {
+  if (begin >= end) return;
+  const int64_t first = begin * args.heads, count = (end - begin) * args.heads;
+  const bool is_lost = args.Overflowed(row);
+  WithFloat(args.out.dtype, [&, x = Splat(is_lost ? NAN : 0.0f)]<typename T>(T*) {
+    T* out = args.out.Row<T>(row, first * args.value_dim);
+    ForEachVector(count * args.value_dim, [&](int64_t i, auto lanes) { Store(x, out + i, lanes); });
+  });
+  if (!args.residual) return;
+  std::fill_n(args.residual.Row<float>(row, first), count, is_lost ? NAN : -kInfinity);
 }
 
+// Queries that decode together read the same keys, which those of several segments do not.
+bool IsPrompt(const AttentionArgs& args, const Sequence& sequence) {
+  return !args.indices && sequence.padded_queries > kMaxLoneQueries &&
+         (sequence.segments || sequence.padded_queries * args.group > kMaxDecodedColumns);
+}
+
+void Attend(const AttentionArgs& args, Threads& threads) {
+  if (args.rows == 0 || args.queries == 0 || args.heads == 0) return;
+  const Scratch<Segment> segments(args.query_segments ? args.rows * args.queries : 0);
+  threads.ForRanges(args.query_segments ? args.rows : 0, args.queries + args.capacity,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t row = begin; row < end; ++row) {
+                        FindSegments(args, args.Sequence(row, 0), segments + row * args.queries);
+                      }
+                    });
+  const int64_t most = args.rows * args.sequences_per_row();
+  const Scratch<Sequence> prompts(most), steps(most);
+  size_t prompt_count = 0, step_count = 0;
+  for (int64_t row = 0; row < args.rows; ++row) {
+    int64_t done = 0;
+    for (int64_t i = 0; i < args.sequences_per_row(); ++i) {
+      Sequence sequence = {args.Sequence(row, i), args.queries,
+                           args.query_segments ? segments + row * args.queries : nullptr};
+      sequence.begin = std::max(sequence.begin, done);  // No two may write one result.
+      if (sequence.begin >= sequence.end) continue;
+      if (args.table) sequence.padded_queries = sequence.end - sequence.begin;
+      (IsPrompt(args, sequence) ? prompts[prompt_count++] : steps[step_count++]) = sequence;
+      FillPadding(args, row, done, sequence.begin);
+      done = sequence.end;
+    }
+    FillPadding(args, row, done, args.queries);
+  }
+  if (prompt_count) Prefill(args, {prompts.data(), prompt_count}, threads);
+  if (step_count) Decode(args, {steps.data(), step_count}, threads);
+}
+
+void Attention(Call& call, Threads& threads) { Attend(ReadAttentionArgs(call), threads); }
+void PagedAttention(Call& call, Threads& threads) { Attend(ReadPagedAttentionArgs(call), threads); }
+
 JAXOPS_HANDLER("attention", Attention);
+JAXOPS_HANDLER("paged_attention", PagedAttention);
 
 }  // namespace
 
 Tokens KeysOf(const AttentionArgs& args, int64_t row, int64_t kv_head) {
-  return TokensOf(args, args.key, args.key_scale, row, kv_head);
+  return TokensOf(args, args.key, args.key_dim, args.key_scale, row, kv_head);
 }
 
 Tokens ValuesOf(const AttentionArgs& args, int64_t row, int64_t kv_head) {
-  return TokensOf(args, args.value, args.value_scale, row, kv_head);
+  return TokensOf(args, args.value, args.value_dim, args.value_scale, row, kv_head);
+}
+
+bool ListSlots(const AttentionArgs& args, const Sequence& sequence, KeyRange keys, int32_t* to) {
+  const int64_t count = keys.high - keys.low, page_size = args.table.page_size;
+  if (!args.table) {
+    ListRun(keys.low, count, to);
+    return false;
+  }
+  bool has_holes = false;
+  const int32_t* page = sequence.pages + keys.low / page_size;
+  for (int64_t i = 0, offset = keys.low % page_size; i < count; ++page, offset = 0) {
+    const int64_t first = args.table.FirstSlot(*page),
+                  run = std::min(page_size - offset, count - i);
+    if (first == kNowhere) {
+      has_holes = true;
+      std::fill_n(to + i, run, kNowhere);
+    } else {
+      ListRun(first + offset, run, to + i);
+    }
+    i += run;
+  }
+  return has_holes;
 }
 
 void ListColumns(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <span>
 
 #include "common/ops/attention.h"
 #include "cpu/kernel.h"
@@ -14,11 +15,6 @@ constexpr int64_t kMaxDecodedColumns = 64;
 // Up to this many queries are computed one by one, so that each has the bits of a decoding step
 // and checking a draft cannot change a reply.
 constexpr int64_t kMaxLoneQueries = 16;
-
-// For many columns, which fill the lanes of a vector. Bound by arithmetic.
-void Prefill(const AttentionArgs& args, Threads& threads);
-// For few columns, or for one query at a time. Bound by memory, if they are very few.
-void Decode(const AttentionArgs& args, Threads& threads);
 
 constexpr int64_t kCacheLine = 64;
 
@@ -34,6 +30,40 @@ inline KeyRange Hull(KeyRange a, KeyRange b) {
   return {std::min(a.low, b.low), std::max(a.high, b.high)};
 }
 
+// From the first to the last key with some segment id.
+struct Segment {
+  int32_t low, high;
+  bool is_mixed;  // Other ids lie between.
+};
+
+struct Sequence : AttentionSequence {
+  // Its queries with their padding, by which a kernel and its arithmetic are chosen.
+  int64_t padded_queries;
+  const Segment* segments;  // One for each query, or null.
+
+  KeyRange Visible(int64_t query) const {
+    const KeyRange keys = AttentionSequence::Visible(query);
+    return segments ? Intersection(keys, {segments[query].low, segments[query].high}) : keys;
+  }
+  bool SeesOtherIds(int64_t query) const { return segments && segments[query].is_mixed; }
+};
+
+// Both leave padding alone, and need a query in every sequence.
+// For many columns, which fill the lanes of a vector. Bound by arithmetic.
+void Prefill(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads);
+// For few columns, or for one query at a time. Bound by memory, if they are very few.
+void Decode(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads);
+
+// Writes `first`, `first + 1`... to whole vectors.
+JAXOPS_INLINE void ListRun(int64_t first, int64_t count, int32_t* to) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    StoreBits((Uints)Iota() + static_cast<uint32_t>(first + i), to + i);
+  }
+}
+
+// Lists the slots of some keys, and may write a vector past them. Returns whether any is kNowhere.
+bool ListSlots(const AttentionArgs& args, const Sequence& sequence, KeyRange keys, int32_t* to);
+
 // WithFloat, and int8 too.
 template <typename F>
 void WithElement(DType dtype, F&& f) {
@@ -46,11 +76,11 @@ struct Tokens {
   int64_t stride;  // In bytes.
   int64_t width;
   DType dtype;
-  const float* scales;  // One per token, or null.
+  const float* scales;  // One per slot, or null.
 
   template <typename T = char>
-  const T* At(int64_t token) const {
-    return reinterpret_cast<const T*>(data + token * stride);
+  const T* At(int64_t slot) const {
+    return reinterpret_cast<const T*>(data + slot * stride);
   }
 };
 
@@ -72,7 +102,7 @@ struct QueryHead {
   int64_t Index(const AttentionArgs& args) const { return query * args.heads + head; }
 };
 
-// Lists `count` columns of a KV head.
+// Lists `count` columns of a KV head, from column `first` of its row.
 void ListColumns(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first,
                  int64_t count, QueryHead* to);
 
@@ -82,13 +112,13 @@ void LoadTerms(const AttentionArgs& args, QueryHead at, int64_t first, int64_t c
 void GatherTerms(const AttentionArgs& args, QueryHead at, const int32_t* keys, int64_t count,
                  float* to);
 
-// What multiplies a row's softmax totals: NaN if its cache has lost a token.
-inline float Soundness(const AttentionArgs& args, int64_t row) {
-  return args.Overflowed(row) ? NAN : 1;
-}
-
-inline void StoreResidual(const AttentionArgs& args, QueryHead at, float peak, float total) {
-  if (args.residual) *args.residual.Row<float>(at.row, at.Index(args)) = peak + std::log(total);
+// Stores a query's residual, and returns what divides its weighted values.
+inline float FinishSoftmax(const AttentionArgs& args, QueryHead at, float peak, float total) {
+  if (args.residual) {
+    *args.residual.Row<float>(at.row, at.Index(args)) =
+        args.Residual(at.row, at.head, peak, total, false);
+  }
+  return args.Divisor(at.row, at.head, peak, total);
 }
 
 // A query without keys gives zeros, even where a hidden value was NaN.
@@ -97,6 +127,11 @@ JAXOPS_INLINE Floats Normalised(Floats weighted, Floats total) {
 }
 
 JAXOPS_INLINE Floats Capped(Floats scores, float cap) { return cap * Tanh(scores * (1 / cap)); }
+
+// The positions wrap if the query sees no key.
+JAXOPS_INLINE Floats WithAlibi(Floats scores, Floats slopes, Ints positions, Ints keys) {
+  return MulAdd(-slopes, Abs(ToFloats((Ints)((Uints)positions - (Uints)keys))), scores);
+}
 
 // A hidden key stays hidden even if its score is NaN.
 JAXOPS_INLINE Floats WithTerms(Floats scores, Floats terms) {

@@ -9,85 +9,81 @@ constexpr int64_t kSpanTokens = 256;  // Unless that makes too many.
 constexpr int64_t kMaxSpans = 32;
 // Spans are run in waves of about this much unmerged output, which bounds the memory.
 constexpr int64_t kWaveFloats = 256 << 10;
+constexpr int64_t kMinTransposingColumns = 8;
 
 // Keys [low, high) of a group or, with `kv_indices`, those entries of its indices.
 struct Span {
   const Group* group;
   int64_t low, high;
+  // Both count the spans before it in its wave.
+  int64_t first_column, work_before;
 };
 
 // With `kv_indices`, each query lists keys of its own.
-int64_t QueriesPerGroup(const AttentionArgs& args) {
-  return args.indices || args.queries <= kMaxLoneQueries ? 1 : args.queries;
-}
-int64_t ColumnsPerGroup(const AttentionArgs& args) { return QueriesPerGroup(args) * args.group; }
-
-// Describes group `index`, and adds its spans to `spans`: at least one, which may be empty.
-void Plan(const AttentionArgs& args, int64_t index, int64_t first_span, Group& group, Span* spans) {
-  // The groups of a KV head are neighbours, so that they find each other's keys in the cache.
-  const int64_t queries = QueriesPerGroup(args);
-  const int64_t first_query = index * queries % args.queries, head = index * queries / args.queries;
-  const int64_t row = head / args.kv_heads;
-  const SequenceLengths lengths = args.Lengths(row);
-  const int64_t real_queries = Clamp(lengths.queries - first_query, 0, queries);
-  KeyRange visible = {};
-  for (int64_t i = 0; i < real_queries; ++i) {
-    visible = Hull(visible, args.Visible(lengths, first_query + i));
-  }
-
-  const bool listed = args.indices && visible.low < visible.high;
-  const auto [low, high] = listed ? KeyRange{0, args.indices.dims[1]} : visible;
-  const int64_t tokens = std::max<int64_t>(high - low, 0);
-  const int64_t most = std::max(kSpanTokens, RoundUp(CeilDiv(tokens, kMaxSpans), kTileTokens));
-  const int64_t size = PartSize(tokens, most, Transposes(ColumnsPerGroup(args)));
-  const int64_t count = tokens ? CeilDiv(tokens, size) : 1;
-  group = {row,     head % args.kv_heads, first_query, real_queries * args.group, lengths,
-           visible, first_span,           count};
-  for (int64_t i = 0; i < count; ++i) {
-    spans[first_span + i] = {&group, low + i * size, low + std::min((i + 1) * size, tokens)};
-  }
+int64_t QueriesPerGroup(const AttentionArgs& args, const Sequence& sequence) {
+  return args.indices || sequence.padded_queries <= kMaxLoneQueries ? 1 : sequence.padded_queries;
 }
 
-KeyList ListKeys(const AttentionArgs& args, const Span& span, int32_t* keys) {
-  const Group& group = *span.group;
-  int64_t count = 0;
+KeyList ListKeys(const AttentionArgs& args, const Span& span, int32_t* keys, int32_t* paged_slots) {
+  const Sequence& sequence = *span.group->sequence;
+  const int64_t query = span.group->first_query;
+  int32_t* const slots = args.table ? paged_slots : keys;
+  int64_t count = span.high - span.low;
+  bool is_run = true;
+  const auto keep = [&](const int32_t* candidates, auto is_kept) {
+    is_run = false;
+    for (int64_t i = 0, all = std::exchange(count, 0); i < all; ++i) {
+      const int32_t key = candidates[i], slot = args.table ? slots[i] : key;
+      keys[count] = key;
+      slots[count] = slot;
+      count += is_kept(key, slot);
+    }
+  };
   if (args.indices) {
-    const auto* indices =
-        args.indices.Row<int32_t>(group.row, group.first_query * args.indices.dims[1]);
-    const auto [low, high] = group.visible;
-    for (int64_t i = span.low; i < span.high; ++i) {
-      keys[count] = indices[i];
-      count += (indices[i] >= low) & (indices[i] < high);
-    }
+    keep(args.indices.Row<int32_t>(sequence.row, query * args.indices.dims[1] + span.low),
+         [seen = span.group->visible](int32_t key, int32_t) {
+           return (key >= seen.low) & (key < seen.high);
+         });
   } else {
-    count = span.high - span.low;
-    for (int64_t i = 0; i < count; i += kLanes) {
-      StoreBits((Uints)Iota() + static_cast<uint32_t>(span.low + i), keys + i);
-    }
+    ListRun(span.low, count, keys);
   }
-  const Ints last = Splat(count ? keys[count - 1] : 0);
-  for (int64_t i = 0; i < kTileTokens; i += kLanes) StoreBits(last, keys + count + i);
-  return {keys, count};
+  if (args.table && ListSlots(args, sequence, {span.low, span.high}, slots)) {
+    keep(keys, [](int32_t, int32_t slot) { return slot != kNowhere; });
+  }
+  if (sequence.SeesOtherIds(query)) {
+    const int32_t own = *args.query_segments.Row<int32_t>(sequence.row, query);
+    const int32_t* ids = args.key_segments.Row<int32_t>(sequence.row);
+    keep(keys, [=](int32_t key, int32_t) { return ids[key] == own; });
+  }
+  const Ints last = Splat(count ? slots[count - 1] : 0);
+  for (int64_t i = 0; i < kTileTokens; i += kLanes) StoreBits(last, slots + count + i);
+  return {keys, slots, count, is_run};
 }
 
-void AttendSpans(const AttentionArgs& args, const Span* spans, int64_t count, Softmax* results,
+void AttendSpans(const AttentionArgs& args, std::span<const Span> spans, Softmax* results,
                  float* weighted) {
-  int64_t room = 0;
-  for (int64_t i = 0; i < count; ++i) room = std::max(room, spans[i].high - spans[i].low);
+  if (spans.empty()) return;
+  int64_t room = 0, columns = 0;
+  for (const Span& span : spans) {
+    room = std::max(room, span.high - span.low);
+    columns = std::max(columns, span.group->columns);
+  }
   room = Padded(room) + kTileTokens;
-  const Scratch<int32_t> lists(2 * room);
-  const int64_t columns = ColumnsPerGroup(args);
+  const Scratch<int32_t> lists(4 * room);
+  const auto list = [&](size_t i) {
+    return ListKeys(args, spans[i], lists + i % 2 * room, lists + (2 + i % 2) * room);
+  };
   SpanKernel kernel(args, columns);
-  KeyList upcoming = ListKeys(args, spans[0], lists);
-  for (int64_t i = 0; i < count; ++i) {
+  KeyList upcoming = list(0);
+  for (size_t i = 0; i < spans.size(); ++i) {
     const KeyList listed = upcoming;
-    const Span& next = spans[std::min(i + 1, count - 1)];
-    if (i + 1 < count) upcoming = ListKeys(args, next, lists + (i + 1) % 2 * room);
+    const Group& next = *spans[std::min(i + 1, spans.size() - 1)].group;
+    if (i + 1 < spans.size()) upcoming = list(i + 1);
     Addresses next_keys;
-    next_keys.Locate(KeysOf(args, next.group->row, next.group->kv_head), upcoming.keys,
-                     kTileTokens);
-    kernel.Run(*spans[i].group, listed, next_keys, results + i * columns,
-               weighted + i * columns * Padded(args.value_dim));
+    next_keys.Locate(KeysOf(args, next.sequence->row, next.kv_head), upcoming.slots, kTileTokens);
+    const int64_t first = spans[i].first_column;
+    kernel.Run(*spans[i].group, listed, next_keys, results + first,
+               weighted + first * Padded(args.value_dim));
   }
 }
 
@@ -100,8 +96,7 @@ void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
     Store(ExpOfNonPositive(Load(shares + i) - Origin(Splat(peak))), shares + i);
   }
   for (int64_t i = 0; i < spans; ++i) total += shares[i] * softmax[i * step].total;
-  total *= Soundness(args, at.row);
-  StoreResidual(args, at, peak, total);
+  total = FinishSoftmax(args, at, peak, total);
   WithFloat(args.out.dtype, [&, stride = step * Padded(args.value_dim)]<typename T>(T*) {
     T* out = args.out.Row<T>(at.row, at.Index(args) * args.value_dim);
     ForEachVector(args.value_dim, [&](int64_t channel, auto lanes) {
@@ -114,50 +109,106 @@ void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
   });
 }
 
-void MergeGroups(const AttentionArgs& args, const Group* groups, int64_t count,
-                 const Softmax* softmax, const float* weighted) {
-  const int64_t columns = ColumnsPerGroup(args);
-  const Scratch<QueryHead> at(columns);
-  for (const Group* group = groups; group < groups + count; ++group) {
-    ListColumns(args, group->row, group->kv_head, group->first_query * args.group, columns, at);
-    for (int64_t c = 0; c < columns; ++c) {
-      const int64_t first = group->first_span * columns + c;
-      Merge(args, at[c], c < group->real_columns ? group->spans : 0, columns, softmax + first,
-            weighted + first * Padded(args.value_dim));
-    }
+void MergeGroup(const AttentionArgs& args, const Group& group, const Softmax* softmax,
+                const float* weighted) {
+  const Scratch<QueryHead> at(group.columns);
+  ListColumns(args, group.sequence->row, group.kv_head, group.first_query * args.group,
+              group.columns, at);
+  for (int64_t c = 0; c < group.columns; ++c) {
+    Merge(args, at[c], group.spans, group.columns, softmax + c,
+          weighted + c * Padded(args.value_dim));
   }
 }
 
+// The groups that are computed together, and then merged.
+class Wave {
+ public:
+  Wave(const AttentionArgs& args, int64_t all_groups, Threads& threads)
+      : args_(args),
+        threads_(threads),
+        column_floats_(Padded(args.value_dim) + 2),
+        least_spans_(kMaxSpans * threads.count()),
+        groups_(std::min(all_groups, most_spans())),
+        spans_(std::min(all_groups * kMaxSpans, most_spans())) {}
+
+  // Adds a group with at least one span, which may be empty.
+  void Add(const Sequence& sequence, int64_t kv_head, int64_t first_query) {
+    const int64_t padded = QueriesPerGroup(args_, sequence);
+    const int64_t queries = std::min(padded, sequence.end - first_query);
+    KeyRange visible = {};
+    for (int64_t i = 0; i < queries; ++i)
+      visible = Hull(visible, sequence.Visible(first_query + i));
+
+    const bool listed = args_.indices && visible.low < visible.high;
+    const auto [low, high] = listed ? KeyRange{0, args_.indices.dims[1]} : visible;
+    const int64_t tokens = std::max<int64_t>(high - low, 0), columns = queries * args_.group;
+    const int64_t most = std::max(kSpanTokens, RoundUp(CeilDiv(tokens, kMaxSpans), kTileTokens));
+    const bool transposes = padded * args_.group >= kMinTransposingColumns;
+    const int64_t size = PartSize(tokens, most, transposes);
+    const int64_t count = tokens ? CeilDiv(tokens, size) : 1;
+    Group& group = groups_[group_count_++];
+    group = {&sequence, kv_head, first_query, columns, transposes, visible, span_count_, count};
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t begin = i * size, end = std::min(begin + size, tokens);
+      spans_[span_count_++] = {&group, low + begin, low + end, columns_, work_};
+      columns_ += columns;
+      work_ += columns * ((end - begin) * (args_.key_dim + args_.value_dim) / 8 + column_floats_);
+    }
+    if (span_count_ >= least_spans_ && columns_ * column_floats_ >= kWaveFloats) Run();
+  }
+
+  void Run() {
+    if (span_count_ == 0) return;
+    const int64_t width = Padded(args_.value_dim), span_work = CeilDiv(work_, span_count_);
+    const Scratch<Softmax> softmax(columns_);
+    const Scratch<float> weighted(columns_ * width);
+    // Spans differ in size, so threads divide the work, and take the spans that start in theirs.
+    const auto span_at = [&](int64_t item) {
+      return std::partition_point(spans_.data(), spans_ + span_count_, [&](const Span& span) {
+        return span.work_before + span_work / 2 < item * span_work;
+      });
+    };
+    threads_.ForRanges(span_count_, span_work, [&](int64_t begin, int64_t end) {
+      AttendSpans(args_, {span_at(begin), end == span_count_ ? spans_ + span_count_ : span_at(end)},
+                  softmax, weighted);
+    });
+    threads_.ForRanges(group_count_, columns_ / group_count_ * width / 4,
+                       [&](int64_t begin, int64_t end) {
+                         for (int64_t i = begin; i < end; ++i) {
+                           const int64_t first = spans_[groups_[i].first_span].first_column;
+                           MergeGroup(args_, groups_[i], softmax + first, weighted + first * width);
+                         }
+                       });
+    group_count_ = span_count_ = columns_ = work_ = 0;
+  }
+
+ private:
+  int64_t most_spans() const {
+    return std::max(least_spans_, kWaveFloats / (args_.group * column_floats_)) + kMaxSpans;
+  }
+
+  const AttentionArgs& args_;
+  Threads& threads_;
+  const int64_t column_floats_, least_spans_;
+  const Scratch<Group> groups_;
+  const Scratch<Span> spans_;
+  int64_t group_count_ = 0, span_count_ = 0, columns_ = 0, work_ = 0;
+};
+
 }  // namespace
 
-void Decode(const AttentionArgs& args, Threads& threads) {
-  const int64_t all_groups = args.rows * args.kv_heads * (args.queries / QueriesPerGroup(args));
-  const int64_t columns = ColumnsPerGroup(args), span_floats = columns * Padded(args.value_dim);
-  const int64_t wave_spans =
-      std::max<int64_t>(kWaveFloats / (span_floats + kLanes), kMaxSpans * threads.count());
-  const Scratch<Group> groups(std::min(wave_spans, all_groups));
-  const Scratch<Span> spans(std::min(wave_spans, all_groups * kMaxSpans) + kMaxSpans);
-  for (int64_t next = 0; next < all_groups;) {
-    int64_t group_count = 0, span_count = 0, tokens = 0;
-    for (; next < all_groups && span_count < wave_spans; ++next) {
-      Plan(args, next, span_count, groups[group_count], spans);
-      span_count += groups[group_count++].spans;
+void Decode(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads) {
+  Wave wave(args, args.rows * args.kv_heads * args.queries, threads);
+  for (const Sequence& sequence : sequences) {
+    // The groups of a KV head are neighbours, so that they find each other's keys in the cache.
+    const int64_t step = QueriesPerGroup(args, sequence);
+    for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head) {
+      for (int64_t query = sequence.begin; query < sequence.end; query += step) {
+        wave.Add(sequence, kv_head, query);
+      }
     }
-    for (int64_t i = 0; i < span_count; ++i) tokens += spans[i].high - spans[i].low;
-
-    const Scratch<Softmax> softmax(span_count * columns);
-    const Scratch<float> weighted(span_count * span_floats);
-    const int64_t token_work = columns * (args.key_dim + args.value_dim) / 8;
-    const int64_t span_work = tokens / span_count * token_work + span_floats;
-    threads.ForRanges(span_count, span_work, [&](int64_t begin, int64_t end) {
-      AttendSpans(args, spans + begin, end - begin, softmax + begin * columns,
-                  weighted + begin * span_floats);
-    });
-    const int64_t group_work = span_count / group_count * span_floats / 4;
-    threads.ForRanges(group_count, group_work, [&](int64_t begin, int64_t end) {
-      MergeGroups(args, groups + begin, end - begin, softmax, weighted);
-    });
   }
+  wave.Run();
 }
 
 }  // namespace jaxops::attention

@@ -7,17 +7,22 @@ namespace jaxops::attention {
 
 // The columns that go through a KV head's keys together, so that each key is read once.
 struct Group {
-  int64_t row, kv_head, first_query;
-  int64_t real_columns;  // The others are padding.
-  SequenceLengths lengths;
-  KeyRange visible;  // To any of them.
+  const Sequence* sequence;
+  int64_t kv_head, first_query, columns;
+  bool transposes;   // Whether keys are transposed before they are scored.
+  KeyRange visible;  // To any of its columns.
   int64_t first_span, spans;
 };
 
-// A span's keys, listed, and followed by the last one again to the end of its tile.
+// Some keys, and the slots where they lie, of which the last is repeated to the end of its tile.
 struct KeyList {
-  const int32_t* keys;
+  const int32_t *keys, *slots;
   int64_t count;
+  bool is_run;  // The keys are consecutive.
+
+  KeyList Part(int64_t first, int64_t most) const {
+    return {keys + first, slots + first, std::min(most, count - first), is_run};
+  }
 };
 
 struct Softmax {
@@ -108,9 +113,6 @@ void ForEachShare(int64_t columns, F f) {
   }
 }
 
-// Whether keys are transposed before they are scored.
-inline bool Transposes(int64_t columns) { return columns >= 8; }
-
 // The size of the fewest even parts of at most `most` keys, rounded up to what is scored at once.
 inline int64_t PartSize(int64_t keys, int64_t most, bool transposes) {
   const int64_t size = keys <= most ? keys : CeilDiv(keys, CeilDiv(keys, most));
@@ -122,14 +124,14 @@ class SpanKernel {
  public:
   SpanKernel(const AttentionArgs& args, int64_t columns)
       : args_(args),
-        transposes_(Transposes(columns)),
+        scale_step_(args.indices || (args.table && args.table.page_size < kLanes) ? 1 : kLanes),
         keys_(KeysOf(args, 0, 0)),
         values_(ValuesOf(args, 0, 0)),
         at_(columns),
         visible_(columns),
         queries_(columns * keys_.width()),
         scores_(columns * kTileTokens),
-        transposed_(transposes_ ? keys_.width() * kKeysPerBlock : 0),
+        transposed_(keys_.width() * kKeysPerBlock),
         peaks_(Padded(columns)),
         decays_(Padded(columns)),
         query_scales_(columns),
@@ -140,26 +142,27 @@ class SpanKernel {
         rounded_remainders_(columns * keys_.width()),
         rounded_weights_(columns * kTileTokens) {}
 
-  // Leaves each real column's softmax over the listed keys in `result`, and its sum of values in
+  // Leaves each column's softmax over the listed keys in `result`, and its sum of values in
   // `weighted`. `upcoming` are the keys that this thread will read next.
   void Run(const Group& group, KeyList listed, const Addresses& upcoming, Softmax* result,
            float* weighted) {
-    const int64_t tile = PartSize(listed.count, kTileTokens, transposes_);
     const bool is_first = !group_;
     if (&group != group_) Start(group);
-    keys_.Locate(listed.keys, tile);
+    const int64_t tile = PartSize(listed.count, kTileTokens, transposes_);
+    keys_.Locate(listed.slots, tile);
     if (is_first) keys_.Prefetch(tile);  // Later tiles are fetched by the products before them.
     std::fill_n(peaks_.data(), Padded(columns_), -kInfinity);
     std::fill_n(totals_.data(), columns_, Floats{});
     std::fill_n(weighted, columns_ * values_.width(), 0.0f);
     for (int64_t first = 0; first < listed.count; first += tile) {
-      const int32_t* list = listed.keys + first;
-      const int64_t count = std::min(tile, listed.count - first);
-      keys_.PrefetchScales(list, count, args_.indices ? 1 : kLanes);
-      values_.PrefetchScales(list, count, args_.indices ? 1 : kLanes);
+      const KeyList part = listed.Part(first, tile);
+      const int32_t* list = part.slots;
+      const int64_t count = part.count;
+      keys_.PrefetchScales(list, count, scale_step_);
+      values_.PrefetchScales(list, count, scale_step_);
       values_.Locate(list, tile);
       Score(list, count);
-      for (int64_t c = 0; c < columns_; ++c) Adjust(c, list, count);
+      for (int64_t c = 0; c < columns_; ++c) Adjust(c, part);
       AdvanceSoftmax(count);
       const bool last = first + count == listed.count;
       if (!last) keys_.Locate(list + count, tile);
@@ -182,24 +185,27 @@ class SpanKernel {
   }
 
   void Start(const Group& group) {
+    const Sequence& sequence = *group.sequence;
+    const int64_t row = sequence.row;
     group_ = &group;
-    columns_ = group.real_columns;
-    keys_.Select(KeysOf(args_, group.row, group.kv_head));
-    values_.Select(ValuesOf(args_, group.row, group.kv_head));
-    ListColumns(args_, group.row, group.kv_head, group.first_query * args_.group, columns_, at_);
+    columns_ = group.columns;
+    transposes_ = group.transposes;
+    keys_.Select(KeysOf(args_, row, group.kv_head));
+    values_.Select(ValuesOf(args_, row, group.kv_head));
+    ListColumns(args_, row, group.kv_head, group.first_query * args_.group, columns_, at_);
     const int64_t width = keys_.width();
     for (int64_t c = 0; c < columns_; ++c) {
-      visible_[c] = args_.Visible(group.lengths, at_[c].query);
+      visible_[c] = sequence.Visible(at_[c].query);
       WithFloat(args_.query.dtype, [&]<typename T>(T*) {
-        const T* query = args_.query.Row<T>(group.row, at_[c].Index(args_) * args_.key_dim);
-        WidenPadded(query, args_.key_dim, args_.scale, queries_ + c * width);
+        const T* query = args_.query.Row<T>(row, at_[c].Index(args_) * args_.key_dim);
+        WidenPadded(query, args_.key_dim, sequence.scale, queries_ + c * width);
       });
       if (rounds_queries()) {
         RoundQuery(c);
       } else if (keeps_halves()) {
-        const void* query = args_.query.Row(group.row, at_[c].Index(args_) * width);
+        const void* query = args_.query.Row(row, at_[c].Index(args_) * width);
         std::memcpy(rounded_queries_ + c * width, query, width * sizeof(Half));
-        query_scales_[c] = args_.scale;
+        query_scales_[c] = sequence.scale;
       }
     }
   }
@@ -265,7 +271,10 @@ class SpanKernel {
   }
 
   // Turns one column's raw scores into final ones, and hides the rest of their last vector.
-  void Adjust(int64_t column, const int32_t* list, int64_t count) {
+  void Adjust(int64_t column, const KeyList& listed) {
+    const int32_t* const keys = listed.keys;
+    const int64_t count = listed.count;
+    const QueryHead at = at_[column];
     const auto each_vector = [count, scores = ScoresOf(column)](auto adjust) {
       for (int64_t i = 0; i < count; i += kLanes) Store(adjust(Load(scores + i), i), scores + i);
     };
@@ -275,19 +284,25 @@ class SpanKernel {
     if (const float cap = args_.softcap) {
       each_vector([=](Floats x, int64_t) { return Capped(x, cap); });
     }
+    if (args_.slopes) {
+      const Floats slope = Splat(*args_.slopes.Row<float>(at.row, at.head));
+      const Ints position = Splat(static_cast<int32_t>(group_->sequence->Position(at.query)));
+      each_vector([=](Floats x, int64_t i) {
+        return WithAlibi(x, slope, position, LoadBits<Ints>(keys + i));
+      });
+    }
     if (args_.bias || args_.mask) {
       float terms[kTileTokens];
-      args_.indices ? GatherTerms(args_, at_[column], list, count, terms)
-                    : LoadTerms(args_, at_[column], list[0], count, terms);
+      listed.is_run ? LoadTerms(args_, at, keys[0], count, terms)
+                    : GatherTerms(args_, at, keys, count, terms);
       each_vector([&](Floats x, int64_t i) { return WithTerms(x, Load(terms + i)); });
     }
-    // Listed indices are all visible. Other keys are a run, which may pass this column's range.
-    const auto [low, high] = visible_[column];
-    const int begin = args_.indices ? 0 : Clamp(low - list[0], 0, count);
-    const int end = args_.indices ? count : Clamp(high - list[0], 0, count);
-    if (begin > 0 || end < Padded(count)) {
+    // One query sees all that is listed for it. The keys of several are in ascending order.
+    const int32_t low = visible_[column].low, high = visible_[column].high;
+    if (keys[0] < low || keys[count - 1] >= high || count < Padded(count)) {
       each_vector([=](Floats x, int i) {
-        return Iota() < begin - i ? -kInfinity : Iota() < end - i ? x : -kInfinity;
+        const Ints key = LoadBits<Ints>(keys + i);
+        return ((key >= low) & (key < high) & (Iota() < int(count) - i)) ? x : -kInfinity;
       });
     }
   }
@@ -342,9 +357,10 @@ class SpanKernel {
   }
 
   const AttentionArgs& args_;
-  const bool transposes_;
+  const int64_t scale_step_;  // Slots are likely to be consecutive for this long.
   const Group* group_ = nullptr;
   int64_t columns_ = 0;
+  bool transposes_ = false;
   Source keys_, values_;
   const Scratch<QueryHead> at_;
   const Scratch<KeyRange> visible_;

@@ -22,6 +22,9 @@ struct Panel {
   Line peak, total;
   int32_t low[kPanelColumns], high[kPanelColumns];  // What each column sees.
   KeyRange seen_by_any, seen_by_all;
+  bool sees_other_ids;  // Whether some of that has another segment id than its column.
+  int32_t ids[kPanelColumns], positions[kPanelColumns];
+  float slopes[kPanelColumns];
   int64_t columns;
   QueryHead at[kPanelColumns];
   Line* query;     // [key_dim]
@@ -130,6 +133,19 @@ void AdvanceSoftmax(Panel& panel, Line* scores, int64_t count, Line& decay) {
   }
 }
 
+// Where a run of keys lies.
+struct Slots {
+  KeyRange keys = {};
+  bool has_holes = false;
+  int32_t list[kTileKeys + kLanes];
+
+  void Find(const AttentionArgs& args, const Sequence& sequence, KeyRange range) {
+    keys = range;
+    has_holes = range.low < range.high && ListSlots(args, sequence, range, list);
+  }
+  int32_t operator[](int64_t key) const { return list[key - keys.low]; }
+};
+
 // A run of keys or values as float32.
 class Tile {
  public:
@@ -140,20 +156,25 @@ class Tile {
         stride_(Padded(tokens.width) | kLanes),
         data_((kTileKeys + kBlockRows) * stride_) {}
 
-  void Fill(KeyRange range) {
-    first_ = range.low;
+  void Fill(const Slots& slots) {
+    first_ = slots.keys.low;
     WithElement(tokens_.dtype, [&, tokens = tokens_, stride = stride_]<typename T>(T*) {
       float* to = data_;
-      for (int64_t token = range.low; token < range.high; ++token, to += stride) {
-        WidenPadded(tokens.At<T>(token), tokens.width, tokens.scales ? tokens.scales[token] : 1,
-                    to);
+      for (int64_t key = slots.keys.low; key < slots.keys.high; ++key, to += stride) {
+        if (const int64_t slot = slots[key]; slot == kNowhere) {
+          std::fill_n(to, stride, 0.0f);
+        } else {
+          WidenPadded(tokens.At<T>(slot), tokens.width, tokens.scales ? tokens.scales[slot] : 1,
+                      to);
+        }
       }
     });
   }
 
-  void Expect(KeyRange range, Prefetcher& prefetcher) const {
-    for (int64_t token = range.low; token < range.high; ++token) {
-      prefetcher.Add(tokens_.At(token), tokens_.width * SizeOf(tokens_.dtype));
+  void Expect(const Slots& slots, Prefetcher& prefetcher) const {
+    for (int64_t key = slots.keys.low; key < slots.keys.high; ++key) {
+      if (slots[key] == kNowhere) continue;
+      prefetcher.Add(tokens_.At(slots[key]), tokens_.width * SizeOf(tokens_.dtype));
     }
   }
 
@@ -167,15 +188,16 @@ class Tile {
   int64_t first_ = 0;
 };
 
-// Some panels of one row's KV head.
+// Some panels of one sequence's KV head.
 class Task {
  public:
-  Task(const AttentionArgs& args, int64_t row, int64_t kv_head)
+  Task(const AttentionArgs& args, const Sequence& sequence, int64_t kv_head)
       : args_(args),
-        row_(row),
+        sequence_(sequence),
+        row_(sequence.row),
         kv_head_(kv_head),
-        keys_(KeysOf(args, row, kv_head)),
-        values_(ValuesOf(args, row, kv_head)),
+        keys_(KeysOf(args, row_, kv_head)),
+        values_(ValuesOf(args, row_, kv_head)),
         scores_(kTileKeys + kBlockRows),
         terms_(kTileKeys),
         terms_by_column_(kPanelColumns * kTileKeys) {}
@@ -193,21 +215,21 @@ class Task {
       ListColumns(args_, row_, kv_head_, first_column + i * kPanelColumns, panel.columns, panel.at);
       panel.query = storage + i * lines;
       panel.weighted = panel.query + query_lines;
-      FindRanges(panel);
+      Describe(panel);
       seen = Hull(seen, panel.seen_by_any);
     }
+    bool skips = false;  // After a tile that no panel needed, the next is not fetched ahead.
     // Tiles start at fixed keys, so a result does not depend on how panels are dealt to tasks.
     for (int64_t start = seen.low / kTileKeys * kTileKeys; start < seen.high; start += kTileKeys) {
       const KeyRange tile = Intersection(seen, {start, start + kTileKeys});
-      keys_.Fill(tile);
-      values_.Fill(tile);
       for (int64_t i = 0; i < count; ++i) {
         // A panel starts and finishes beside its arithmetic, which hides the wait for memory.
         Panel& panel = panels[i];
         if (i + 1 < count && panels[i + 1].StartsIn(tile)) Expect(args_.query, panels[i + 1]);
         if (panel.EndsIn(tile)) Expect(args_.out, panel);
-        if (i == std::max<int64_t>(count - 3, 0)) {
-          const KeyRange next = Intersection(seen, {tile.high, tile.high + kTileKeys});
+        if (i == std::max<int64_t>(count - 3, 0) && !skips) {
+          Slots next;
+          next.Find(args_, sequence_, Intersection(seen, {tile.high, tile.high + kTileKeys}));
           keys_.Expect(next, prefetcher_);
           values_.Expect(next, prefetcher_);
         }
@@ -215,6 +237,7 @@ class Task {
         Include(panel, tile);
         if (panel.EndsIn(tile)) Finish(panel);
       }
+      skips = !Holds(tile);
     }
     for (int64_t i = 0; i < count; ++i) {
       if (panels[i].SeesAny()) continue;
@@ -235,16 +258,32 @@ class Task {
     }
   }
 
-  void FindRanges(Panel& panel) const {
-    const SequenceLengths lengths = args_.Lengths(row_);
+  bool Holds(KeyRange tile) const { return slots_.keys.high == tile.high; }
+
+  void Hold(KeyRange tile) {
+    if (Holds(tile)) return;
+    slots_.Find(args_, sequence_, tile);
+    keys_.Fill(slots_);
+    values_.Fill(slots_);
+  }
+
+  void Describe(Panel& panel) const {
     panel.seen_by_any = {};
-    panel.seen_by_all = {0, lengths.keys};
+    panel.seen_by_all = {0, sequence_.keys};
+    panel.sees_other_ids = false;
     for (int64_t i = 0; i < kPanelColumns; ++i) {
-      const KeyRange seen = args_.Visible(lengths, panel.at[std::min(i, panel.columns - 1)].query);
+      const QueryHead at = panel.at[std::min(i, panel.columns - 1)];
+      const KeyRange seen = sequence_.Visible(at.query);
       panel.low[i] = seen.low;
       panel.high[i] = seen.high;
       panel.seen_by_any = Hull(panel.seen_by_any, seen);
       panel.seen_by_all = Intersection(panel.seen_by_all, seen);
+      panel.sees_other_ids |= sequence_.SeesOtherIds(at.query);
+      if (sequence_.segments) panel.ids[i] = *args_.query_segments.Row<int32_t>(row_, at.query);
+      if (args_.slopes) {
+        panel.positions[i] = static_cast<int32_t>(sequence_.Position(at.query));
+        panel.slopes[i] = *args_.slopes.Row<float>(row_, at.head);
+      }
     }
   }
 
@@ -252,7 +291,7 @@ class Task {
     std::fill_n(panel.peak, kPanelVectors, Splat(-kInfinity));
     std::fill_n(panel.total, kPanelVectors, Floats{});
     std::memset(panel.weighted, 0, value_lines() * sizeof(Line));
-    WithFloat(args_.query.dtype, [&, scale = args_.scale]<typename T>(T*) {
+    WithFloat(args_.query.dtype, [&, scale = sequence_.scale]<typename T>(T*) {
       const T* queries[kPanelColumns];
       for (int64_t i = 0; i < panel.columns; ++i) {
         queries[i] = args_.query.Row<T>(row_, panel.at[i].Index(args_) * args_.key_dim);
@@ -261,6 +300,22 @@ class Task {
         return Load(queries[i] + offset, lanes) * scale;
       });
     });
+  }
+
+  // From the first to the last of these keys that has the segment id of some column.
+  KeyRange SharingAnId(const Panel& panel, KeyRange keys) const {
+    const int32_t* ids = args_.key_segments.Row<int32_t>(row_);
+    const auto shares = [&](int64_t key) {
+      Ints equal = {};
+      JAXOPS_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        equal |= LoadBits<Ints>(panel.ids + v * kLanes) == ids[key];
+      }
+      return GreaterBits(Ints{}, equal) != 0;
+    };
+    while (keys.low < keys.high && !shares(keys.low)) ++keys.low;
+    while (keys.low < keys.high && !shares(keys.high - 1)) --keys.high;
+    return keys;
   }
 
   // Whether the bias and mask leave any score of these keys.
@@ -278,7 +333,7 @@ class Task {
     return MaxOf(highest) == 0;
   }
 
-  // Applies the cap, the terms and each column's range to the raw scores.
+  // Turns raw scores into final ones, which are -inf for hidden keys.
   void Adjust(const Panel& panel, KeyRange keys) {
     const auto each_score = [&](auto adjust) {
       const int vectors = CeilDiv(panel.columns, kLanes), count = keys.high - keys.low;
@@ -289,8 +344,26 @@ class Task {
     if (const float cap = args_.softcap) {
       each_score([=](Floats score, int, int) { return Capped(score, cap); });
     }
+    if (args_.slopes) {
+      each_score([&](Floats score, int i, int v) {
+        return WithAlibi(score, Load(panel.slopes + v * kLanes),
+                         LoadBits<Ints>(panel.positions + v * kLanes),
+                         Splat(static_cast<int32_t>(keys.low + i)));
+      });
+    }
     if (args_.bias || args_.mask) {
       each_score([&](Floats score, int i, int v) { return WithTerms(score, terms_[i][v]); });
+    }
+    if (panel.sees_other_ids) {
+      each_score(
+          [&, ids = args_.key_segments.Row<int32_t>(row_, keys.low)](Floats score, int i, int v) {
+            return LoadBits<Ints>(panel.ids + v * kLanes) == ids[i] ? score : -kInfinity;
+          });
+    }
+    if (slots_.has_holes) {
+      each_score([&](Floats score, int i, int) {
+        return slots_[keys.low + i] == kNowhere ? Splat(-kInfinity) : score;
+      });
     }
     if (keys.low < panel.seen_by_all.low || keys.high > panel.seen_by_all.high) {
       each_score([&](Floats score, int i, int v) {
@@ -302,9 +375,11 @@ class Task {
   }
 
   void Include(Panel& panel, KeyRange tile) {
-    const KeyRange keys = Intersection(tile, panel.seen_by_any);
+    KeyRange keys = Intersection(tile, panel.seen_by_any);
+    if (panel.sees_other_ids) keys = SharingAnId(panel, keys);
     const int64_t count = keys.high - keys.low;
     if (count <= 0 || ((args_.bias || args_.mask) && !LoadTileTerms(panel, keys))) return;
+    Hold(tile);
     WithConstant<kPanelVectors>(CeilDiv(panel.columns, kLanes), [&](auto vectors) {
       for (int64_t i = 0; i < count; i += kBlockRows) {
         prefetcher_.Step();
@@ -326,12 +401,14 @@ class Task {
     for (int v = 0; v * kLanes < panel.columns; ++v) {
       const QueryHead* at = panel.at + v * kLanes;
       const int count = std::min<int64_t>(panel.columns - v * kLanes, kLanes);
-      const Floats total = panel.total[v] * Soundness(args_, row_);
+      Floats total = panel.total[v];
+      for (int i = 0; i < count; ++i) {
+        total[i] = FinishSoftmax(args_, at[i], panel.peak[v][i], total[i]);
+      }
       WithFloat(args_.out.dtype, [&]<typename T>(T*) {
         T* outs[kLanes];
         for (int i = 0; i < count; ++i) {
           outs[i] = args_.out.Row<T>(row_, at[i].Index(args_) * args_.value_dim);
-          StoreResidual(args_, at[i], panel.peak[v][i], total[i]);
         }
         ForEachVector(args_.value_dim, [&](int64_t offset, auto lanes) {
           Floats block[kLanes];
@@ -345,28 +422,58 @@ class Task {
   }
 
   const AttentionArgs& args_;
+  const Sequence& sequence_;
   const int64_t row_, kv_head_;
+  Slots slots_;  // Of the tile that is held.
   Tile keys_, values_;
   Prefetcher prefetcher_;
   const Scratch<Line> scores_, terms_;
   const Scratch<float> terms_by_column_;
 };
 
+// How a sequence's columns are dealt to tasks.
+struct Plan {
+  const Sequence* sequence;
+  int64_t columns, panels;  // Of each KV head.
+  int64_t keys;             // About how many a panel sees.
+  int64_t task_columns = 0, tasks_per_head = 0, first_task = 0;
+};
+
 }  // namespace
 
-void Prefill(const AttentionArgs& args, Threads& threads) {
-  const int64_t columns = args.queries * args.group, panels = CeilDiv(columns, kPanelColumns);
-  const int64_t heads = args.rows * args.kv_heads;
+void Prefill(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads) {
+  const Scratch<Plan> storage(sequences.size());
+  const std::span<Plan> plans(storage.data(), sequences.size());
+  double work = 0;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    const Sequence& sequence = sequences[i];
+    const int64_t columns = (sequence.end - sequence.begin) * args.group;
+    const KeyRange last = sequence.AttentionSequence::Visible(sequence.end - 1);
+    plans[i] = {&sequence, columns, CeilDiv(columns, kPanelColumns),
+                std::max(last.high - last.low, kTileKeys)};
+    work += double(args.kv_heads * plans[i].panels) * plans[i].keys;
+  }
+  // Short tasks go last, where they even out the threads.
+  std::sort(plans.begin(), plans.end(),
+            [](const Plan& a, const Plan& b) { return a.keys > b.keys; });
   const int64_t fit = kTaskFloats / (kPanelColumns * (args.key_dim + args.value_dim + 1));
-  const int64_t share = heads * panels / (kTasksPerThread * threads.count());
-  const int64_t task_columns = Clamp(std::min(fit, share), 1, panels) * kPanelColumns;
-  const int64_t tasks_per_head = CeilDiv(columns, task_columns);
-  threads.ForEach(heads * tasks_per_head, [&](int64_t task) {
+  int64_t tasks = 0;
+  for (Plan& plan : plans) {
+    const int64_t share = work / (plan.keys * kTasksPerThread * threads.count());
+    plan.task_columns = Clamp(std::min(fit, share), 1, plan.panels) * kPanelColumns;
+    plan.tasks_per_head = CeilDiv(plan.columns, plan.task_columns);
+    plan.first_task = std::exchange(tasks, tasks + args.kv_heads * plan.tasks_per_head);
+  }
+  threads.ForEach(tasks, [&](int64_t task) {
+    const Plan& plan = std::partition_point(
+        plans.begin(), plans.end(), [=](const Plan& plan) { return plan.first_task <= task; })[-1];
+    task -= plan.first_task;
     // The last queries see the most keys, so they go first.
-    const int64_t head = task / tasks_per_head;
-    const int64_t first = (tasks_per_head - 1 - task % tasks_per_head) * task_columns;
-    Task(args, head / args.kv_heads, head % args.kv_heads)
-        .Run(first, std::min(task_columns, columns - first));
+    const int64_t first =
+        (plan.tasks_per_head - 1 - task % plan.tasks_per_head) * plan.task_columns;
+    Task(args, *plan.sequence, task / plan.tasks_per_head)
+        .Run(plan.sequence->begin * args.group + first,
+             std::min(plan.task_columns, plan.columns - first));
   });
 }
 
