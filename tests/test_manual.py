@@ -33,3 +33,15 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = {ROOT / path for path, _ in links(ROOT / "README.md")}
     assert set(PAGES) - listed == {ROOT / "README.md"}
+
+
+def test_the_excerpts_are_in_their_files():
+    """Each begins with its file's name, and a line of dots stands for what it leaves out."""
+    guide = (ROOT / "docs/adding-an-op.md").read_text("utf-8")
+    excerpts = re.findall(r"(?ms)^```\w+ excerpt\n(?:#|//) (\S+)\n(.*?)^```", guide)
+    assert 2 * len(excerpts) == guide.count("```") > 0
+    for path, excerpt in excerpts:
+        rest = (ROOT / path).read_text("utf-8")
+        for passage in re.split(r"(?m)^ *\.\.\.\n", excerpt):
+            _, found, rest = rest.partition(passage)
+            assert found, f"{path} no longer has:\n{passage}"
