@@ -36,3 +36,9 @@ def on_one_thread():
 
 def quickly():
     return _defaults(_UNOPTIMISED | dict.fromkeys(_GENERATOR, False))
+
+
+def as_users_do():
+    """Undoes `quickly`, for a program that runs long enough for the optimiser to pay."""
+    optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    return _defaults(optimised | USUAL_GENERATOR)

@@ -8,7 +8,6 @@ OPTIMISED = {
     # These promise the same bytes on plain JAX as from the kernels, which an optimiser could break.
     "test_quantize",
     "test_nvfp4",
-    "test_sampling",  # It draws so many samples that the optimiser pays.
 }
 
 

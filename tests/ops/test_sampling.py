@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests import compiling
 from tests.ops.sampling_oracle import assert_distributed_as, filtered, softmax
 from tests.support import FLOATS, assert_close, compiled, normal
 
@@ -143,7 +144,8 @@ def test_draws_have_the_filtered_distribution(implementation, dtype, last):
     logits = np.broadcast_to(row, (3, 3000, 600))
     chosen = [SETTINGS[2], SETTINGS[8], SETTINGS[-1]]
     settings = {name: [[each.get(name, off)] for each in chosen] for name, off in OFF.items()}
-    tokens = jaxops.sample(jax.random.key(0), logits, **settings, temperature_last=last)
+    with compiling.as_users_do():
+        tokens = jaxops.sample(jax.random.key(0), logits, **settings, temperature_last=last)
     assert tokens.dtype == np.int32
     for drawn, each in zip(np.asarray(tokens), chosen, strict=True):
         assert_distributed_as(drawn, softmax(filtered(row, **each, temperature_last=last)))
