@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples"]
+OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples", "saving"]
 DOWNLOADING = ["models", "generation", "devices"]
 PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
 
