@@ -6,50 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core import checks, native
-from jaxops._core.dispatch import Kernel, Substitute
+from jaxops._core import checks
 from jaxops._core.op import Op, public
-from jaxops._ops import attention_cudnn, attention_settings, kv_int8
+from jaxops._ops import attention_cuda, attention_cudnn, attention_settings, kv_int8
 from jaxops._ops.attention_reference import reference
 from jaxops._ops.kv_cache import KVCache
-
-_FEW_QUERIES = 16
-
-
-def _kind(query: Array, key: Array | None, kv_indices: Array | None, **others: Any) -> str:
-    size = (others["cached_key"] if key is None else key).dtype.itemsize
-    store = {1: "int8", 2: "16-bit"}.get(size, "float32")
-    if kv_indices is not None:
-        return f"sparse, {store}"
-    if query.shape[-3] <= _FEW_QUERIES:
-        return f"decoding, {store}"
-    return f"prompt, {store}" + " arrays" * (key is not None and size == 2)
-
-
-def _scratch(query: Array, kv_indices: Array | None, **others: Any) -> int:
-    if others["key"] is None:
-        key, value = others["cached_key"], others["cached_value"]
-        kv_heads, capacity = key.shape[-3:-1]
-    else:
-        key, value = others["key"], others["value"]
-        capacity, kv_heads = key.shape[-3:-1]
-    queries, heads, key_dim = query.shape[-3:]
-    return native.scratch_bytes(
-        "cuda",
-        "attention",
-        rows=checks.count_rows(query, 3),
-        queries=queries,
-        heads=heads,
-        kv_heads=kv_heads,
-        key_dim=key_dim,
-        value_dim=value.shape[-1],
-        sparse=kv_indices is not None,
-        candidates=capacity if kv_indices is None else kv_indices.shape[-1],
-        narrow=key.dtype == value.dtype != jnp.float32,
-    )
-
-
-_CUDNN = Substitute(attention_cudnn.attend, attention_cudnn.misfit)
 
 # Keys come as `key` and `value`, or in a cache's layout. They may broadcast, so that `vmap` over
 # queries alone copies no cache.
@@ -63,7 +24,7 @@ _op = Op(
     f"{attention_settings.OPERANDS}, traced_right: -> t n e, t n",
     reference,
     split="n k?",
-    kernels={"cuda": Kernel(kind=_kind, substitutes={"cudnn": _CUDNN}, scratch=_scratch)},
+    kernels={"cuda": attention_cuda.KERNEL},
 )
 
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.op import Op, public
-from jaxops._ops import attention_settings, kv_int8, paged_channels, pages
+from jaxops._ops import attention_cuda, attention_settings, kv_int8, paged_channels, pages
 from jaxops._ops.paged_attention_reference import reference
 from jaxops._ops.paged_kv_cache import PagedKVCache
 
@@ -17,6 +17,7 @@ _op = Op(
     f"{pages.OPERANDS}, {attention_settings.OPERANDS} -> t n e, t n",
     reference,
     split="n k?",
+    kernels={"cuda": attention_cuda.PAGED_KERNEL},
 )
 
 

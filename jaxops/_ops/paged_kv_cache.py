@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks, export, placement
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._ops import kv_int8, kv_storage, paged_channels, pages
 
@@ -46,6 +47,10 @@ def _reference(key: Array, **others: Array | None) -> tuple[Array, ...]:
     return pages.for_each_row(_write_row, key.ndim - 3)(key=key, **others)
 
 
+def _kind(cached_key: Array, key: Array, kv_lengths: Array, **_: object) -> str:
+    return f"{pages.use(key, kv_lengths)}, {'int8' if cached_key.dtype == jnp.int8 else 'floats'}"
+
+
 # In the order of a `PagedKVCache`'s fields.
 _STATE = "cached_key", "cached_value", "key_scale", "value_scale", "key_channels"
 
@@ -56,6 +61,7 @@ _op = Op(
     f"key: ... t k d, value: ... t k e, used_channels: ... t k w, {pages.OPERANDS}",
     _reference,
     split="k",
+    kernels={"cuda": Kernel(kind=_kind)},
     aliases={name: result for result, name in enumerate(_STATE)},
     public_name="PagedKVCache.write",
 )

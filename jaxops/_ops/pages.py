@@ -131,3 +131,8 @@ def with_entries(pool: Array, page: Array, offset: Array, new: Array) -> Array:
     slots = jnp.stack(jnp.broadcast_arrays(page[:, None], offset), axis=-1)
     axes = lax.ScatterDimensionNumbers(tuple(range(2, new.ndim)), (0, 2), (0, 2), (1,), (1,))
     return lax.scatter(pool, slots, new, axes, mode="drop")
+
+
+def use(tokens: Array, kv_lengths: Array) -> str:
+    """Whether a call with `tokens` [..., T, heads, size] is tuned as decoding or as a prompt."""
+    return "decoding" if tokens.shape[-3] <= max(kv_lengths.shape[-1], 16) else "prompt"

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._ops.kv_cache import KVCache
+from jaxops._ops.paged_kv_cache import PagedKVCache
 from jaxops._quant.array import QuantizedArray
 from jaxops._quant.fields import Half
 from jaxops._quant.formats import FORMATS
@@ -56,3 +58,19 @@ def cache(dtype: Any, batch: int, tokens: int, heads: int, size: int, room: int 
     lengths = np.linspace(tokens, tokens // 2, batch).astype(np.int32)
     empty = KVCache.create(batch, tokens + room, heads, size, dtype=dtype)
     return empty.append(key, value, lengths, implementation="xla")
+
+
+def paged(
+    dtype: Any, counts: Sequence[int], tokens: int, heads: int, size: int, page_size: int = 16
+) -> tuple[Any, ...]:
+    """A pool and its table, for sequences of up to `tokens` that end with `counts` new ones.
+
+    They are from half full to full, and their pages are shuffled.
+    """
+    count, columns = len(counts), -(-tokens // page_size)
+    pages = np.random.default_rng(0).permutation(count * columns).astype(np.int32)
+    table, lengths = pages.reshape(count, -1), np.linspace(tokens, tokens // 2, count, dtype="i4")
+    whole, new = (np.cumsum([0, *sizes], dtype=np.int32) for sizes in (lengths, counts))
+    key, value = (normal(whole[-1], heads, size, seed=seed) for seed in (1, 2))
+    empty = PagedKVCache.create(table.size, page_size, heads, size, dtype=dtype)
+    return empty.write(key, value, table, lengths, whole, implementation="xla"), table, lengths, new

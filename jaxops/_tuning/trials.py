@@ -12,7 +12,7 @@ from jax import Array
 
 import jaxops
 from jaxops._quant.formats import FORMATS
-from jaxops._tuning.inputs import cache, integers, keys, normal, weight
+from jaxops._tuning.inputs import cache, integers, keys, normal, paged, weight
 
 _BF16 = jnp.bfloat16
 _VOCABULARY = 131072
@@ -71,6 +71,11 @@ def _experts() -> Iterator[Trial]:
             yield Trial("expert_linear", f"{storage}, {name}", *call, 0.03)
 
 
+def _per_head(query: Array) -> dict[str, Any]:
+    levels = jnp.linspace(0, 1, query.shape[-2])
+    return {"alibi_slopes": levels, "sinks": levels}
+
+
 def _attention() -> Iterator[Trial]:
     causal = partial(jaxops.attention, is_causal=True)
 
@@ -86,11 +91,13 @@ def _attention() -> Iterator[Trial]:
 
     def other_forms(query: Array, key: Array, value: Array, lengths: Array) -> list[Any]:
         both: dict[str, Any] = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-        bias = key[:1, :, 0, 0].reshape(-1)
+        bias, ids = key[:1, :, 0, 0].reshape(-1), jnp.cumsum(key[..., 0, 0] > 1, axis=1)
+        traced: dict[str, Any] = {"scale": bias[0] / 8, "local_window_size": lengths[0]}
         return [
             causal(query, key, value, **both, local_window_size=20),
             jaxops.attention(query[:, :3], key, value, key_value_seq_lengths=lengths),
             jaxops.attention(query, key, value, bias, softcap=2, return_residual=True),
+            causal(query, key, value, segment_ids=ids, **traced, **_per_head(query)),
         ]
 
     def padded() -> tuple[Any, ...]:
@@ -120,6 +127,39 @@ def _appends() -> Iterator[Trial]:
         for name, sizes in ("decoding", (8, 1)), ("prompt", (1, 256)):
             call = append, partial(inputs, dtype, *sizes)
             yield Trial("kv_cache_append", f"{name}, {store}", *call, 0.01, True, held)
+
+
+def _paged_attention() -> Iterator[Trial]:
+    def inputs(dtype: Any, counts: list[int], tokens: int, page_size: int = 16) -> tuple[Any, ...]:
+        return normal(sum(counts), 32, 128), *paged(dtype, counts, tokens, 8, 128, page_size)
+
+    def other_forms(query: Array, *pages: Any) -> Any:
+        query = jnp.pad(query, [(0, 5), (0, 0), (0, 0)])
+        return jaxops.paged_attention(query, *pages, local_window_size=20, **_per_head(query))
+
+    small = partial(inputs, _BF16, [30, 0, 1, 2], 63, 5)
+    yield Trial("paged_attention", None, other_forms, small, 0.01)
+    for name, dtype in _STORES.items():
+        for use, sizes in ("decoding", ([1] * 4, 4096)), ("prompt", ([253, 1, 1, 1], 2048)):
+            call = jaxops.paged_attention, partial(inputs, dtype, *sizes)
+            yield Trial("paged_attention", f"{use}, {name}", *call, 0.01)
+
+
+def _paged_writes() -> Iterator[Trial]:
+    def write(pool: jaxops.PagedKVCache, *others: Any) -> tuple[Any, ...]:
+        return others[2:4], pool.write(*others)
+
+    def inputs(dtype: Any, counts: list[int]) -> tuple[Any, ...]:
+        pool, *table = paged(dtype, counts, 512, 8, 128)
+        return pool, *(normal(sum(counts), 8, 128, seed=seed) for seed in (3, 4)), *table
+
+    def held(result: tuple[Any, ...]) -> Any:
+        return result[1].read(*result[0])
+
+    for store, dtype in ("floats", jnp.float16), ("int8", jnp.int8):
+        for name, counts in ("decoding", [1] * 8), ("prompt", [256]):
+            call = write, partial(inputs, dtype, counts)
+            yield Trial("paged_kv_cache_write", f"{name}, {store}", *call, 0.01, True, held)
 
 
 def _sampling() -> Iterator[Trial]:
@@ -233,5 +273,8 @@ def _nvfp4() -> Iterator[Trial]:
         yield Trial("dequantize_nvfp4", layout, decode, partial(encoded, layout), 1e-6)
 
 
-_GROUPS = _products, _attention, _appends, _sampling, _top_k, _experts, _mamba, _decoding, _nvfp4
+_GROUPS = (
+    *(_products, _attention, _appends, _paged_attention, _paged_writes),
+    *(_sampling, _top_k, _experts, _mamba, _decoding, _nvfp4),
+)
 ALL = [trial for group in _GROUPS for trial in group()]

@@ -73,7 +73,7 @@ def assert_reported(report, name, pattern, replacement="", which=None):
 @pytest.mark.parametrize(
     ("name", "barrier", "which", "report"),
     [
-        (ATTENTION, r"bar\.sync.*", 0, "a race with a write"),
+        (ATTENTION, r"bar\.sync.*", -1, "a race with a write"),
         (SCAN, r"bar\.sync.*", 0, "a race with a write"),
         (SCAN, r"bar\.sync.*", 1, "a race with a write"),
         (SCAN, r"bar\.sync.*", 2, "a race with a read"),

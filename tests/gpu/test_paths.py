@@ -14,6 +14,7 @@ import pytest
 import jaxops
 from tests.ops.attention_oracle import cache_of, inputs, random_indices, store_int8_unturned
 from tests.ops.mamba.oracle import ssm_inputs
+from tests.ops.paged_oracle import Paged
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, weight_and_values
 from tests.support import assert_close, compiled, kernels_in, normal
 
@@ -99,6 +100,47 @@ def test_attention_and_append(dtype, width, monkeypatch):
     attend = functools.partial(jaxops.attention, is_causal=True, return_residual=True)
     check(attend, query, cache)
     check(attend, query, cache, kv_indices=random_indices(0, 2, 3, 700, 100))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_segments_slopes_and_sinks(dtype):
+    """Tiles have one id or two, and id 0 comes back after steps that are skipped."""
+    query, key, value = inputs(2, 11, 400, dtype=dtype)
+    key_ids = np.repeat([[0, 1, 0, 2], [-(2**31), 2**31 - 1, 5, 5]], [70, 200, 100, 30], axis=1)
+    query_ids = np.repeat([[0, 2, 7], [2**31 - 1, -(2**31), 5]], [6, 4, 1], axis=1)
+    settings = {
+        "segment_ids": (query_ids, key_ids),
+        "query_seq_lengths": np.array([11, 9]),
+        "alibi_slopes": np.float32([0, 0.001, 0.01, 0.1]),
+        "sinks": np.float32([-np.inf, -1, 3, 9]),
+        "scale": np.float32(0.2),
+        "local_window_size": (np.int32(390), np.int32(2)),
+    }
+    attend = functools.partial(jaxops.attention, return_residual=True)
+    check(attend, query, key, value, **settings)
+    check(attend, query, key, value, **settings, kv_indices=random_indices(0, 2, 11, 400, 50))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "paged",
+    [
+        Paged([300, 9, 45, 70], [1, 0, 1, 1], page_size=7, heads=20, width=72, tokens=4),
+        Paged([40, 9, 33, 70], [37, 0, 1, 5], page_size=1, heads=6, tokens=50),
+    ],
+    ids=["tiles by token", "tiles by sequence"],
+)
+def test_paged_attention_and_write(dtype, paged, monkeypatch):
+    store_int8_unturned(monkeypatch)
+    with jaxops.options(implementation="xla"):
+        pool = paged.pool(dtype)
+    table, lengths, bounds = paged.layout
+    table = np.where(np.arange(table.shape[1]) == 5, [[-1], [0], [paged.pages], [2**31 - 1]], table)
+    layout = table, lengths, bounds + 1  # There is padding at both ends.
+    new = np.maximum(paged.query[:, :2], 0) * (normal(3, paged.tokens, 2, paged.width) > 1)
+    check(jaxops.PagedKVCache.write, pool, new, -new, *layout)
+    attend = functools.partial(jaxops.paged_attention, return_residual=True)
+    check(attend, paged.query, pool, *layout, sinks=normal(4, paged.heads))
 
 
 SEQUENCES = {

@@ -146,6 +146,7 @@ void AddIntegers(Operations& all) {
   AddTyped<u32>(all, ".u32");
   AddTyped<int64_t>(all, ".s64");
   AddTyped<u64>(all, ".u64");
+  all["abs.s32"] = Lanewise([](int32_t a) { return a < 0 ? -u32(a) : u32(a); });
   AddSizeless(all);
   AddConversions(all);
   AddBits(all);

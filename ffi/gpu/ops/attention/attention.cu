@@ -1,4 +1,4 @@
-// Attention, split over the keys when there are too few queries to fill the GPU.
+// Attention, plain or paged, split over the keys when there are too few queries to fill the GPU.
 #include "gpu/ops/attention/scalar.h"
 #include "gpu/ops/attention/tiles.h"
 
@@ -30,7 +30,8 @@ Partials Split(const AttentionArgs& args, int64_t blocks, int blocks_each, Arena
   const int most = Max(splits_for(with_several), splits_for(kMaxMultiprocessors));
   const int64_t count = most > 1 ? args.rows * args.queries * args.heads * most : 0;
   return {stream.rehearsal ? most : splits_for(Min(Multiprocessors(), kMaxMultiprocessors)),
-          arena.Take<Softmax>(count), arena.Take<float>(count * args.value_dim)};
+          arena.Take<Softmax>(count), arena.Take<float>(count * args.value_dim),
+          arena.Take<bool>(count / most)};
 }
 
 template <typename T>
@@ -42,7 +43,7 @@ void Run(const AttentionArgs& args, Arena& arena, Stream& stream) {
   const int64_t queries = args.rows * args.queries * args.heads;
   if (queries == 0) return;
   Require(Max(args.key_dim, args.value_dim) <= INT_MAX / 2 && args.heads <= INT_MAX &&
-              args.indices.dims[1] <= INT_MAX,
+              args.indices.dims[1] <= INT_MAX && args.table.sequences <= INT_MAX / 16,
           "a dimension is too large");
   // A residual is due even if the values have no channels.
   const int64_t channels = Max<int64_t>(args.value_dim, 1);
@@ -50,7 +51,8 @@ void Run(const AttentionArgs& args, Arena& arena, Stream& stream) {
   if (FitsTiles(args)) {
     const Tiling tiling(args);
     const int64_t blocks = args.rows * args.kv_heads * tiling.tiles;
-    partials = Split(args, blocks, kTileBlocksEach, arena, stream);
+    partials =
+        Split(args, args.rows * args.kv_heads * tiling.busy_tiles, kTileBlocksEach, arena, stream);
     const auto kernel = args.key.dtype == DType::kS8    ? TileKernel<int8_t>(args)
                         : args.key.dtype == DType::kF16 ? TileKernel<Half>(args)
                                                         : TileKernel<BFloat16>(args);
@@ -58,7 +60,7 @@ void Run(const AttentionArgs& args, Arena& arena, Stream& stream) {
   } else {
     const int64_t slabs = CeilDiv(channels, kScalarSlab);
     const int64_t blocks = CeilDiv(queries, kScalarWarps) * slabs;
-    partials = Split(args, blocks, 4, arena, stream);
+    partials = Split(args, blocks, kScalarBlocksEach, arena, stream);
     Launch(stream, AttendScalar, {blocks * partials.splits, kScalarWarps * kWarp}, args, partials,
            slabs);
   }
@@ -71,7 +73,11 @@ void Attention(Call& call, Stream& stream) {
   RunWithScratch(Run, ReadAttentionArgs(call), call, stream);
 }
 
-int64_t AttentionScratch(const Sizes& sizes) {
+void PagedAttention(Call& call, Stream& stream) {
+  RunWithScratch(Run, ReadPagedAttentionArgs(call), call, stream);
+}
+
+AttentionArgs ArgsOf(const Sizes& sizes) {
   AttentionArgs args = {};
   args.rows = sizes.at("rows");
   args.queries = sizes.at("queries");
@@ -83,11 +89,22 @@ int64_t AttentionScratch(const Sizes& sizes) {
   args.indices.present = sizes.at("sparse");
   args.indices.dims[1] = args.capacity = sizes.at("candidates");
   args.key.dtype = args.value.dtype = sizes.at("narrow") ? DType::kF16 : DType::kF32;
+  return args;
+}
+
+int64_t AttentionScratch(const Sizes& sizes) { return ScratchBytes(Run, ArgsOf(sizes)); }
+
+int64_t PagedAttentionScratch(const Sizes& sizes) {
+  AttentionArgs args = ArgsOf(sizes);
+  args.table.page_indices.present = true;
+  args.table.sequences = sizes.at("sequences");
   return ScratchBytes(Run, args);
 }
 
 JAXOPS_HANDLER("attention", Attention);
 JAXOPS_SCRATCH("attention", AttentionScratch);
+JAXOPS_HANDLER("paged_attention", PagedAttention);
+JAXOPS_SCRATCH("paged_attention", PagedAttentionScratch);
 
 }  // namespace
 }  // namespace jaxops::gpu::attention

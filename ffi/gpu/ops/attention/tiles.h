@@ -7,10 +7,11 @@
 
 #include "gpu/mma.h"
 #include "gpu/ops/attention/softmax.h"
+#include "gpu/ops/attention/tiling.h"
 
 namespace jaxops::gpu::attention {
 
-constexpr int kTileQueries = 8, kTileKeys = 16, kTileWarps = 4, kTileBlocksEach = 3;
+constexpr int kTileKeys = 16, kTileWarps = 4, kTileBlocksEach = 3;
 
 // Eight neighbouring channels of a key or value.
 template <typename T>
@@ -51,8 +52,9 @@ class TileWarp {
   static constexpr int kStep = kTiles * kTileKeys;
   using Operand = std::conditional_t<kScaled, Half, T>;
 
-  __device__ TileWarp(const AttentionArgs& args, Query query, KeyRange visible)
-      : args_(args), query_(query), low_(visible.low), high_(visible.high) {
+  __device__ TileWarp(const AttentionArgs& args, Query query, Span visible, float scale,
+                      const Scoring& scoring)
+      : args_(args), scoring_(scoring), visible_(visible) {
     const int64_t head = args.VectorIndex(query.head / int(args.group), 0);
     keys_ = args.key.Row<T>(query.row, head * args.key_dim + 8 * InQuad());
     values_ = args.value.Row<T>(query.row, head * args.value_dim + 8 * Quad());
@@ -60,26 +62,39 @@ class TileWarp {
       key_scales_ = args.key_scale.Row<float>(query.row, head);
       value_scales_ = args.value_scale.Row<float>(query.row, head);
     }
-    LoadQuery();
+    LoadQuery(query, scale);
   }
 
-  __device__ void Step(const Candidates& candidates, uint32_t start) {
+  // A lane's part of a step's keys and values.
+  struct Tokens {
     Octet<T> keys[2 * kTiles][kDim / 32], values[4 * kTiles][kDim / 64];
-    int positions[4 * kTiles];
     float key_scales[4 * kTiles], value_scales[4 * kTiles];
+  };
+
+  // Lane i gives the slot of the step's key i, and to `Add` its position.
+  __device__ Tokens Load(int own_slot) const {
+    // Shuffles among the loads would make each load wait for the one before.
+    int key_slots[2 * kTiles], slots[4 * kTiles];
+#pragma unroll
+    for (int j = 0; j < 2 * kTiles; ++j) key_slots[j] = Shuffle(own_slot, 8 * j + Quad());
+#pragma unroll
+    for (int j = 0; j < 4 * kTiles; ++j) slots[j] = Shuffle(own_slot, KeyOfLane(j));
+    Tokens tokens;
 #pragma unroll
     for (int j = 0; j < 2 * kTiles; ++j) {
-      const int key = candidates.Key(start + 8 * j + Quad());
-      LoadVector<32>(keys_, key, args_.key_dim, 8 * InQuad(), keys[j]);
+      LoadVector<32>(keys_, key_slots[j], args_.key_dim, 8 * InQuad(), tokens.keys[j]);
     }
 #pragma unroll
     for (int j = 0; j < 4 * kTiles; ++j) {
-      positions[j] = candidates.Key(start + j / 2 * 8 + 2 * InQuad() + j % 2);
-      LoadVector<64>(values_, positions[j], args_.value_dim, 8 * Quad(), values[j]);
-      key_scales[j] = kScaled && positions[j] >= 0 ? key_scales_[positions[j]] : 1;
-      value_scales[j] = kScaled && positions[j] >= 0 ? value_scales_[positions[j]] : 0;
+      LoadVector<64>(values_, slots[j], args_.value_dim, 8 * Quad(), tokens.values[j]);
+      tokens.key_scales[j] = kScaled && slots[j] >= 0 ? key_scales_[slots[j]] : 1;
+      tokens.value_scales[j] = kScaled && slots[j] >= 0 ? value_scales_[slots[j]] : 0;
     }
+    return tokens;
+  }
 
+  __device__ void Add(const Tokens& tokens, int own_position) {
+    const auto& [keys, values, key_scales, value_scales] = tokens;
     float weights[4 * kTiles];
 #pragma unroll
     for (int j = 0; j < 2 * kTiles; ++j) {
@@ -96,7 +111,7 @@ class TileWarp {
         weights[2 * j + i] = dot * (scale_ * key_scales[2 * j + i]);
       }
     }
-    Weigh(positions, value_scales, weights);
+    Weigh(own_position, value_scales, weights);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) AddValues(weights + 4 * tile, values + 4 * tile);
   }
@@ -120,10 +135,12 @@ class TileWarp {
   // Moves numbers near 1 up, clear of float16's subnormals.
   static constexpr float kHeadroom = std::is_same_v<Operand, Half> ? 4096 : 1;
 
+  __device__ static int KeyOfLane(int j) { return j / 2 * 8 + 2 * InQuad() + j % 2; }
+
   // A query's high parts are row Quad() of the left operand, and its low parts 8 rows further on.
-  __device__ void LoadQuery() {
+  __device__ void LoadQuery(const Query& query, float scale) {
     float items[kDim / 32][8] = {}, largest = 0;
-    (Floats{args_.query.data, args_.query.dtype} + query_.Number(args_) * args_.key_dim)
+    (Floats{args_.query.data, args_.query.dtype} + query.Number(args_) * args_.key_dim)
         .Typed([&](auto* q) {
 #pragma unroll
           for (int i = 0; i < kDim / 32; ++i) {
@@ -134,7 +151,7 @@ class TileWarp {
 #pragma unroll
     for (int i = 0; i < kDim / 4; ++i) largest = fmaxf(largest, fabsf(items[i / 8][i % 8]));
     const float unit = PowerBelow(QuadMax(largest)) / kHeadroom, inverse = 1 / unit;
-    scale_ = args_.scale * unit;
+    scale_ = scale * unit;
 #pragma unroll
     for (int i = 0; i < kDim / 8; ++i) {
       const float* pair = &items[i / 4][i % 4 * 2];
@@ -144,22 +161,25 @@ class TileWarp {
   }
 
   template <int kSpacing>
-  __device__ void LoadVector(const T* first, int key, int size, int dim, Octet<T>* octets) const {
-    const T* vector = first + int64_t{key} * int(args_.token_stride() * size);
+  __device__ void LoadVector(const T* first, int slot, int size, int dim, Octet<T>* octets) const {
+    const T* vector = first + uint64_t{uint32_t(slot)} * (uint32_t(args_.slot_stride) * size);
 #pragma unroll
     for (int i = 0; i < kDim / kSpacing; ++i) {
-      if (key >= 0 && dim + i * kSpacing < size) octets[i].Load(vector + i * kSpacing);
+      if (slot >= 0 && dim + i * kSpacing < size) octets[i].Load(vector + i * kSpacing);
     }
   }
 
   // Turns scaled dot products into weights, and rescales the sums so far to match.
-  __device__ void Weigh(const int* positions, const float* value_scales, float* weights) {
+  __device__ void Weigh(int own_position, const float* value_scales, float* weights) {
     constexpr int kCount = 4 * kTiles;
-    const auto sees = [&](int j) { return positions[j] >= low_ && positions[j] < high_; };
-    if (args_.softcap > 0 || args_.bias || args_.mask) {
+    int positions[kCount];
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) positions[j] = Shuffle(own_position, KeyOfLane(j));
+    const auto sees = [&](int j) { return visible_.Has(positions[j]); };
+    if (scoring_.ChangesScores(args_)) {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        if (sees(j)) weights[j] = query_.Score(args_, positions[j], weights[j]);
+        if (sees(j)) weights[j] = scoring_.Score(args_, positions[j], weights[j]);
       }
     }
     float peak = softmax_.peak;
@@ -226,8 +246,8 @@ class TileWarp {
   }
 
   const AttentionArgs& args_;
-  const Query query_;
-  const int low_, high_;
+  const Scoring& scoring_;
+  const Span visible_;
   const T *keys_, *values_;
   const float *key_scales_ = nullptr, *value_scales_ = nullptr;
   uint32_t query_parts_[kDim / 16][4];
@@ -236,49 +256,54 @@ class TileWarp {
   float sums_[kDim / 16][4] = {};
 };
 
-// The queries of one KV head, counted by token and then by head, are cut into runs that read the
-// same keys, and those into tiles.
-struct Tiling {
-  uint32_t run, tiles_per_run, tiles;
-
-  explicit Tiling(const AttentionArgs& args)
-      : run(args.indices ? args.group : args.group * args.queries),
-        tiles_per_run(CeilDiv(run, kTileQueries)),
-        tiles(tiles_per_run * (args.indices ? args.queries : 1)) {}
-};
-
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kTileWarps* kWarp, kTileBlocksEach)
     AttendTiles(const __grid_constant__ AttentionArgs args, Partials partials, Tiling tiling) {
+  constexpr int kStep = TileWarp<T, kDim>::kStep;
   __shared__ Softmax softmaxes[kTileWarps][kTileQueries];
   __shared__ float sums[kTileWarps][kTileQueries][kDim + 4];
+  // These spare registers.
+  __shared__ Query queries[kTileQueries];
+  __shared__ Scoring scorings[kTileWarps][kTileQueries];
+  __shared__ Candidates shares[kTileWarps];
   // KV heads vary fastest, since their tokens may be interleaved in memory.
   const uint32_t kv_heads = args.kv_heads, group = args.group;
   const uint32_t kv_head = blockIdx.x % kv_heads, block = blockIdx.x / kv_heads;
-  const uint32_t split = block % partials.splits, tile = block / partials.splits % tiling.tiles;
-  const uint32_t row = block / partials.splits / tiling.tiles;
-  const uint32_t in_run = tile % tiling.tiles_per_run * kTileQueries;
-  const int count = Min<int>(kTileQueries, tiling.run - in_run);
-  const auto query_at = [&](int i) {
-    const uint32_t place = tile / tiling.tiles_per_run * tiling.run + in_run + Min(i, count - 1);
-    return Query{row, int(place / group), int(kv_head * group + place % group)};
-  };
+  const uint32_t split = block % partials.splits, row = block / partials.splits / tiling.tiles;
+  const Tile tile = tiling.At(args, row, block / partials.splits % tiling.tiles);
+  if (tile.count <= 0) return;
+  const uint32_t place = tile.first + Min(Quad(), tile.count - 1);
+  const Query query = {row, int(place / group), int(kv_head * group + place % group),
+                       !tile.sequence.Has(place / group)};
+  if (Warp() == 0 && InQuad() == 0) queries[Quad()] = query;
+  const Scoring& scoring =
+      Shared(Scoring::Of(args, tile.sequence, query), scorings[Warp()][Quad()], InQuad() == 0);
+  const Span visible = Span::Of(tile.sequence.Visible(query.token));
+  Span span = visible.OfWarp();
+  if (args.key_segments && !args.indices) {
+    span = scoring.segments.Narrow(span, threadIdx.x, kTileWarps * kWarp).OfBlock();
+  }
+  TileWarp<T, kDim> warp(args, query, visible, tile.sequence.scale, scoring);
+  const Candidates& candidates =
+      Shared(Candidates(args, tile.sequence, query, span, split, partials.splits, kStep),
+             shares[Warp()], Lane() == 0);
 
-  const Query query = query_at(Quad());
-  const KeyRange visible = args.Visible(args.Lengths(row), query.token);
-  const bool blind = visible.low >= visible.high;
-  const int low = -WarpMax(blind ? -INT_MAX : -int(visible.low));
-  const int high = WarpMax(blind ? 0 : int(visible.high));
-  TileWarp<T, kDim> warp(args, query, visible);
-  const Candidates candidates(args, query, low, high, split, partials.splits, warp.kStep);
-  for (uint32_t start = candidates.begin + Warp() * warp.kStep; start < candidates.end;
-       start += kTileWarps * warp.kStep) {
-    warp.Step(candidates, start);
+  // A lane looks up one key of each step, a step ahead. That comes between `Load` and `Add`, since
+  // within one stretch of code ptxas waits for the keys before it asks for the values.
+  uint32_t start = candidates.begin + Warp() * kStep;
+  const auto own = [&] { return start + Lane() % kStep; };
+  for (int entry = candidates.Entry(args, own()); start < candidates.end;) {
+    const int slot = candidates.Slot(args, scoring.segments, own(), entry);
+    const int position = candidates.Position(args, own(), slot);
+    const auto tokens = warp.Load(slot);
+    start += kTileWarps * kStep;
+    entry = candidates.Entry(args, own());
+    if (Ballot(slot >= 0)) warp.Add(tokens, position);
   }
   warp.Finish(softmaxes[Warp()], sums[Warp()]);
   __syncthreads();
 
-  for (int i = Warp(); i < count; i += kTileWarps) {
+  for (int i = Warp(); i < tile.count; i += kTileWarps) {
     Softmax all = {-INFINITY, 0};
     float weights[kTileWarps];
 #pragma unroll
@@ -288,13 +313,13 @@ __global__ void __launch_bounds__(kTileWarps* kWarp, kTileBlocksEach)
       weights[w] = __expf(softmaxes[w][i].peak - Origin(all.peak));
       all.total += weights[w] * softmaxes[w][i].total;
     }
-    const int64_t number = query_at(i).Number(args);
-    for (int dim = Lane(); dim < kDim; dim += kWarp) {
-      float sum = 0;
+    float merged[kDim / kWarp] = {};
 #pragma unroll
-      for (int w = 0; w < kTileWarps; ++w) sum += weights[w] * sums[w][i][dim];
-      partials.Store(args, number, split, dim, all, sum);
+    for (int j = 0; j < kDim / kWarp; ++j) {
+#pragma unroll
+      for (int w = 0; w < kTileWarps; ++w) merged[j] += weights[w] * sums[w][i][j * kWarp + Lane()];
     }
+    partials.Store(args, queries[i], split, Lane(), all, merged);
   }
 }
 
