@@ -5,7 +5,13 @@ import pytest
 from jax import export
 
 import jaxops
-from tests.contract.test_contract import PLATFORM, assert_matches, for_cases
+from tests.contract.test_contract import (
+    PLATFORM,
+    arguments_of,
+    assert_matches,
+    expected_of,
+    for_cases,
+)
 from tests.exporting import ANY_PLATFORM, PLATFORMS, round_trip
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -27,12 +33,9 @@ def symbolic_arguments(case):
     return resized(case, lambda x, shape: jax.ShapeDtypeStruct(shape, x.dtype), batch, sizes)
 
 
-def smaller_arguments(case, batch, cut):
-    sizes = {n: n - min(cut, min(case.symbolic) - 1) for n in case.symbolic}
-    return resized(case, lambda x, shape: x[(*map(slice, shape), ...)], batch, sizes)
-
-
-def assert_runs_like_the_kernel(case, exported, arguments):
+def assert_runs_at_smaller_sizes(case, exported):
+    sizes = {n: n - min(5, min(case.symbolic) - 1) for n in case.symbolic}
+    arguments = resized(case, lambda x, shape: x[(*map(slice, shape), ...)], 1, sizes)
     with jaxops.options(implementation="native"):
         expected = jax.jit(case.function)(*arguments)
     assert_matches(case, jax.jit(exported.call)(*arguments), expected)
@@ -45,14 +48,14 @@ def test_plain_jax(case):
         portable = round_trip(case.function, *specs, platforms=PLATFORMS)
         # What only accelerators compute also runs here, once the check of the platform is off.
         foreign = round_trip(case.function, *specs, platforms=["tpu"], disabled_checks=ANY_PLATFORM)
-    assert_runs_like_the_kernel(case, portable, smaller_arguments(case, batch=3, cut=0))
-    assert_runs_like_the_kernel(case, foreign, smaller_arguments(case, batch=1, cut=5))
+    assert_matches(case, jax.jit(portable.call)(*arguments_of(case)), expected_of(case))
+    assert_runs_at_smaller_sizes(case, foreign)
 
 
 @pytest.mark.skipif(PLATFORM != "cpu", reason="a GPU's kernels are chosen by size")
 @for_cases()
 def test_kernels(case):
-    settings = {"platforms": PLATFORMS, "disabled_checks": jaxops.export_checks()}
-    exported = round_trip(case.function, *symbolic_arguments(case), **settings)
+    checks = jaxops.export_checks()
+    exported = round_trip(case.function, *symbolic_arguments(case), disabled_checks=checks)
     assert f"@jaxops_{case.op}(" in exported.mlir_module()
-    assert_runs_like_the_kernel(case, exported, smaller_arguments(case, batch=3, cut=0))
+    assert_runs_at_smaller_sizes(case, exported)

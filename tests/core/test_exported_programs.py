@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op
-from tests.exporting import round_trip
+from tests.exporting import PLATFORMS, round_trip
 from tests.support import assert_close, kernels_in, normal
 
 pytestmark = [
@@ -83,9 +83,11 @@ def test_the_checks_let_no_other_call_through():
         round_trip(function, x, disabled_checks=jaxops.export_checks())
 
 
-def test_derivatives_are_exported_too():
+def test_a_kernel_beside_other_platforms_and_with_its_derivative():
     x = jax.ShapeDtypeStruct(export.symbolic_shape("b, 3"), np.float32)
-    exported = export.export(jax.jit(best_two), disabled_checks=jaxops.export_checks())(x)
+    settings = {"platforms": PLATFORMS, "disabled_checks": jaxops.export_checks()}
+    exported = export.export(jax.jit(best_two), **settings)(x)
+    assert "@jaxops_top_k" in exported.mlir_module()
     loaded = export.deserialize(exported.serialize(vjp_order=1))
     gradient = jax.grad(lambda x: loaded.call(x).sum())(np.float32([[3, 1, 2]]))
     np.testing.assert_array_equal(gradient, [[1, 0, 1]])

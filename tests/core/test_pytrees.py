@@ -28,6 +28,11 @@ def cache(dtype):
     return empty.append(KEYS, VALUES, [3, 0, 1, 2])
 
 
+def pool(dtype):
+    empty = jaxops.PagedKVCache.create(4, 2, 4, 16, dtype=dtype)
+    return empty.write(KEYS[0], VALUES[0], [[3, 1]], [3], [0, 3])
+
+
 @pytest.fixture(scope="module")
 def pytrees():
     weights = {
@@ -36,8 +41,8 @@ def pytrees():
         "experts": jaxops.quantize(normal(0, 2, 32, 64), "nvfp4"),
     }
     repacked = {f"repacked {name}": q.repack() for name, q in weights.items()}
-    caches = jax.jit(lambda: [cache(dtype) for dtype in CACHE_DTYPES])()
-    return {"weights": weights | repacked, "caches": caches}
+    caches, pools = jax.jit(lambda: [list(map(make, CACHE_DTYPES)) for make in (cache, pool)])()
+    return {"weights": weights | repacked, "caches": caches, "pools": pools}
 
 
 def restored(folder, tree, target=None):

@@ -14,5 +14,6 @@ CASES = [
         ),
         shared=lambda seed: (normal(seed, 10),),
         split=(2, None, None),
+        symbolic={3: "t"},
     )
 ]
