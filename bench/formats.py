@@ -43,7 +43,8 @@ def rounded(model: Any, kind: str) -> Any:
     def convert(x: jax.Array) -> jax.Array:
         return x.astype(jnp.float32) if kind == DENSE or x.ndim == 1 else round_trip(x)
 
-    return dataclasses.replace(model, layers=jax.tree.map(convert, model.layers))
+    blocks = jax.tree.map(convert, model.weights.blocks)
+    return dataclasses.replace(model, weights=model.weights._replace(blocks=blocks))
 
 
 def score(model: Any, kind: str, text: str, chunks: int) -> float | None:

@@ -7,6 +7,7 @@ import pytest
 OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples", "saving"]
 DOWNLOADING = ["models", "generation", "devices"]
 PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
+ELSEWHERE = ["docs/adding-a-family.md"]  # tests/models/test_new_family.py runs it.
 
 
 def examples(page):
@@ -31,4 +32,4 @@ def test_examples_run(pytestconfig, name):
 def test_no_page_with_examples_is_left_out(pytestconfig):
     root = pytestconfig.rootpath
     pages = [*root.glob("*.md"), *root.glob("docs/*.md")]
-    assert {str(page.relative_to(root)) for page in pages if examples(page)} == set(PAGES)
+    assert {str(page.relative_to(root)) for page in pages if examples(page)} == {*PAGES, *ELSEWHERE}

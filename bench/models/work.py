@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxops
 from bench.case import Run, relative_error
+from jaxops._models.blocks import Experts
 
 
 def logit_error(answer: np.ndarray, ours: np.ndarray) -> float:
@@ -43,7 +44,7 @@ class Work:
             self._picked = jaxops.generate(model, self._prompt, **settings).tokens[:-1]
 
         # These models' heads are their embedding tables, so a step without experts reads all.
-        reads_all = self._steps and not model.config.experts
+        reads_all = self._steps and not any(model.config.each(Experts))
         weights = sum(x.nbytes for x in jax.tree.leaves(model)) if reads_all else 0
         note = "the whole of `generate`"
         return Run(generate, self._last_logits, note=note, bytes=weights * self.tokens)

@@ -45,10 +45,6 @@ class Fields:
             raise ValueError(f"{path} must hold a JSON object")
         return cls(values, path.name)
 
-    def with_defaults(self, defaults: dict[str, Any]) -> "Fields":
-        """Defaults stand in for absent keys only: a null can mean "off"."""
-        return Fields(defaults | self.values, self.origin)
-
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 

@@ -118,6 +118,25 @@ def take(tensor: Tensor, indices: np.ndarray) -> Tensor:
     return dataclasses.replace(tensor, shape=shape, read=read)
 
 
+def take_columns(tensor: Tensor, part: int, parts: int) -> Tensor:
+    """One of equal runs of each row, which must be whole blocks."""
+
+    def read(first: int, out: np.ndarray) -> None:
+        out[:] = np.split(tensor.data(range(first, first + len(out))), parts, axis=1)[part]
+
+    return dataclasses.replace(tensor, shape=(*tensor.shape[:-1], tensor.width // parts), read=read)
+
+
+def take_matrices(tensor: Tensor, run: np.ndarray) -> Tensor:
+    """Some neighbouring matrices of a stack."""
+
+    def read(first: int, out: np.ndarray) -> None:
+        tensor.read(int(run[0]) * tensor.shape[1] + first, out)
+
+    scale = take(tensor.scale, run) if tensor.scale and tensor.scale.width > 1 else tensor.scale
+    return Tensor((len(run), *tensor.shape[1:]), tensor.kind, read, scale)
+
+
 def stack(matrices: Sequence[Tensor]) -> Tensor:
     """Matrices of one shape and type along a new first axis. Each keeps its global scale."""
     first_matrix, height = matrices[0], matrices[0].rows

@@ -22,6 +22,11 @@ class _TraceContext:
     """JAX traces one anew when a setting or an option changes, and when its caches are cleared."""
 
 
+@jax.jit
+def _trace_context() -> _TraceContext:
+    return _TraceContext()
+
+
 @public
 def compiled(
     program: Callable[..., Any], *inputs: Any, in_place: bool = True, **static: Any
@@ -29,7 +34,7 @@ def compiled(
     """`program` for inputs like these. It updates any argument called `cache` `in_place`."""
     arrays, structure = jax.tree.flatten(inputs)
     kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in arrays)
-    key = jax.eval_shape(_TraceContext), program, *static.values(), structure, *kinds
+    key = _trace_context.eval_shape(), program, *static.values(), structure, *kinds
     with _lock:
         if key in _programs:
             _programs.move_to_end(key)

@@ -35,9 +35,10 @@ class Engine:
         agreed = mesh.agreement_for(model, settings.draft)
         self._stopwatch = Stopwatch(lambda: mesh.clock(agreed))
         depth = speculation.longest_draft(settings)
+        verified = min(depth, speculation.LONGEST_PASS)
         chooser = sampler.create(settings, batch, model.config)
-        setup = Setup(chooser, self._stopwatch, agreed, settings.cache_dtype, depth)
-        self._target = mesh.runner_for(model, settings.target_threads, setup)
+        setup = Setup(chooser, self._stopwatch, agreed, settings.cache_dtype, depth, verified)
+        self._target = Runner(model, settings.target_threads, setup)
         self._speculator = speculation.create(model, self._target, settings, setup)
         self._runners = [self._target, *(self._speculator.runners if self._speculator else [])]
         self._most_per_step = max(_MAX_BURST, depth + 1)

@@ -1,25 +1,37 @@
 """The programs that generation compiles. Each updates its cache in place."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.transcript import NO_TOKEN, Transcript
-from jaxops._models import Cache, Model
-from jaxops._models.cache import recording, rewound
-from jaxops._models.mesh import own_rows
+from jaxops._models import Cache, Model, parallel
+from jaxops._models import cache as caches
+from jaxops._models.blocks import Room
+from jaxops._models.model import empty_cache, read_locally
 
 
-def empty_cache(model: Model, rows: int, capacity: int, dtype: DTypeLike | None) -> Cache:
-    return model.init_cache(rows, capacity, dtype=dtype)
+def start(model: Model, room: Room) -> Cache:
+    """On a mesh, rows are added until the devices divide them."""
+    spare = -room.rows % parallel.size_of(model.mesh, parallel.DATA)
+    return empty_cache(model.config, model.mesh, dataclasses.replace(room, rows=room.rows + spare))
+
+
+def _logits(
+    model: Model, cache: Cache, tokens: Array, lengths: Array, **how: bool
+) -> tuple[Array, Cache]:
+    """On a mesh, each device reads its own rows, and gets the logits of all."""
+    ids, lengths = (parallel.own_rows(x, cache.lengths.size) for x in (tokens, lengths))
+    logits, cache = read_locally(model, ids, cache, lengths, **how)
+    return parallel.all_rows(logits, len(tokens)), cache
 
 
 def read(model: Model, cache: Cache, tokens: Array, lengths: Array) -> tuple[Array, Cache]:
     """The logits [rows, V] that follow each row's tokens."""
-    logits, cache = model(tokens, cache, lengths=lengths, last_only=True)
+    logits, cache = _logits(model, cache, tokens, lengths, last_only=True)
     return logits[:, 0], cache
 
 
@@ -33,21 +45,24 @@ def decode(
     sampler: Sampler,
     transcript: Transcript,
     budgets: Array,
-    undoable: bool,
+    forgets: bool,
 ) -> tuple[Transcript, Cache]:
-    """Continues each prompt from its last token, until it ends or has spent its budget."""
+    """Continues each prompt from its last token, until it ends or has spent its budget.
+
+    If it `forgets`, the cache comes back as it was.
+    """
 
     def step(carry: Any) -> Any:
         budgets, transcript, cache = carry
         active = budgets > 0
         lengths = transcript.in_every_row(active.astype(jnp.int32))
-        logits, cache = model(transcript.last(), cache, lengths=lengths)
+        logits, cache = _logits(model, cache, transcript.last(), lengths)
         transcript, tokens = sampler.draw(logits[:, 0], transcript, active)
         return jnp.where(sampler.is_end[tokens], 0, budgets - 1), transcript, cache
 
-    start = budgets, transcript, recording(cache, undoable)
-    _, transcript, cache = lax.while_loop(lambda carry: (carry[0] > 0).any(), step, start)
-    return transcript, recording(cache, False)
+    carry = budgets, transcript, cache
+    _, transcript, longer = lax.while_loop(lambda carry: (carry[0] > 0).any(), step, carry)
+    return transcript, caches.restored(longer, cache) if forgets else longer
 
 
 def verify(
@@ -64,10 +79,9 @@ def verify(
     of plain decoding with the same seed, whatever was drafted. Rejected drafts leave the cache.
     """
     lengths = jnp.where(active, 1 + (drafts != NO_TOKEN).sum(axis=1, dtype=jnp.int32), 0)
-    logits, cache = model(
-        jnp.concatenate([transcript.last(), transcript.in_every_row(drafts)], axis=1),
-        recording(cache, True),
-        lengths=transcript.in_every_row(lengths),
+    tokens = jnp.concatenate([transcript.last(), transcript.in_every_row(drafts)], axis=1)
+    logits, longer = _logits(
+        model, cache, tokens, transcript.in_every_row(lengths), are_drafts=True
     )
     expected = jnp.pad(drafts, [(0, 0), (0, 1)], constant_values=NO_TOKEN)
 
@@ -78,5 +92,5 @@ def verify(
         return active, place + 1, transcript
 
     *_, transcript = lax.while_loop(lambda carry: carry[0].any(), step, (active, 0, transcript))
-    kept = jnp.minimum(cache.lengths, own_rows(transcript.lengths - 1, cache))
-    return transcript, rewound(recording(cache, False), kept)
+    kept = parallel.own_rows(transcript.lengths - 1, cache.lengths.size)
+    return transcript, caches.accepting(longer, cache.lengths, jnp.minimum(longer.lengths, kept))

@@ -11,16 +11,17 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._core import options
-from jaxops._generation import compiling, programs
+from jaxops._generation import compiling, mesh, programs
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
 from jaxops._generation.stopwatch import Stopwatch
 from jaxops._generation.transcript import Transcript
 from jaxops._models import Cache, Model
 from jaxops._models import cache as caches
+from jaxops._models.blocks import Experts, Room
 
 # Each size is one more program to compile; each gap between two is padding to compute.
-_CHUNK_SIZES = (2, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
+_CHUNK_SIZES = (2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
 _MAX_CHUNK_TOKENS = 2048  # Over the whole batch. It bounds the activations' memory.
 _MAX_DENSE_CHUNK = 256  # Only experts gain from longer ones, since each sees few of the tokens.
 
@@ -40,13 +41,15 @@ class Setup:
     Attributes:
         agreed: Gives every process the first one's arrays.
         undo_depth: The most tokens that are ever taken back after a draft.
+        verified: The most drafted tokens that one pass checks.
     """
 
     sampler: Sampler
     stopwatch: Stopwatch
     agreed: Callable[[Any], Any]
-    kv_dtype: DTypeLike | None
+    kv_dtype: DTypeLike
     undo_depth: int
+    verified: int
 
 
 class Runner:
@@ -63,14 +66,21 @@ class Runner:
         self._capacity = 0
         self._programs: dict[Any, jax.stages.Compiled] = {}
         self.held = np.zeros(0, np.int32)
+        self._furthest: Any = 0  # The most that each row held before it was last rewound.
 
     def resume(self, transcript: Transcript, shared: np.ndarray) -> None:
         """Turns to a new transcript, whose rows begin with `shared` tokens of the last one."""
-        if self._capacity and not (caches.is_recurrent(self._cache) and (shared < self.held).any()):
+        if self._capacity and self._can_rewind(shared):
             self.rewind(shared)
         else:
-            self._capacity, self.held = 0, np.zeros_like(shared)
+            self._capacity, self.held, self._furthest = 0, np.zeros_like(shared), 0
         self.make_room(transcript)
+
+    def _can_rewind(self, lengths: np.ndarray) -> bool:
+        """A recurrent state cannot go back at all, and a sliding window only a little."""
+        furthest = np.maximum(self._furthest, self.held) + self._setup.undo_depth
+        is_near = furthest - lengths <= caches.reach(self._cache)
+        return bool((is_near | (lengths >= self.held)).all())
 
     def make_room(self, transcript: Transcript) -> None:
         rows, capacity = transcript.tokens.shape
@@ -79,18 +89,19 @@ class Runner:
         self._programs = {}
         with self._setup.stopwatch.paused():
             if self._capacity:
-                self._change(caches.grown, in_place=False, capacity=capacity)
+                grow = self._compiled(caches.grown, None, self._cache, in_place=False, to=capacity)
+                self._cache = grow(self._cache)
             else:
-                self._cache = self._empty_cache(rows, capacity)
-                if depth := self._setup.undo_depth:
-                    self._change(caches.with_history, in_place=False, depth=depth)
+                setup = self._setup
+                room = Room(rows, capacity, setup.kv_dtype, setup.undo_depth, setup.verified)
+                start = self._compiled(programs.start, None, self._model, room=room)
+                self._cache = start(self._model)
         self._capacity = capacity
 
     def rewind(self, lengths: np.ndarray) -> None:
         """Keeps at most `lengths` tokens of each row."""
-        if (lengths < self.held).any():
-            self.held = np.minimum(self.held, lengths)
-            self._change(caches.rewound, self.held)
+        self._furthest = np.maximum(self._furthest, self.held)
+        self.held = np.minimum(self.held, lengths)
 
     def unread(self, transcript: Transcript, active: np.ndarray) -> np.ndarray:
         return np.where(transcript.in_every_row(active), transcript.lengths - self.held, 0)
@@ -98,7 +109,8 @@ class Runner:
     def read_chunk(self, transcript: Transcript, active: np.ndarray) -> Array | None:
         """Reads on in the `active` prompts. They all end in one chunk, which gives their logits."""
         unread = self.unread(transcript, active)
-        size, later = next_chunk(int(unread.max()), len(unread), bool(self._model.config.experts))
+        has_experts = any(self._model.config.each(Experts))
+        size, later = next_chunk(int(unread.max()), len(unread), has_experts)
         lengths = np.maximum(unread - later, 0)
         places = np.minimum(self.held[:, None] + np.arange(size), self._capacity - 1)
         tokens = np.take_along_axis(transcript.tokens, places, axis=1)
@@ -114,10 +126,15 @@ class Runner:
     def decode(
         self, transcript: Transcript, budgets: np.ndarray, undoable: bool = False
     ) -> Transcript:
-        """Draws up to `budgets` tokens for prompts that have one unread token."""
-        budgets = budgets.astype(np.int32)
-        threads = self._threads.decode
-        return self._extend(programs.decode, threads, transcript, budgets, undoable=undoable)
+        """Draws up to `budgets` tokens for prompts that have one unread token.
+
+        If they must be `undoable` and the cache cannot be rewound, it does not keep them.
+        """
+        held, forgets = self.held, undoable and not caches.reach(self._cache)
+        inputs = transcript, budgets.astype(np.int32)
+        longer = self._extend(programs.decode, self._threads.decode, *inputs, forgets=forgets)
+        self.held = held if forgets else self.held
+        return longer
 
     def verify(self, transcript: Transcript, drafts: np.ndarray, active: np.ndarray) -> Transcript:
         """Draws a token for each `active` prompt, and one more for each draft that it equals."""
@@ -131,18 +148,11 @@ class Runner:
         self.held = self.held + longer.lengths - transcript.lengths
         return longer
 
-    def _empty_cache(self, rows: int, capacity: int) -> Cache:
-        static = {"rows": rows, "capacity": capacity, "dtype": self._setup.kv_dtype}
-        return self._compiled(programs.empty_cache, None, self._model, **static)(self._model)
-
-    def _change(self, change: Callable[..., Cache], *inputs: Any, **static: Any) -> None:
-        inputs = self._cache, *inputs
-        self._cache = self._compiled(change, None, *inputs, **static)(*inputs)
-
     def _run(self, program: Any, threads: int | None, *inputs: Any, **static: Any) -> Any:
-        inputs = self._model, self._cache, *inputs
-        result, self._cache = self._compiled(program, threads, *inputs, **static)(*inputs)
-        return jax.block_until_ready(result)
+        inputs = self._model, self._cache, self.held.astype(np.int32), *inputs
+        compiled = self._compiled(mesh.on_each_device(program), threads, *inputs, **static)
+        result, self._cache = compiled(*inputs)
+        return jax.device_get(result) if self._model.mesh else jax.block_until_ready(result)
 
     def _compiled(
         self, program: Any, threads: int | None, *inputs: Any, **static: Any

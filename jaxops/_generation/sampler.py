@@ -10,8 +10,8 @@ from jax import Array
 import jaxops
 from jaxops._generation.settings import Settings
 from jaxops._generation.transcript import NO_TOKEN, Transcript
-from jaxops._models.config import Config
-from jaxops._models.layers import pytree, static
+from jaxops._models.decoder import Config
+from jaxops._models.pytrees import pytree, static
 
 
 @pytree

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._models.layers import pytree
+from jaxops._models.pytrees import pytree
 
 NO_TOKEN = -1
 

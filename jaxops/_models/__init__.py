@@ -1,4 +1,4 @@
-"""Language models: one decoder for every family, and the readers that fill it."""
+"""Language models: blocks, one decoder, the families that fill it, and their files."""
 
 from jaxops._models.cache import Cache
 from jaxops._models.loading import load

@@ -1,4 +1,4 @@
-"""A model's cache, and what generation does to one besides reading tokens into it."""
+"""What a model keeps of the tokens that it has read."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,65 +7,97 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
-from jaxops import KVCache
-from jaxops._models.layers import pytree
-from jaxops._models.mixers import MambaHistory, MambaState
+from jaxops._core import checks, placement
+from jaxops._core.export import exportable
+from jaxops._core.op import public
+from jaxops._models import parallel
+from jaxops._models.blocks.state import UNLIMITED, State
+from jaxops._models.parallel import DATA, MODEL
 
 
-@pytree
+@exportable
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cache:
-    """What a model keeps of the tokens that it has read.
+    """A pytree, from `model.init_cache`.
 
     Attributes:
-        layers: The state of each layer's mixer.
         lengths: [B], the tokens that each row has read.
     """
 
-    layers: tuple[KVCache | MambaState | MambaHistory, ...]
+    states: tuple[Any, ...]  # A `State` for each block, or None.
     lengths: Array
 
     @property
     def overflowed(self) -> Array:
         """[B]: whether a row has read more than fits, which makes its logits NaN."""
-        flags = (state.overflowed for state in self.layers if isinstance(state, KVCache))
-        return next(flags, jnp.zeros(self.lengths.shape, bool))
+        return (self.lengths < 0) | (self.lengths > limit(self))
+
+    @public
+    def take(self, rows: ArrayLike) -> "Cache":
+        """The cache of these `rows` [B'], in any order and with repeats, as beam search needs.
+
+        If B' is B and the cache is donated, only the tokens that the rows hold are copied. A row
+        that does not exist raises; inside `jit` it comes back `overflowed`.
+        """
+        rows, batch = checks.integers("cache.take", "rows", rows), self.lengths.size
+        if rows.ndim != 1:
+            raise ValueError(f"cache.take: rows must have shape [B'], got {list(rows.shape)}")
+        if not isinstance(rows, jax.core.Tracer) and not all(0 <= i < batch for i in rows.tolist()):
+            raise ValueError(f"cache.take: rows must be from 0 to {batch - 1}, got {rows}")
+        return _take(self, rows)
 
 
-def _changed(cache: Cache, kind: type, change: Callable[[Any], Any]) -> Cache:
-    layers = (change(state) if isinstance(state, kind) else state for state in cache.layers)
-    return Cache(tuple(layers), cache.lengths)
+@jax.jit
+def _take(cache: Cache, rows: Array) -> Cache:
+    def take(cache: Cache, rows: Array) -> Cache:
+        exists = (rows >= 0) & (rows < cache.lengths.size)
+        states = _changed(cache, lambda state: state.take(rows, cache.lengths))
+        return Cache(states, jnp.where(exists, cache.lengths[rows], -UNLIMITED))
+
+    return placement.rearranged(take, cache, rows)
 
 
-def is_recurrent(cache: Cache) -> bool:
-    return not all(isinstance(state, KVCache) for state in cache.layers)
+def _changed(cache: Cache, change: Callable[[State], Any]) -> tuple[Any, ...]:
+    return tuple(state and change(state) for state in cache.states)
 
 
-def with_history(cache: Cache, depth: int) -> Cache:
-    """An empty cache whose recurrent layers have room to undo `depth` tokens."""
-    return _changed(cache, MambaState, lambda state: MambaHistory.like(state, depth))
+def limit(cache: Cache) -> int:
+    return min((state.limit for state in cache.states if state), default=UNLIMITED)
 
 
-def recording(cache: Cache, on: bool) -> Cache:
-    """While it is on, layers that have a history keep their state after every token."""
-    return _changed(cache, MambaHistory, lambda state: dataclasses.replace(state, recording=on))
+def reach(cache: Cache) -> int:
+    """By how much `lengths` may be cut, from the most tokens that a row ever had."""
+    return min((state.reach for state in cache.states if state), default=UNLIMITED)
 
 
-def rewound(cache: Cache, lengths: Array) -> Cache:
-    """Forgets all but `lengths` tokens. Recurrent layers must have recorded the others."""
-    cache = _changed(cache, KVCache, lambda state: state.truncate(lengths))
-    cache = _changed(cache, MambaHistory, lambda state: state.undo(cache.lengths - lengths))
-    return Cache(cache.layers, lengths)
+def restored(cache: Cache, earlier: Cache) -> Cache:
+    """Takes back what it has read since it was `earlier`, whatever its `reach`."""
+    pairs = zip(cache.states, earlier.states, strict=True)
+    return Cache(tuple(new if new and new.reach else old for new, old in pairs), earlier.lengths)
 
 
-def grown(cache: Cache, capacity: int) -> Cache:
-    return _changed(cache, KVCache, lambda state: state._with_capacity(capacity))
+def accepting(cache: Cache, held: Array, lengths: Array) -> Cache:
+    """After drafts that followed `held` tokens, keeps `lengths` in all."""
+    return Cache(_changed(cache, lambda state: state.accepting(lengths - held)), lengths)
 
 
-def in_float16(cache: Cache) -> Cache:
-    """For one whose keys and values are float32."""
+def grown(cache: Cache, to: int) -> Cache:
+    return Cache(_changed(cache, lambda state: state.grown(to)), cache.lengths)
 
-    def narrowed(x: Array) -> Array:
-        return x.astype(jnp.float16) if x.dtype == jnp.float32 else x
 
-    return _changed(cache, KVCache, lambda state: jax.tree.map(narrowed, state))
+def specs(cache: Cache, mesh: Mesh) -> Any:
+    """Rows are split over the data, and each state as it declares."""
+
+    def of_state(state: Any) -> Any:
+        def of_field(name: str, axis: int) -> Any:
+            spec = parallel.spec(mesh, DATA, *[None] * (axis - 1), MODEL)
+            return jax.tree.map(lambda _: spec, getattr(state, name))
+
+        split = {name: of_field(name, axis) for name, axis in state.split_axes.items()}
+        return dataclasses.replace(jax.tree.map(lambda _: rows, state), **split)
+
+    rows: Any = parallel.spec(mesh, DATA)
+    return Cache(_changed(cache, of_state), rows)

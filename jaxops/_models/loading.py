@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from jaxops._files import guard
 from jaxops._files.gguf import multipart
 from jaxops._files.huggingface import layout
-from jaxops._models import gguf, huggingface, quant_mixes
-from jaxops._models import mesh as meshes
-from jaxops._models.assembly import Assembler
+from jaxops._models import assembly, parallel, quant_mixes
+from jaxops._models.gguf import reader as gguf
+from jaxops._models.huggingface import reader as huggingface
 from jaxops._models.model import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -26,7 +26,7 @@ def load(
     mesh: Mesh | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Model:
-    """Loads a llama, mistral, qwen2, qwen3, granite, granitemoehybrid or mamba2 model.
+    """Loads a language model. The error for another architecture lists those that it takes.
 
     Args:
         source: A GGUF file, a folder with `config.json` and safetensors files (NVFP4 ones too),
@@ -35,7 +35,7 @@ def load(
         quantize: One of llama.cpp's mixes, such as "q8_0" or "q4_k_m", to pack the matrices in
             as they are read. By default, each tensor keeps the type that it has in the file.
         mesh: Splits batches over its axis "data", and heads, MLP columns and experts over its
-            axis "model". Each device holds only its share.
+            axis "model". Each device holds only its shard.
         progress: Is told, from time to time, what fraction of the weights has been read.
 
     Raises:
@@ -45,16 +45,14 @@ def load(
     """
     mix = None if quantize is None else quant_mixes.find(quantize)
     if mesh is not None:
-        meshes.check(mesh)
+        parallel.check_mesh(mesh)
     path = locate(source)
     with guard.guarded(files_of(path)):
         stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
         if mix:
             tensors = quant_mixes.apply(quant_mixes.plan(mix, stored.config), stored.tensors)
             stored = dataclasses.replace(stored, tensors=tensors)
-        if mesh is not None:
-            return meshes.assemble(stored, mesh, progress)
-        return Assembler(stored, progress).model()
+        return assembly.assemble(stored, mesh, progress)
 
 
 def files_of(model: Path) -> Iterable[Path]:
@@ -73,4 +71,4 @@ def locate(source: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as owner/name")
     from jaxops._files import hub  # Slow to import, and local files do not need it.
 
-    return hub.download(repo=match[1], tag=match[2], check=huggingface.config.read)
+    return hub.download(repo=match[1], tag=match[2], check=huggingface.read_config)

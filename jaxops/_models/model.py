@@ -1,49 +1,26 @@
-"""The decoder that every family runs on."""
+"""A loaded model. It packs padded rows of tokens for the decoder, on one device or on a mesh."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-import jaxops
-from jaxops import KVCache
 from jaxops._core import checks
 from jaxops._core.op import differentiable_like, public
-from jaxops._models.cache import Cache, in_float16
-from jaxops._models.config import Config
-from jaxops._models.layers import MLP, Experts, Norm, Projection, Weight, pytree, static
-from jaxops._models.mixers import Attention, Mamba, Span
+from jaxops._models import cache as caches
+from jaxops._models import decoder, parallel
+from jaxops._models.blocks import Room, Tokens
+from jaxops._models.blocks.key_values import KeyValues
+from jaxops._models.cache import Cache
+from jaxops._models.decoder import Config, Weights
+from jaxops._models.parallel import DATA, MODEL, Shards
+from jaxops._models.pytrees import pytree, static
 from jaxops._text.tokenizer import Tokenizer
-
-
-@pytree
-class Layer:
-    mixer_norm: Norm
-    mixer: Attention | Mamba
-    mlp_norm: Norm | None
-    mlp: MLP | None
-    experts: Experts | None
-    residual_multiplier: float = static()
-
-    @jax.jit  # Layers that are alike are then traced and lowered once.
-    def __call__(self, h: Array, state: Any, span: Span) -> tuple[Array, Any]:
-        y, state = self.mixer(h, self.mixer_norm, state, span)
-        h = self._add(h, self.mixer.output, y)
-        if self.mlp_norm and self.mlp and self.experts:
-            x = self.mlp_norm(h)
-            h += self.residual_multiplier * self._complete(self.mlp(x) + self.experts(x))
-        elif self.mlp:
-            h = self._add(h, self.mlp.down, self.mlp.gate_up(h, self.mlp_norm), gated=True)
-        return h, state
-
-    def _add(self, h: Array, projection: Projection, x: Array, gated: bool = False) -> Array:
-        return projection.added_to(h, self.residual_multiplier, x, gated=gated)
-
-    def _complete(self, y: Array) -> Array:
-        """On a mesh, this adds the other devices' terms."""
-        return y
 
 
 @pytree
@@ -58,15 +35,13 @@ class Model:
         tokenizer: Has `encode` and `decode`; None if the model came without one.
     """
 
-    embedding: Weight
-    layers: tuple[Layer, ...]
-    norm: Norm
-    head: Weight | None  # None when it is the embedding table.
+    weights: Weights
     config: Config = static()
     tokenizer: Tokenizer | None = static()
+    mesh: Mesh | None = static()
 
     def __repr__(self) -> str:
-        return f"Model({self.config}, {len(self.layers)} layers)"
+        return f"Model({self.config}, {len(self.config.layers)} layers)"
 
     def init_cache(self, batch: int, capacity: int, *, dtype: DTypeLike | None = None) -> Cache:
         """An empty cache for `batch` sequences of up to `capacity` tokens.
@@ -77,11 +52,8 @@ class Model:
         for name, size in {"batch": batch, "capacity": capacity}.items():
             if checks.static_int("init_cache", name, size) < 0:
                 raise ValueError(f"init_cache: {name} must not be negative, got {size}")
-        return self._empty_cache(int(batch), int(capacity), jnp.float16 if dtype is None else dtype)
-
-    def _empty_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
-        states = tuple(layer.mixer.init_state(batch, capacity, dtype) for layer in self.layers)
-        return Cache(states, jnp.zeros(batch, jnp.int32))
+        dtype = jnp.float16 if dtype is None else dtype
+        return empty_cache(self.config, self.mesh, Room(int(batch), int(capacity), dtype))
 
     @public
     def __call__(
@@ -113,86 +85,130 @@ class Model:
         if tokens.ndim != 2:
             raise ValueError(f"model: tokens must be [batch, length], got {list(tokens.shape)}")
         batch, length = tokens.shape
-        counts = None if lengths is None else _counts(lengths, batch, length)
+        counts = checks.integers(
+            "model", "lengths", [length] * batch if lengths is None else lengths
+        )
+        if counts.shape != (batch,):
+            raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")
+        expected = len(self.config.blocks), [batch]
         if cache is None:
-            logits, cache = self._read_afresh(tokens, counts, last_only)
-        elif (len(cache.layers), cache.lengths.shape) == (len(self.layers), (batch,)):
-            logits, cache = self._read(tokens, cache, counts, last_only=last_only)
+            logits, cache = _read_afresh(self, tokens, counts, last_only)
+        elif (found := (len(cache.states), list(cache.lengths.shape))) == expected:
+            logits, cache = _read(self, tokens, cache, counts, last_only)
         else:
-            raise ValueError(
-                f"model: cache must have {len(self.layers)} layers and a batch of [{batch}], "
-                f"got {len(cache.layers)} and {list(cache.lengths.shape)}"
-            )
+            message = "model: cache must have {} blocks and a batch of {}, got {} and {}"
+            raise ValueError(message.format(*expected, *found))
         if not isinstance(logits, jax.core.Tracer):
-            self._explain_nan(logits, tokens, counts, cache)
+            _explain_nan(self.config.vocab_size, tokens, counts, cache)
         return logits, cache
 
-    def _explain_nan(
-        self, logits: Array, tokens: Array, lengths: Array | None, cache: Cache
-    ) -> None:
-        strays = _strays(tokens, lengths, self.config.vocab_size)
-        if strays.any():
-            stray = jnp.max(tokens, where=strays, initial=jnp.iinfo(tokens.dtype).min)
-            raise ValueError(
-                f"model: the token {stray} is outside the vocabulary of {self.config.vocab_size}"
-            )
-        if state := next((state for state in cache.layers if isinstance(state, KVCache)), None):
-            state._check_whole("model", logits)
 
-    def _read_afresh(
-        self, tokens: Array, lengths: Array | None, last_only: bool
-    ) -> tuple[Array, Cache]:
-        """On a cache of float16, with the derivatives of one of float32, which lose nothing."""
-        leaves, structure = jax.tree.flatten((self, tokens, lengths))
-
-        def reading_into(dtype: DTypeLike) -> Any:
-            def read(*leaves: Array) -> tuple[Array, Cache]:
-                model, tokens, lengths = jax.tree.unflatten(structure, leaves)
-                empty = model.init_cache(*tokens.shape, dtype=dtype)
-                logits, cache = model._read(tokens, empty, lengths, last_only=last_only)
-                return logits, in_float16(cache)
-
-            return public(read)
-
-        return differentiable_like(reading_into(jnp.float16), reading_into(jnp.float32))(*leaves)
-
-    def _read(
-        self, tokens: Array, cache: Cache, lengths: Array | None, last_only: bool
-    ) -> tuple[Array, Cache]:
-        batch, length = tokens.shape
-        counts = jnp.full(batch, length, jnp.int32) if lengths is None else lengths
-        positions = cache.lengths[:, None] + jnp.arange(length, dtype=jnp.int32)
-        span = Span(positions, lengths)
-
-        strays = _strays(tokens, lengths, self.config.vocab_size)[..., None]
-        h = self._embed(tokens) * jnp.where(strays, jnp.nan, self.config.embedding_multiplier)
-        states = []
-        for layer, state in zip(self.layers, cache.layers, strict=True):
-            h, state = layer(h, state, span)
-            states.append(state)
-        if last_only and length > 1:
-            h = jnp.take_along_axis(h, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
-        logits = self._logits(self.norm(h)) / self.config.logits_scaling
-        return logits, Cache(tuple(states), cache.lengths + counts)
-
-    def _embed(self, tokens: Array) -> Array:
-        return jaxops.embed(self.embedding, tokens)
-
-    def _logits(self, h: Array) -> Array:
-        return jaxops.linear(h, self.embedding if self.head is None else self.head)
+def _explain_nan(vocab_size: int, tokens: Array, lengths: Array, cache: Cache) -> None:
+    strays = ((tokens < 0) | (tokens >= vocab_size)) & _is_real(lengths, tokens.shape[1])
+    if strays.any():
+        stray = jnp.max(tokens, where=strays, initial=jnp.iinfo(tokens.dtype).min)
+        raise ValueError(f"model: the token {stray} is outside the vocabulary of {vocab_size}")
+    if cache.overflowed.any():
+        raise ValueError(
+            f"model: the cache has overflowed its capacity of {caches.limit(cache)} tokens; "
+            "make one with more room"
+        )
 
 
-@jax.jit(static_argnums=2)
-def _strays(tokens: Array, lengths: Array | None, vocab_size: int) -> Array:
-    """Marks the ids that are outside the vocabulary, and not padding."""
-    outside = (tokens < 0) | (tokens >= vocab_size)
-    if lengths is None:
-        return outside
-    return outside & (jnp.arange(tokens.shape[1]) < lengths[:, None])
+def _is_real(lengths: Array, length: int) -> Array:
+    return jnp.arange(length) < lengths[:, None]
 
 
-def _counts(lengths: ArrayLike, batch: int, length: int) -> Array:
-    counts = checks.integers("model", "lengths", lengths)
-    if counts.shape != (batch,):
-        raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")
-    return counts.clip(0, length)
+@jax.jit(static_argnums=(0, 1, 2))
+def empty_cache(config: Config, mesh: Mesh | None, room: Room) -> Cache:
+    if mesh is None:
+        states = tuple(block.empty_state(room) for block in config.blocks)
+        return Cache(states, jnp.zeros(room.rows, jnp.int32))
+    count = parallel.size_of(mesh, DATA)
+    if room.rows % count:
+        raise ValueError(
+            f"the mesh's {DATA!r} axis of {count} does not divide a batch of {room.rows}; "
+            f"the batch can be {count}, {2 * count}, {3 * count}, ..."
+        )
+    own = dataclasses.replace(room, rows=room.rows // count, shards=shards_of(mesh))
+    empty = functools.partial(empty_cache, config, None, own)
+    return parallel.per_device(empty, mesh, (), caches.specs(jax.eval_shape(empty), mesh))()
+
+
+def shards_of(mesh: Mesh | None) -> Shards:
+    return Shards(parallel.size_of(mesh, MODEL))
+
+
+def specs(model: Model, mesh: Mesh) -> Any:
+    weights = parallel.weight_specs(model.config.declared, model.weights, mesh)
+    return dataclasses.replace(model, weights=weights)
+
+
+def read_locally(
+    model: Model,
+    ids: Array,
+    cache: Cache,
+    lengths: Array,
+    *,
+    last_only: bool = False,
+    are_drafts: bool = False,
+) -> tuple[Array, Cache]:
+    """`model(...)` with no checks. On a mesh, it takes one device's shard and rows."""
+    (batch, length), shards = ids.shape, shards_of(model.mesh)
+    lengths = lengths.clip(0, length)
+    steps, real = jnp.arange(length, dtype=jnp.int32), _is_real(lengths, length)
+    if length == 1:
+        bounds = jnp.arange(batch + 1, dtype=jnp.int32)
+    else:
+        bounds = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
+    places = jnp.where(real, bounds[:-1, None] + steps, batch * length)
+
+    def packed(x: Array) -> Array:
+        if length == 1 or batch == 1:
+            return jnp.where(real, x, 0).ravel()
+        return jnp.zeros(batch * length, x.dtype).at[places].set(x, mode="drop")
+
+    positions = packed(cache.lengths[:, None] + steps)
+    tokens = Tokens(bounds, lengths, cache.lengths, positions, length, are_drafts)
+    config, weights = model.config, model.weights
+    h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
+    if last_only and length > 1:
+        places = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[:, None], axis=1)
+    h = h[:, None] if length == 1 else jnp.take(h, places, axis=0, mode="fill", fill_value=0)
+    cache = Cache(states, cache.lengths + lengths)
+    h *= jnp.where(cache.overflowed, jnp.nan, 1)[:, None, None]
+    return decoder.logits(config, weights, h, shards), cache
+
+
+@jax.jit(static_argnums=4)
+def _read(
+    model: Model, ids: Array, cache: Cache, lengths: Array, last_only: bool
+) -> tuple[Array, Cache]:
+    read, mesh = functools.partial(read_locally, last_only=last_only), model.mesh
+    if mesh is None:
+        return read(model, ids, cache, lengths)
+    rows, states = parallel.spec(mesh, DATA), caches.specs(cache, mesh)
+    shardings = jax.tree.map(functools.partial(NamedSharding, mesh), (rows, states, rows))
+    inputs = jax.device_put((ids, cache, lengths), shardings)
+    in_specs = specs(model, mesh), rows, states, rows
+    return parallel.per_device(read, mesh, in_specs, (rows, states))(model, *inputs)
+
+
+def _read_afresh(model: Model, ids: Array, lengths: Array, last_only: bool) -> tuple[Array, Cache]:
+    """On a cache of float16, with the derivatives of one of float32, which lose nothing."""
+    leaves, structure = jax.tree.flatten((model, ids, lengths))
+
+    def narrowed(state: Any) -> Any:
+        is_wide = isinstance(state, KeyValues)
+        return jax.tree.map(lambda x: x.astype(jnp.float16), state) if is_wide else state
+
+    def reading_into(dtype: DTypeLike) -> Any:
+        def read(*leaves: Array) -> tuple[Array, Cache]:
+            model, ids, lengths = jax.tree.unflatten(structure, leaves)
+            empty = model.init_cache(*ids.shape, dtype=dtype)
+            logits, cache = _read(model, ids, empty, lengths, last_only)
+            return logits, Cache(tuple(map(narrowed, cache.states)), cache.lengths)
+
+        return public(read)
+
+    return differentiable_like(reading_into(jnp.float16), reading_into(jnp.float32))(*leaves)

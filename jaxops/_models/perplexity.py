@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._models.model import Cache, Model
+from jaxops._models.cache import Cache
+from jaxops._models.model import Model
 from jaxops._text.tokenizer import frame
 
 _STEP = 256  # Tokens in one call, whose logits are all in memory at once.

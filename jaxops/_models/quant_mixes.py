@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from jaxops._files.conversion import converted
 from jaxops._files.tensors import FLOATS, Tensor, block_size
-from jaxops._models import source
-from jaxops._models.config import AttentionConfig, Config
+from jaxops._models import families
+from jaxops._models.blocks import Attention, Experts
+from jaxops._models.decoder import Config
+from jaxops._models.parameters import split_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,6 @@ _FALLBACKS = {
     "iq4_xs": "iq4_nl",
     "nvfp4": "iq4_nl",
 }
-_NEVER_QUANTISED = ("_norm.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight")
 
 
 def find(name: str) -> Mix:
@@ -74,12 +75,12 @@ class Choice(NamedTuple):
 def plan(mix: Mix, config: Config) -> dict[str, Choice]:
     """The type of each matrix. Norms, biases, routers and Mamba's small tensors are not listed."""
     choices = {}
-    for name, shape in source.shapes(config):
-        if name.endswith(".weight") and not name.endswith(_NEVER_QUANTISED):
-            kind = wanted = _wanted(mix, config, name)
-            while shape[-1] % block_size(kind):
+    for parameter in config.parameters():
+        if parameter.kind == "matrix":
+            kind = wanted = _wanted(mix, config, parameter.name)
+            while parameter.shape[-1] % block_size(kind):
                 kind = _FALLBACKS.get(kind, "f16")
-            choices[name] = Choice(wanted, kind)
+            choices[parameter.name] = Choice(wanted, kind)
     return choices
 
 
@@ -104,7 +105,7 @@ def apply(choices: Mapping[str, Choice], tensors: Mapping[str, Tensor]) -> dict[
 
 
 def _wanted(mix: Mix, config: Config, name: str) -> str:
-    layer, leaf = source.split_name(name)
+    layer, leaf = split_name(name)
     if mix.base in FLOATS:
         return mix.base
     if mix.name == "mxfp4_moe":
@@ -115,7 +116,7 @@ def _wanted(mix: Mix, config: Config, name: str) -> str:
         return "iq4_nl"  # llama.cpp would not apply the global scale of these.
     if layer is None:
         return mix.base
-    if config.experts and config.experts.count == 8:
+    if any(isinstance(x, Experts) and x.count == 8 for x in config.layers[layer]):
         if leaf in ("attn_k.weight", "attn_v.weight"):
             return "q8_0"
         if leaf == "attn_output.weight":
@@ -126,7 +127,7 @@ def _wanted(mix: Mix, config: Config, name: str) -> str:
     if leaf == "attn_output.weight":
         return {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k"}.get(mix.name, mix.base)
     if leaf.startswith("ffn_down"):
-        return _down(mix, layer, len(config.mixers))
+        return _down(mix, layer, len(config.layers))
     return mix.base
 
 
@@ -136,10 +137,11 @@ def _is_favoured(index: int, count: int) -> bool:
 
 
 def _values(mix: Mix, config: Config, layer: int) -> str:
-    attends = [isinstance(mixer, AttentionConfig) for mixer in config.mixers]
-    index, first = sum(attends[:layer]), config.mixers[0]
-    # llama.cpp looks at the first layer alone, even where that is a Mamba layer.
-    grouping = first.heads // first.kv_heads if isinstance(first, AttentionConfig) else 0
+    attentions = config.each(Attention)
+    attends = [block is not None for block in attentions]
+    index, first = sum(attends[:layer]), attentions[0]
+    # llama.cpp looks at the first layer alone, even where that has no attention.
+    grouping = first.heads // first.kv_heads if first else 0
     kind = mix.base
     match mix.name:
         case "q2_k":
@@ -154,9 +156,7 @@ def _values(mix: Mix, config: Config, layer: int) -> str:
             kind = "q5_k"
         case "q4_k_m" | "q5_k_m" if _is_favoured(index, sum(attends)):
             kind = "q6_k"
-    is_70b = len(attends) == 80 and (
-        config.model_type == "qwen2" or (config.model_type in ("llama", "mistral") and grouping > 1)
-    )
+    is_70b = families.of_model_type(config.model_type).is_70b(len(attends), grouping)
     return "q5_k" if is_70b and kind in ("q3_k", "q4_k") else kind
 
 

@@ -1,25 +1,23 @@
 """Writes a model as a GGUF file, in one of llama.cpp's mixes."""
 
-import contextlib
 import dataclasses
 import os
-import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
+from jaxops._core.replacing import replacing
 from jaxops._files import guard
 from jaxops._files.conversion import converted
 from jaxops._files.gguf import container, extras, multipart
 from jaxops._files.gguf.container import Container
 from jaxops._files.tensors import Tensor
-from jaxops._models import huggingface, quant_mixes
-from jaxops._models.config import Config
-from jaxops._models.gguf import export, reader
+from jaxops._models import families, quant_mixes
+from jaxops._models.decoder import Config
+from jaxops._models.gguf import reader, writer
+from jaxops._models.huggingface import reader as huggingface
 from jaxops._models.loading import files_of, locate
 
 _QUANTIZATION_VERSION = 2
@@ -42,17 +40,17 @@ def save_gguf(
 ) -> Written:
     """Converts anything that `load` takes. `path` appears, or changes, only once it is whole."""
     mix = quant_mixes.find(quantize)
-    with _replacing(path) as file:
+    with replacing(path) as file:
         origin = locate(source)
         if path.exists() and any(map(path.samefile, _belongings(origin))):
             raise ValueError(f"{path} is the model itself; write to another file")
         with guard.guarded(files_of(origin)):
             config, old = _as_gguf(origin, name=Path(source).name)
             choices = quant_mixes.plan(mix, config)
-            if mix.base == "nvfp4" and config.model_type.startswith(("qwen2", "granite")):
+            if mix.base == "nvfp4" and not families.of_model_type(config.model_type).has_old_nvfp4:
                 warnings.warn(
                     "this file needs a recent llama.cpp: b9222 ignores NVFP4's global scales in "
-                    "Qwen2 and Granite models, and gives wrong results",
+                    f"{config.model_type} models, and gives wrong results",
                     stacklevel=1,
                 )
             new = _in_mix(old, mix, choices)
@@ -70,7 +68,7 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
     """The tensors hold their global scales, which are not yet listed beside them."""
     if path.is_dir():
         source = huggingface.read(path)
-        model = export.describe(source, name)
+        model = writer.describe(source, name)
         metadata = model.metadata | extras.describe(path, source.tokenizer)
         return source.config, Container(metadata, model.tensors)
     stored = multipart.read(path)
@@ -91,23 +89,3 @@ def _in_mix(
         "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),
     }
     return Container(old.metadata | labels, tensors)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """As with `open`, a link's target is written, and a file keeps its permissions."""
-    if path.is_symlink():
-        path = Path(os.path.realpath(path))
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"the folder {path.parent} does not exist")
-    if os.path.lexists(path) and not path.is_file():
-        raise ValueError(f"{path} exists, and is not a regular file")
-    with tempfile.TemporaryDirectory(prefix=".jaxops-", dir=path.parent) as folder:
-        unfinished = Path(folder, "unfinished")
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, unfinished)
-        unfinished.replace(path)

@@ -28,7 +28,10 @@ def test_json_is_one_object_with_the_completions_fields(run, folder):
 
 def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
     def generate(model, prompt, **settings):
-        formats = {"format": model.embedding.format, "draft": settings["draft"].embedding.format}
+        formats = {
+            "format": model.weights.embedding.format,
+            "draft": settings["draft"].weights.embedding.format,
+        }
         raise ValueError(json.dumps(settings | formats))
 
     monkeypatch.setattr(jaxops, "generate", generate)

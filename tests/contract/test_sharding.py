@@ -33,12 +33,12 @@ pytestmark = [
 ]
 
 
-def placed(case, mesh):
-    """With its rows over the axis "a", and its heads over "b"."""
+def placed(case, mesh, rows="a"):
+    """With its rows over the axis `rows`, and its heads over "b"."""
 
     def put(x, axis, has_rows):
         axis = axis(x) if callable(axis) else axis
-        spec = ["b" if i == axis else "a" if i == 0 and has_rows else None for i in range(x.ndim)]
+        spec = ["b" if i == axis else rows if i == 0 and has_rows else None for i in range(x.ndim)]
         return jax.device_put(x, NamedSharding(mesh, P(*spec)))
 
     return tuple(
@@ -55,9 +55,12 @@ def test_every_op_that_splits_has_a_case():
 @for_cases(lambda case: case.split)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_nothing_is_gathered(case, kind):
-    arguments = placed(case, Mesh(GRID, ("a", "b"), axis_types=MESHES[kind]))
+    mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind])
     expected = expected_of(case)
     for implementation in "native", "xla":
+        # Plain JAX sorts all rows by their expert, so on an Auto axis they meet, as documented.
+        rows_meet = (case.op, kind, implementation) == ("expert_linear", "auto", "xla")
+        arguments = placed(case, mesh, None if rows_meet else "a")
         with jaxops.options(implementation=implementation):
             program = quickly_compiled(case.function, *arguments)
         assert not COLLECTIVES.search(program.as_text())
@@ -66,7 +69,7 @@ def test_nothing_is_gathered(case, kind):
         result = program(*arguments)
         assert_matches(case, result, expected)
         largest = max(jax.tree.leaves(result), key=lambda x: x.size)
-        assert largest.addressable_data(0).size == largest.size // 4
+        assert largest.addressable_data(0).size == largest.size // (2 if rows_meet else 4)
 
 
 @for_cases(lambda case: case.split and case.differentiable)

@@ -69,15 +69,19 @@ def test_a_device_holds_its_share_and_only_activations_travel(wide):
     assert bytes_on_a_device(split) < 0.52 * bytes_on_a_device(whole)
     assert bytes_on_a_device(cache) < 0.26 * bytes_on_a_device(whole.init_cache(2, 64))
 
-    kernels = {"look_up", "linear", "project", "expert_project", "rope_append", "attention"}
-    kernels |= {"causal_conv1d", "mamba_chunk_scan"}
+    kernels = {"embed", "linear", "fused_linear", "expert_linear", "paged_attention"}
+    kernels |= {"paged_kv_cache_write", "causal_conv1d", "mamba_chunk_scan"}
     assert kernels <= set(kernels_in(program))
     *others, (last, logits) = collectives(program)
     assert (last, np.prod(logits)) == ("all-gather", 19 * whole.config.vocab_size)
-    (gather, groups), *sums = sorted(others)
-    assert (gather, np.prod(groups)) == ("all-gather", 19 * 2 * whole.config.mixers[0].state_size)
-    # The embedding, two for each layer, and Mamba's norm.
-    assert sums == [("all-reduce", (1, 19, 1)), *[("all-reduce", (1, 19, 256))] * 5]
+    # Mamba's B and C, and a number for its norm; a sum after the embedding and each block.
+    sizes = sorted((kind, np.prod(shape)) for kind, shape in others)
+    b_and_c = 19 * 2 * whole.config.blocks[0].state_size
+    assert sizes == [
+        ("all-gather", 19 * 2),
+        ("all-gather", b_and_c),
+        *[("all-reduce", 19 * 256)] * 5,
+    ]
 
 
 def test_data_parallel_needs_no_collective(tmp_path):
@@ -99,8 +103,8 @@ def test_a_vocabulary_need_not_divide_and_gradients_are_whole(tmp_path):
             return jnp.sum(jnp.sin(logits)), logits
 
         gradient, logits = jax.grad(loss, has_aux=True)(model)
-        layer = gradient.layers[0]
-        return logits, layer.mixer_norm.weight, layer.mlp.down.parts[0], gradient.norm.weight
+        weights, [down] = gradient.weights, tiny.block(gradient, 0, 1)["output"].matrices
+        return logits, weights.blocks[0][0], down, weights.norm
 
     split = jaxops.load(folder, mesh=make_mesh(data=2, model=2))
     for actual, expected in zip(run(split), run(jaxops.load(folder)), strict=True):

@@ -57,7 +57,7 @@ def folder(path, name, **changes):
 def _numbers(value):
     if isinstance(value, tuple):
         return [number for item in value for number in _numbers(item)]
-    return [value or 0]
+    return [value or 0] if isinstance(value, int | float | None) else []
 
 
 def assert_same_model(actual, expected):

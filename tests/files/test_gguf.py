@@ -93,7 +93,7 @@ def test_a_tensor_stays_in_its_own_type_whatever_the_files_label(path, format):
     model = jaxops.load(
         samples.write(path, "llama", {"general.file_type": 1}, wide_mlp((data, kind)))
     )
-    [weight] = model.layers[1].mlp.down.parts
+    [weight] = tiny.block(model, 1, 1)["output"].matrices
     assert (weight.format, weight.shape, weight.global_scale) == (format, (32, 256), None)
     assert_same_bits(weight.to_ggml(), data)
 
@@ -102,7 +102,9 @@ def test_packed_queries_and_keys_are_reordered_and_types_stay_apart(path):
     kinds = {f"blk.0.attn_{x}.weight": TYPES.BF16 if x == "v" else TYPES.Q8_0 for x in "qkv"}
     stored = samples.tensors("llama")
     weights = {key: (gguf.quantize(stored[key], kind), kind) for key, kind in kinds.items()}
-    both, values = jaxops.load(samples.write(path, weights=weights)).layers[0].mixer.qkv.parts
+    both, values = tiny.block(jaxops.load(samples.write(path, weights=weights)), 0, 0)[
+        "input"
+    ].matrices
     q, k, v = (tiny.tensors("llama")[f"model.layers.0.self_attn.{x}_proj.weight"] for x in "qkv")
     assert_same_bits(both.to_ggml(), gguf.quantize(np.concatenate([q, k]), TYPES.Q8_0))
     assert_same_bits(values, v.astype(jnp.bfloat16))
@@ -114,7 +116,9 @@ def test_an_nvfp4_tensor_gets_its_global_scale(path):
         "blk.1.ffn_down.scale": np.float32([0.25]),
         "blk.1.ffn_down.input_scale": np.float32([7]),
     }
-    [weight] = jaxops.load(samples.write(path, weights=weights)).layers[1].mlp.down.parts
+    [weight] = tiny.block(jaxops.load(samples.write(path, weights=weights)), 1, 1)[
+        "output"
+    ].matrices
     assert_same_bits(jaxops.dequantize(weight), gguf.dequantize(data, TYPES.NVFP4) * 0.25)
 
 

@@ -149,7 +149,7 @@ def test_a_download_that_breaks_off_is_a_connection_error(hub, monkeypatch):
 def test_every_part_of_a_split_model_is_fetched(hub):
     (hub.repo / "Q8_0").mkdir()
     samples.write(hub.repo / "Q8_0" / "m [x]-Q8_0.gguf", split_max_tensors=8)
-    assert len(jaxops.load("owner/name:Q8_0").layers) == 2
+    assert len(jaxops.load("owner/name:Q8_0").config.layers) == 2
     assert len(hub.fetched) == 3
 
 

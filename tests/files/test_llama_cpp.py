@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 import jaxops
-from jaxops._models import huggingface, perplexity, quant_mixes
+from jaxops._models import perplexity, quant_mixes
+from jaxops._models.huggingface.reader import read_config
 from jaxops._models.saving import save_gguf
 from tests.files import samples, test_token_rules, vocabularies
 from tests.files.samples import gguf
@@ -106,7 +107,7 @@ def test_the_mixes_are_those_of_llama_quantize(tmp_path, name, changes):
     for mix in quant_mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"}:
         log = llama("quantize", "--dry-run", path, mix).stderr
         theirs = dict(re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", log.lower()))
-        ours = quant_mixes.plan(quant_mixes.find(mix), huggingface.config.read(folder))
+        ours = quant_mixes.plan(quant_mixes.find(mix), read_config(folder))
         assert {name: choice.kind for name, choice in ours.items()} == theirs, mix
 
 

@@ -91,15 +91,17 @@ def values(codes, scales, divisor):
 def test_the_global_scale_divides_or_multiplies(tmp_path, convention):
     model = jaxops.load(write(tmp_path, convention, {DOWN: uniform((32, 64), 7, 448, 3584)}))
     assert_close(
-        jaxops.dequantize(model.layers[0].mlp.down.parts[0]), np.full((32, 64), 0.75), 1e-7
+        jaxops.dequantize(tiny.block(model, 0, 1)["output"].matrices[0]),
+        np.full((32, 64), 0.75),
+        1e-7,
     )
 
 
 @every_convention
 def test_fused_projections_keep_their_own_global_scales(tmp_path, convention):
     packed = {GATE: uniform((16, 16), 2, 1, 1000), UP: uniform((16, 16), 2, 1, 2000)}
-    gate_up = jaxops.load(write(tmp_path, convention, packed, 16, 16)).layers[0].mlp.gate_up
-    assert [part.format for part in gate_up.parts] == ["nvfp4"]
+    gate_up = tiny.block(jaxops.load(write(tmp_path, convention, packed, 16, 16)), 0, 1)["input"]
+    assert [part.format for part in gate_up.matrices] == ["nvfp4"]
     assert_close(gate_up(np.ones(16, np.float32)), np.repeat([0.016, 0.008], 16), 1e-6)
 
 
@@ -108,7 +110,9 @@ def test_fused_projections_keep_their_own_global_scales(tmp_path, convention):
 def test_every_value_lands_in_its_place(tmp_path, convention, size):
     down = random(0, 32, size)
     model = jaxops.load(write(tmp_path, convention, {DOWN: down}, size=size))
-    assert_close(jaxops.dequantize(model.layers[0].mlp.down.parts[0]), values(*down), 1e-7)
+    assert_close(
+        jaxops.dequantize(tiny.block(model, 0, 1)["output"].matrices[0]), values(*down), 1e-7
+    )
 
 
 def separate_experts(convention):
@@ -141,9 +145,10 @@ def test_experts_that_are_stored_apart_keep_their_own_scales(tmp_path, monkeypat
     monkeypatch.setattr(tensors, "_CHUNK_VALUES", 50 * 32)  # Chunks then cross experts.
     save_gguf(tmp_path, tmp_path / "out.gguf", "f32")
     for model in (jaxops.load(tmp_path), jaxops.load(tmp_path / "out.gguf")):
-        for ours, theirs in zip(model.layers, expected.layers, strict=True):
-            for name in ("gate_up", "down"):
-                [found], [exact] = (getattr(x.experts.mlps, name).parts for x in (ours, theirs))
+        for layer in 0, 1:
+            for name in "input", "output":
+                both = (tiny.block(x, layer, 1)["experts"][name] for x in (model, expected))
+                [found], [exact] = (linear.matrices for linear in both)
                 is_packed = not isinstance(found, jax.Array)
                 assert_close(jaxops.dequantize(found) if is_packed else found, exact, 1e-7)
 
@@ -158,14 +163,14 @@ def test_experts_of_different_types_are_refused(tmp_path):
 
 def test_an_all_zero_matrix_with_an_infinite_divisor_is_zeros(tmp_path):
     folder = write(tmp_path, "compressed-tensors", {DOWN: uniform((32, 64), 0, 0, np.inf)})
-    assert not jaxops.load(folder).layers[0].mlp.down(np.ones(64, np.float32)).any()
+    assert not tiny.block(jaxops.load(folder), 0, 1)["output"](np.ones(64, np.float32)).any()
 
 
 @pytest.mark.parametrize("mix", ["nvfp4", "f32"])
 def test_a_checkpoint_becomes_gguf_without_loss(tmp_path, mix):
     down = random(1, 32, 64)
     save_gguf(write(tmp_path, "compressed-tensors", {DOWN: down}), tmp_path / "out.gguf", mix)
-    [weight] = jaxops.load(tmp_path / "out.gguf").layers[0].mlp.down.parts
+    [weight] = tiny.block(jaxops.load(tmp_path / "out.gguf"), 0, 1)["output"].matrices
     assert_close(weight if mix == "f32" else jaxops.dequantize(weight), values(*down), 1e-7)
 
 

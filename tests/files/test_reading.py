@@ -61,7 +61,7 @@ def test_a_file_that_appears_counts_but_a_log_beside_the_model_does_not(tmp_path
         return jaxops.load(tmp_path, progress=once(lambda: (tmp_path / name).write_text("{}")))
 
     write_shards(tmp_path, "llama")
-    assert len(load_while_writing("trainer_state.json").layers) == 2
+    assert len(load_while_writing("trainer_state.json").config.layers) == 2
     with pytest.raises(ValueError, match=r"generation_config\.json changed"):
         load_while_writing("generation_config.json")
 

@@ -5,7 +5,8 @@ import pytest
 
 import jaxops
 from jaxops._files import tensors
-from jaxops._models import huggingface, quant_mixes
+from jaxops._models import quant_mixes
+from jaxops._models.huggingface.reader import read_config
 from jaxops._models.saving import save_gguf
 from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf
@@ -45,7 +46,7 @@ def test_quantising_while_loading_gives_the_model_of_the_written_file(tmp_path, 
     save_gguf(folder, path, mix)
     model = jaxops.load(folder, quantize=mix.upper())
     assert_same_model(jaxops.load(path), model)
-    ours, exact = (x.layers[1].mixer.qkv.parts[0] for x in (model, jaxops.load(folder)))
+    ours, exact = (tiny.block(x, 1, 0)["input"].matrices[0] for x in (model, jaxops.load(folder)))
     exact = np.asarray(exact)[: ours.shape[0]]
     if mix == "bf16":
         assert_same_bits(ours, exact.astype(jnp.bfloat16))
@@ -66,7 +67,7 @@ def test_every_matrix_is_rounded_to_the_nearest_half_float(tmp_path, path, mix):
 
 def kinds(tmp_path, mix, leaf, name="llama", **changes):
     folder = samples.folder(tmp_path, name, hidden_size=256, intermediate_size=512, **changes)
-    plan = quant_mixes.plan(quant_mixes.find(mix), huggingface.config.read(folder))
+    plan = quant_mixes.plan(quant_mixes.find(mix), read_config(folder))
     return [choice.kind for name, choice in plan.items() if name.endswith(f"{leaf}.weight")]
 
 

@@ -36,13 +36,18 @@ def test_a_turn_reads_only_what_is_new_and_answers_as_a_fresh_start_would(load, 
         messages.append({"role": "assistant", "content": reply})
 
 
-@pytest.mark.parametrize(("name", "read"), [("llama", 2), ("hybrid", 4)])
-def test_tokens_that_the_template_drops_are_forgotten(load, name, read):
+@pytest.mark.parametrize(
+    ("name", "reply", "read"),
+    [("llama", 12, 2), ("hybrid", 12, 4), ("mistral", 50, 2), ("mistral", 70, 4)],
+)
+def test_tokens_that_the_template_drops_are_forgotten(load, name, reply, read):
+    """A long reply overwrites the beginning in a sliding window's ring of 64."""
     model = with_letters(load(name))
     questions_only = TEMPLATE.replace("in messages", "in messages if message.role == 'user'")
     tokenizer = dataclasses.replace(model.tokenizer, template=questions_only)
     model = dataclasses.replace(model, tokenizer=tokenizer)
     settings = EXACT | {"temperature": 0.5, "logit_bias": {33: -99}}  # "B"
+    settings["max_new_tokens"] = reply
     conversation = Conversation(model, None, **settings)
     replies = ["".join(conversation.reply_to(text)) for text in "AB"]
     assert replies[1] == jaxops.generate(model, "A!B!", **settings).text

@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 import gc
 import itertools
 
@@ -159,7 +158,7 @@ def test_a_reply_with_no_limit_starts_in_little_memory(load):
 @pytest.mark.parametrize("draft", [None, "ngram"])
 def test_nan_logits_raise(model, draft):
     forced = {"logit_bias": {7: 1e4}, "draft": draft, **EXACT}
-    broken = dataclasses.replace(model, embedding=model.embedding.at[7].set(jnp.nan))
+    broken = tiny.with_weights(model, embedding=model.weights.embedding.at[7].set(jnp.nan))
     with pytest.raises(ValueError, match="logits are NaN"):
         jaxops.generate(broken, [1, 2, 1, 2, 1], **forced)
 

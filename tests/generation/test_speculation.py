@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import compiling, programs, runner
+from jaxops._generation import compiling, mesh, programs, runner
 from jaxops._generation.speculation import ngram, pacer
+from jaxops._generation.speculation.draft_model import ModelDrafter
 from jaxops._generation.stopwatch import Stopwatch
 from tests.files import samples
 from tests.generation.support import EXACT, PROMPT, next_logits, perturbed
@@ -56,6 +57,11 @@ def test_a_checked_token_has_the_bits_of_a_plain_step(tmp_path, monkeypatch, nam
     monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
     settings = {"max_new_tokens": 40, "ignore_eos": True}
     plain = jaxops.generate(model, PROMPT, **settings)
+
+    def propose(self, transcript, lengths):
+        return [plain.tokens[transcript.lengths[0] - len(PROMPT) :][: lengths[0]]]
+
+    monkeypatch.setattr(ModelDrafter, "propose", propose)
     drafted = jaxops.generate(model, PROMPT, draft=model, draft_tokens=20, **settings)
     assert drafted.tokens == plain.tokens and len(set(plain.tokens)) > 4
     assert drafted.stats["accepted"] == drafted.stats["drafted"] > 30
@@ -131,8 +137,8 @@ def test_a_draft_may_pad_its_vocabulary_differently(scripted_model):
         return table[: scripted.VOCAB - 20]
 
     config = dataclasses.replace(scripted_model.config, vocab_size=scripted.VOCAB - 20)
-    tables = {"embedding": cut(scripted_model.embedding), "head": cut(scripted_model.head)}
-    draft = dataclasses.replace(scripted_model, config=config, **tables)
+    tables = {name: cut(getattr(scripted_model.weights, name)) for name in ("embedding", "head")}
+    draft = dataclasses.replace(tiny.with_weights(scripted_model, **tables), config=config)
     completion = jaxops.generate(scripted_model, ":" * 31, draft=draft, draft_tokens=7)
     assert completion.text == REPLY
     assert completion.stats["accepted"] == completion.stats["drafted"] > 0
@@ -180,7 +186,9 @@ def test_the_draft_length_follows_acceptance_and_cost(
 
     def timed(self, program, threads, *inputs, **static):
         cost = draft_cost if threads == 1 else 1
-        clock[0] += cost * (inputs[-1].max() if program is programs.decode else 1.1)
+        clock[0] += cost * (
+            inputs[-1].max() if program is mesh.on_each_device(programs.decode) else 1.1
+        )
         return run(self, program, threads, *inputs, **static)
 
     monkeypatch.setattr(runner.Runner, "_run", timed)
@@ -211,7 +219,7 @@ def test_each_phase_runs_on_its_own_threads(model, load, monkeypatch, settings, 
 
     def record(self, program, *arguments, **static):
         executable = compiled(self, program, *arguments, **static)
-        phase = self._model.config.model_type, program is programs.decode
+        phase = self._model.config.model_type, program is mesh.on_each_device(programs.decode)
         counts = re.findall(r"threads = (\d+)", executable.as_text())
         used.setdefault(phase, set()).update(map(int, counts))
         return executable

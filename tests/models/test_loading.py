@@ -78,7 +78,7 @@ def test_llama3s_original_context_may_be_at_the_top_level(tmp_path, key):
     inner = 8192 if key.startswith("original") else None
     rope = tiny.CONFIGS["llama3"]["rope_scaling"] | {"original_max_position_embeddings": inner}
     model = jaxops.load(tiny.write(tmp_path / "top", "llama3", rope_scaling=rope, **{key: 64}))
-    assert model.config.mixers == jaxops.load(tiny.write(tmp_path, "llama3")).config.mixers
+    assert model.config.layers == jaxops.load(tiny.write(tmp_path, "llama3")).config.layers
 
 
 @pytest.mark.parametrize("name", ["hadamard_packing.json", "adapter_config.json"])
@@ -89,9 +89,9 @@ def test_weights_that_are_rotated_or_have_an_adapter_are_refused(tmp_path, name)
 
 
 def test_a_missing_window_differs_from_a_null_one(tmp_path):
-    assert jaxops.load(tiny.write(tmp_path, "llama", model_type="mistral")).config.mixers[0].window
+    assert jaxops.load(tiny.write(tmp_path, "llama", model_type="mistral")).config.blocks[0].window
     folder = tiny.write(tmp_path, "mistral", sliding_window=None)
-    assert jaxops.load(folder).config.mixers[0].window is None
+    assert jaxops.load(folder).config.blocks[0].window is None
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -110,7 +110,7 @@ def test_projections_of_different_types_stay_apart(tmp_path):
     key = "model.layers.0.self_attn.k_proj.weight"
     weights[key] = weights[key].astype(np.float16)
     model = jaxops.load(tiny.write(tmp_path, "llama", weights=weights))
-    assert [len(layer.mixer.qkv.parts) for layer in model.layers] == [3, 1]
+    assert [len(tiny.block(model, layer, 0)["input"].matrices) for layer in (0, 1)] == [3, 1]
     assert_close(model(tiny.TOKENS[None])[0][0], tiny.logits("llama"), 1e-2)
 
 
@@ -122,9 +122,9 @@ def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
     weights, types = tiny.tensors("llama"), gguf.GGMLQuantizationType
     qkv = np.concatenate([weights[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qkv"])
     for packed, values, kind in [
-        (model.layers[1].mixer.qkv.parts[0], qkv, types.Q4_0),
-        (model.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
-        (model.head, weights["lm_head.weight"], types.Q8_0),
+        (tiny.block(model, 1, 0)["input"].matrices[0], qkv, types.Q4_0),
+        (model.weights.embedding, weights["model.embed_tokens.weight"], types.Q4_0),
+        (model.weights.head, weights["lm_head.weight"], types.Q8_0),
     ]:
         assert_same_bits(packed.to_ggml(), gguf.quantize(values, kind))
     assert fractions == sorted(fractions) and fractions[0] < 0.1 and fractions[-1] == 1
@@ -132,8 +132,9 @@ def test_quantising_piece_by_piece_gives_ggmls_bytes(tmp_path, monkeypatch):
 
 def test_a_quantised_hybrid_stays_close(tmp_path):
     model = jaxops.load(tiny.write(tmp_path, "hybrid-experts"), quantize="q8_0")
-    experts = model.layers[0].experts
-    assert experts.mlps.down.parts[0].format == "q8_0" and experts.router.dtype == jnp.float32
+    weights = tiny.block(model, 0, 1)
+    assert weights["experts"]["output"].matrices[0].format == "q8_0"
+    assert weights["router"].dtype == jnp.float32
     errors = np.abs(model(tiny.TOKENS[None])[0][0] - tiny.logits("hybrid-experts")).max(axis=-1)
     # The median, since rounding can send a token to another expert.
     assert np.median(errors) < 0.05 * np.abs(tiny.logits("hybrid-experts")).max()
@@ -141,13 +142,13 @@ def test_a_quantised_hybrid_stays_close(tmp_path):
 
 def test_a_tied_head_stays_at_q8_0(tmp_path):
     model = jaxops.load(tiny.write(tmp_path, "granite"), quantize="q4_0")
-    assert (model.embedding.format, model.head) == ("q8_0", None)
+    assert (model.weights.embedding.format, model.weights.head) == ("q8_0", None)
 
 
 def test_rows_that_are_no_whole_blocks_stay_dense(tmp_path):
     with pytest.warns(UserWarning, match="rows of 48 stay unquantised"):
         model = jaxops.load(tiny.write(tmp_path, "qwen3"), quantize="q8_0")
-    assert model.layers[0].mixer.output.parts[0].dtype == jnp.float16
+    assert tiny.block(model, 0, 0)["output"].matrices[0].dtype == jnp.float16
 
 
 @pytest.mark.parametrize(
@@ -258,9 +259,9 @@ def test_a_stored_head_beats_the_tie_unless_it_is_the_table(tmp_path):
     def load():
         return jaxops.load(tiny.write(tmp_path, "llama", weights=weights, tie_word_embeddings=True))
 
-    assert load().head is None
+    assert load().weights.head is None
     head[-1, -1] += 1
-    assert_same_bits(load().head, head)
+    assert_same_bits(load().weights.head, head)
 
 
 def test_tensors_that_the_config_leaves_out_are_named(tmp_path):

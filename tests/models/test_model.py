@@ -139,7 +139,7 @@ def test_the_cache_of_another_model_is_refused(tmp_path):
     model = jaxops.load(tiny.write(tmp_path / "own", "llama"))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The same widths in all.
     other = jaxops.load(tiny.write(tmp_path / "other", "llama", **heads))
-    with pytest.raises(ValueError, match="cache must have 2 KV heads of size 8, got 1 of size 16"):
+    with pytest.raises(ValueError, match="cache must have 2 KV heads, got 1"):
         model(tiny.TOKENS[None], other.init_cache(1, 32))
 
 
@@ -154,7 +154,7 @@ def test_strict_modes_change_nothing(model, implementation):
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
     ):
-        assert jax.eval_shape(jax.grad(loss), model).norm.weight.shape == (32,)
+        assert jax.eval_shape(jax.grad(loss), model).weights.norm.shape == (32,)
         assert jax.eval_shape(call, model, rows(0), model.init_cache(1, 32, dtype="int8"), [3])
 
 

@@ -4,6 +4,7 @@
 are not stored: each is drawn again from its name.
 """
 
+import dataclasses
 import functools
 import json
 import zlib
@@ -133,3 +134,12 @@ def write(folder, name, *, weights=None, **changes):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
     save_file(tensors(name) if weights is None else weights, folder / "model.safetensors")
     return folder
+
+
+def block(model, layer, index):
+    """The weights of a layer's mixer (0) or its MLP (1)."""
+    return model.weights.blocks[2 * layer + index][1]
+
+
+def with_weights(model, **changes):
+    return dataclasses.replace(model, weights=model.weights._replace(**changes))

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,25 +31,23 @@ class Checkpoint:
         self._entries = {name: x for path in files for name, x in _entries(path).items()}
         self.unused = set(self._entries)  # The names that nobody has asked for.
 
-    def has_matrix(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         return name in self._entries or f"{name}_packed" in self._entries
 
-    def floats(self, name: str, shape: Shape) -> Tensor:
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        """In floats, or a matrix in NVFP4."""
+        if len(shape) > 1 and f"{name}_packed" in self._entries:
+            # compressed-tensors stores a divisor, and ModelOpt a multiplier.
+            scale = self._global_scale(f"{name}_global_scale", shape, power=-1)
+            return self._nvfp4(f"{name}_packed", f"{name}_scale", scale, shape)
+        if len(shape) > 1 and f"{name}_scale_2" in self._entries:
+            scale = self._global_scale(f"{name}_scale_2", shape, power=1)
+            return self._nvfp4(name, f"{name}_scale", scale, shape)
+        return self._floats(name, shape)
+
+    def _floats(self, name: str, shape: Shape) -> Tensor:
         entry = self._entry(name, shape, ["F32", "BF16", "F16"])
         return Tensor(shape, entry.dtype.lower(), entry.read)
-
-    def matrix(self, spellings: Sequence[str], shape: Shape) -> Tensor:
-        """The matrix that has one of these names, in floats or in NVFP4."""
-        for name in spellings:
-            if f"{name}_packed" in self._entries:  # compressed-tensors stores a divisor.
-                scale = self._global_scale(f"{name}_global_scale", shape, power=-1)
-                return self._nvfp4(f"{name}_packed", f"{name}_scale", scale, shape)
-            if f"{name}_scale_2" in self._entries:  # ModelOpt stores a multiplier.
-                scale = self._global_scale(f"{name}_scale_2", shape, power=1)
-                return self._nvfp4(name, f"{name}_scale", scale, shape)
-            if name in self._entries:
-                return self.floats(name, shape)
-        return self.floats(spellings[0], shape)
 
     def _entry(self, name: str, shape: Shape, dtypes: Collection[str]) -> _Entry:
         if name not in self._entries:
@@ -58,7 +56,10 @@ class Checkpoint:
         self.unused.discard(name)
         if entry.dtype not in dtypes:
             raise ValueError(f"the tensor {name} is {entry.dtype}, not {' or '.join(dtypes)}")
-        if entry.shape != shape:
+        # A convolution has an axis of 1 between its channels and its taps.
+        if entry.shape != shape and not (
+            len(shape) == 2 and entry.shape == (shape[0], 1, shape[1])
+        ):
             raise ValueError(
                 f"the tensor {name} is {list(entry.shape)!s:.80}, "
                 f"but config.json implies {list(shape)}"
@@ -68,7 +69,7 @@ class Checkpoint:
     def _global_scale(self, name: str, matrix_shape: Shape, power: int) -> Tensor:
         found = self._entries[name].shape if name in self._entries else ()
         shape = found if found in ((1,), matrix_shape[:-2]) else ()
-        stored = self.floats(name, shape)
+        stored = self._floats(name, shape)
         values = Tensor(shape or (1,), stored.kind, stored.read).values().astype(np.float32)
         with np.errstate(divide="ignore", over="ignore"):
             scale = values**power

@@ -40,7 +40,7 @@ class ModelDrafter:
 
     def propose(self, transcript: Transcript, lengths: np.ndarray) -> list[list[int]]:
         runner, longer, active = self._runner, transcript, lengths > 0
-        # It is behind after a wholly accepted draft, and after plain steps.
+        # It is behind after plain steps or a wholly accepted draft, and always if it is recurrent.
         if runner.unread(transcript, active).max() > 1:
             while (logits := runner.read_chunk(transcript, active)) is None:
                 pass

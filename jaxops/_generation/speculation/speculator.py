@@ -1,12 +1,12 @@
 """The rounds of drafting and verifying."""
 
+import dataclasses
 from typing import Protocol
 
 import jax
 import numpy as np
 
 import jaxops
-from jaxops._generation.mesh import runner_for
 from jaxops._generation.runner import Runner, Setup
 from jaxops._generation.settings import Settings
 from jaxops._generation.speculation import pacer
@@ -18,7 +18,7 @@ from jaxops._models import Model
 # A return to the host costs about a sixth of a small model's step. So plain steps run one more at a
 # time for every _PATIENCE tokens that drafts did not help with.
 _PATIENCE, _LONGEST_BURST = 4, 16
-_LONGEST_PASS = 15  # With the last token, as many as `attention` computes one by one.
+LONGEST_PASS = 15  # With the last token, as many as `attention` computes one by one.
 _CATCHING_UP = 8  # After this many plain tokens, a draft's time is mostly that of reading them.
 
 
@@ -94,7 +94,7 @@ class Speculator:
     ) -> Transcript:
         """A draft too long for one pass takes several, for as long as it is right."""
         longest = max(map(len, drafts))
-        width = min(self._fixed_length or pacer.width_for(longest), _LONGEST_PASS)
+        width = min(self._fixed_length or pacer.width_for(longest), LONGEST_PASS)
         longer, start = transcript, self._now()
         for first in range(0, longest, width + 1):
             pairs = zip(drafts, longer.since(transcript), strict=True)
@@ -132,6 +132,7 @@ def create(model: Model, target: Runner, settings: Settings, setup: Setup) -> Sp
     drafter: Drafter = NgramDrafter(longest)
     if isinstance(settings.draft, Model):
         check_vocabulary(model, settings.draft)
-        drafter = ModelDrafter(runner_for(settings.draft, settings.draft_threads, setup), longest)
+        own = dataclasses.replace(setup, verified=0)
+        drafter = ModelDrafter(Runner(settings.draft, settings.draft_threads, own), longest)
     fixed_length = None if settings.draft_tokens is None else longest
     return Speculator(target, drafter, setup, fixed_length) if longest else None

@@ -1,5 +1,1 @@
-"""Reads and writes GGUF, the file format of llama.cpp."""
-
-from jaxops._models.gguf.reader import read
-
-__all__ = ["read"]
+"""A model in and out of a GGUF file, with what its family says about keys."""

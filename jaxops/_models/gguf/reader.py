@@ -8,33 +8,51 @@ from jaxops._files.fields import Fields
 from jaxops._files.gguf import multipart, tokenizer
 from jaxops._files.gguf.container import Container
 from jaxops._files.tensors import FLOATS, Tensor
-from jaxops._models import source
-from jaxops._models.config import Config
-from jaxops._models.gguf import config, fused, rotary
-from jaxops._models.source import Shape, Source
+from jaxops._models import families
+from jaxops._models.decoder import Config
+from jaxops._models.gguf import rope
+from jaxops._models.gguf.keys import GgufKeys
+from jaxops._models.parameters import Parameter
+from jaxops._models.source import Source, find_tensors
+
+# What llama.cpp reads for any architecture, with the values that do nothing.
+_NOT_IMPLEMENTED = {
+    "attention.causal": (True,),
+    "classifier_free_guidance": (False,),
+    "expert_group_count": (0, 1),
+    "nextn_predict_layers": (0,),
+}
 
 
 def read(path: Path) -> Source:
     container = multipart.read(path)
     fields = container.fields(path.name)
-    architecture, tensors = checked(container, fields)
-    tensors.pop(rotary.DIVISORS, None)
-    tensors = rotary.reordered(architecture, tensors, to_gguf=False)
-    return Source(architecture, tensors, tokenizer.read(fields))
+    config, tensors = checked(container, fields)
+    tensors.pop(rope.DIVISORS, None)
+    if families.of_model_type(config.model_type).reorders_heads:
+        tensors = rope.reordered(config, tensors, to_gguf=False)
+    return Source(config, tensors, tokenizer.read(fields))
 
 
 def checked(container: Container, fields: Fields) -> tuple[Config, dict[str, Tensor]]:
     """The config, and the tensors that fit it, with their global scales attached."""
-    architecture = config.read(fields, container.tensors)
-    return architecture, _tensors(architecture, container.tensors, fields.origin)
+    family = families.of_architecture(fields.text("general.architecture"))
+    keys = GgufKeys(fields, container.tensors, family.model_types[0])
+    for key, harmless in _NOT_IMPLEMENTED.items():
+        fields.expect(keys.key(key), *harmless)
+    if rotation := next((key for key in fields.values if key.startswith("prism.hadamard.")), None):
+        raise ValueError(f"weights that are rotated, as {rotation!r:.80} says, are not supported")
+    config = family.from_gguf(keys)
+    return config, _tensors(config, container.tensors, fields.origin)
 
 
 def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
     # Activations are not quantised to NVFP4, so their scales are not needed.
     left = {name: x for name, x in stored.items() if not name.endswith(".input_scale")}
-    tensors = {rotary.DIVISORS: left.pop(rotary.DIVISORS)} if rotary.DIVISORS in left else {}
+    divisors = {rope.DIVISORS: left.pop(rope.DIVISORS)} if rope.DIVISORS in left else {}
 
-    def take(name: str, shape: Shape) -> Tensor:
+    def take(parameter: Parameter) -> Tensor:
+        name, shape = parameter.name, parameter.gguf_shape or parameter.shape
         if name not in left:
             raise ValueError(f"the tensor {name} is missing from {origin}")
         tensor = left.pop(name)
@@ -51,15 +69,11 @@ def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[
             raise ValueError(f"the tensor {scale_name(name)} must be one float for each matrix")
         return dataclasses.replace(tensor, shape=shape, scale=scale)
 
-    shapes = dict(source.shapes(config))
-    parts: dict[str, Tensor] = {}
-    for name, shape in shapes.items():
-        if fusion := fused.starting_at(name, left):
-            parts |= fusion.cut(take(fusion.name, fusion.shape(shapes)), shapes)
-        tensors[name] = parts[name] if name in parts else take(name, shape)
+    # llama.cpp's converter stacks some tensors, if it is asked to.
+    tensors = find_tensors(config, take, lambda whole: whole.name in left)
     if left:  # The model would run without it, and be wrong.
         raise ValueError(f"{origin} has the tensor {min(left)!r:.80}, which is not supported")
-    return tensors
+    return divisors | tensors
 
 
 def scale_name(matrix: str) -> str:

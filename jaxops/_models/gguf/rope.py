@@ -8,23 +8,21 @@ from jaxops._files import tensors
 from jaxops._files.fields import Fields
 from jaxops._files.gguf.container import Value
 from jaxops._files.tensors import FLOATS, Tensor
-from jaxops._models import source
-from jaxops._models.config import AttentionConfig, Config
+from jaxops._models.blocks import Attention
+from jaxops._models.decoder import Config
+from jaxops._models.parameters import split_name
 
 DIVISORS = "rope_freqs.weight"
 
 
 def reordered(config: Config, given: Mapping[str, Tensor], *, to_gguf: bool) -> dict[str, Tensor]:
-    """Hugging Face turns channel i with i + d/2. Except in Qwen, ggml turns 2i with 2i + 1."""
-    result = dict(given)
+    """Hugging Face turns channel i with i + d/2. For most families, ggml turns 2i with 2i + 1."""
+    result, attentions = dict(given), config.each(Attention)
     for name, tensor in given.items():
-        layer, leaf = source.split_name(name)
-        if layer is None or not leaf.startswith(("attn_q.", "attn_k.")):
-            continue
-        mixer = config.mixers[layer]
-        assert isinstance(mixer, AttentionConfig)
-        if mixer.head_dim % 2 == 0 and not config.model_type.startswith("qwen"):
-            pairs = (2, mixer.head_dim // 2) if to_gguf else (mixer.head_dim // 2, 2)
+        layer, leaf = split_name(name)
+        block = attentions[layer] if layer is not None else None
+        if block and block.head_dim % 2 == 0 and leaf.startswith(("attn_q.", "attn_k.")):
+            pairs = (2, block.head_dim // 2) if to_gguf else (block.head_dim // 2, 2)
             order = np.arange(tensor.shape[0]).reshape(-1, *pairs).swapaxes(1, 2).ravel()
             result[name] = tensors.take(tensor, order)
     return result

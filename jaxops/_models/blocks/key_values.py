@@ -1,0 +1,118 @@
+"""An attention layer's state: a pool of pages, in which each sequence has its own run."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import PagedKVCache, paged_attention
+from jaxops._core.export import exportable
+from jaxops._models.blocks.state import UNLIMITED, Room, State, Tokens
+
+_PAGE = 64
+_LEAST_SPARE, _MOST_SPARE = 32, 256  # Beyond its window, a ring has room for a quarter more.
+
+
+def _pages_for(capacity: int, ring: int) -> int:
+    return max(-(-min(capacity, ring) // _PAGE), 1)
+
+
+@exportable
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KeyValues(State):
+    """With a sliding window a sequence's pages form a ring, where new tokens replace the oldest.
+
+    Attributes:
+        ring: The tokens that a sequence keeps.
+        spare: How many of those are not needed to complete the window of the next token.
+    """
+
+    split_axes: ClassVar = {"pool": 1}
+
+    pool: PagedKVCache
+    capacity: int = dataclasses.field(metadata={"static": True})
+    ring: int = dataclasses.field(metadata={"static": True})
+    spare: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, room: Room, kv_heads: int, head_dim: int, window: int | None) -> "KeyValues":
+        ring = spare = UNLIMITED
+        if window:
+            wanted = max(min(window // 4, _MOST_SPARE), _LEAST_SPARE, room.undo + 1)
+            ring = _pages_for(window - 1 + wanted, UNLIMITED) * _PAGE
+            spare = ring - (window - 1)
+        pages = max(room.rows, 1) * _pages_for(room.capacity, ring)
+        pool = PagedKVCache.create(pages, _PAGE, kv_heads, head_dim, dtype=room.dtype)
+        return cls(pool, room.capacity, ring, spare)
+
+    @property
+    def limit(self) -> int:
+        return self.capacity
+
+    @property
+    def reach(self) -> int:
+        return self.spare if self.capacity > self.ring else UNLIMITED
+
+    def _table(self, rows: Array) -> Array:
+        """Row -1 has no pages."""
+        each = _pages_for(self.capacity, self.ring)
+        columns = jnp.arange(_pages_for(self.capacity, UNLIMITED), dtype=jnp.int32)
+        return rows[:, None] * each + columns % each
+
+    def attend(
+        self, query: Array, key: Array, value: Array, tokens: Tokens, window: int | None, **how: Any
+    ) -> tuple[Array, "KeyValues"]:
+        """Stores the new tokens, and gives each one's attention to those up to it."""
+        if (found := self.pool.kv_heads) != key.shape[1]:
+            raise ValueError(f"model: cache must have {key.shape[1]} KV heads, got {found}")
+        if self.capacity > self.ring and window != self.ring - self.spare + 1:
+            raise ValueError("model: the cache was made for another sliding window")
+        rows = jnp.arange(tokens.lengths.size, dtype=jnp.int32)
+        table = self._table(jnp.where(tokens.lengths > 0, rows, -1))
+        before = None if window is None else window - 1
+
+        def of_slice(pool: PagedKVCache, part: tuple[Any, ...]) -> tuple[Any, Array]:
+            start, query, key, value = part
+            bounds = jnp.minimum(tokens.cu_seqlens, start + query.shape[0])
+            where = table, tokens.held + jnp.diff(bounds), jnp.maximum(bounds - start, 0)
+            pool = pool.write(key, value, *where)
+            return pool, paged_attention(query, pool, *where, local_window_size=before, **how)
+
+        count, size = query.shape[0], self.reach
+        if tokens.longest <= size:
+            pool, y = of_slice(self.pool, (0, query, key, value))
+            return y, dataclasses.replace(self, pool=pool)
+
+        # More tokens at once would overwrite what the first of them must see.
+        def sliced(x: Array) -> Array:
+            return jnp.pad(x, [(0, -count % size), (0, 0), (0, 0)]).reshape(-1, size, *x.shape[1:])
+
+        starts = jnp.arange(0, count, size, dtype=jnp.int32)
+        slices = starts, sliced(query), sliced(key), sliced(value)
+        pool, y = lax.scan(of_slice, self.pool, slices)
+        return lax.collapse(y, 0, 2)[:count], dataclasses.replace(self, pool=pool)
+
+    def grown(self, capacity: int) -> "KeyValues":
+        old, new = (_pages_for(size, self.ring) for size in (self.capacity, capacity))
+
+        def padded(x: Array) -> Array:
+            rows = x.reshape(-1, old, *x.shape[1:])
+            more = [(0, (new - old) * (axis == 1)) for axis in range(rows.ndim)]
+            return lax.collapse(jnp.pad(rows, more), 0, 2)
+
+        return dataclasses.replace(self, pool=jax.tree.map(padded, self.pool), capacity=capacity)
+
+    def take(self, rows: Array, lengths: Array) -> "KeyValues":
+        each = _pages_for(self.capacity, self.ring)
+        source = self._table(rows)[:, :each]
+        if rows.size != lengths.size:
+            pool = jax.tree.map(lambda x: x.at[source.ravel()].get(mode="clip"), self.pool)
+            return dataclasses.replace(self, pool=pool)
+
+        def move(column: Array, pool: PagedKVCache) -> PagedKVCache:
+            return pool.copy_pages(source[:, column], jnp.arange(rows.size) * each + column)
+
+        used = jnp.minimum(-(-lengths.max(initial=0) // _PAGE), each)
+        return dataclasses.replace(self, pool=lax.fori_loop(0, used, move, self.pool))

@@ -1,0 +1,72 @@
+"""Linear maps, and the steps that run inside their products."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxops
+from jaxops._models.parameters import Dimension, Parameter, Split
+from jaxops._models.pytrees import pytree
+
+Activation = Callable[[Array], Array]
+_FUSED: dict[Activation, str] = {jax.nn.silu: "silu", jax.nn.gelu: "gelu_tanh"}
+
+
+def activated(x: Array, activation: Activation, gated: bool) -> Array:
+    """A `gated` x is a gate and then the values."""
+    if not gated:
+        return activation(x)
+    gate, values = jnp.split(x, 2, axis=-1)
+    return activation(gate) * values
+
+
+@pytree
+class Linear:
+    """Maps of one input, with their outputs side by side. Until they are read, `Parameter`s.
+
+    Attributes:
+        matrices: Maps that are stored in one type are stacked into one, which is one kernel call.
+    """
+
+    matrices: Any
+    bias: Any
+
+    @classmethod
+    def declare(
+        cls,
+        name: str,
+        rows: Dimension | Mapping[str, int | Split],
+        columns: int | Split,
+        *,
+        bias: bool = False,
+        experts: tuple[Split, ...] = (),
+    ) -> "Linear":
+        """`rows` may be those of several maps, by their names."""
+        parts = rows if isinstance(rows, Mapping) else {}
+        height = tuple(rows.values()) if isinstance(rows, Mapping) else rows
+
+        def declared(suffix: str, kind: Any, *last: Dimension) -> Parameter:
+            each = (Parameter(x + suffix, (*experts, n, *last), kind) for x, n in parts.items())
+            return Parameter(name + suffix, (*experts, height, *last), kind, tuple(each))
+
+        matrix = declared(".weight", "matrix", columns)
+        return cls(matrix if parts else (matrix,), declared(".bias", "floats") if bias else None)
+
+    def __call__(
+        self, x: Array, activation: Activation | None = None, gated: bool = False, **steps: Any
+    ) -> Array:
+        """`steps` are the other keywords of `fused_linear`."""
+        if activation in _FUSED:
+            steps |= {"activation": _FUSED[activation], "gated": gated}
+        elif activation:
+            x = activated(x, activation, gated)
+        if len(self.matrices) == 1:
+            return jaxops.fused_linear(x, self.matrices[0], self.bias, **steps)
+        y = jnp.concatenate([jaxops.fused_linear(x, part, **steps) for part in self.matrices], -1)
+        return y if self.bias is None else y + self.bias
+
+    def of_experts(self, x: Array, experts: Array) -> Array:
+        return jnp.concatenate([jaxops.expert_linear(x, w, experts) for w in self.matrices], -1)

@@ -1,0 +1,164 @@
+"""Mamba-2: a short convolution, and then a recurrence for each head."""
+
+import dataclasses
+import itertools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxops
+from jaxops._core.export import exportable
+from jaxops._models.blocks.block import Block, Stream
+from jaxops._models.blocks.linear import Linear
+from jaxops._models.blocks.state import Room, State, Tokens
+from jaxops._models.parallel import Shards
+from jaxops._models.parameters import Parameter, Split
+
+
+@exportable
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MambaState(State):
+    """Always float32, since a recurrence adds up its rounding errors.
+
+    With room for K drafts, a sequence has K more columns of `conv`, and K + 1 slots of `ssm`: its
+    state after each token. `accepted` [R] counts to the slot that stands.
+    """
+
+    split_axes: ClassVar = {"conv": 2, "ssm": 1}
+
+    conv: Array  # [R, W - 1 + K, C]
+    ssm: Array  # [R * (K + 1), H, P, N]
+    accepted: Array | None
+
+    def slots(self, are_drafts: bool) -> dict[str, Array]:
+        """The keywords that find each sequence's state in `ssm`."""
+        if self.accepted is None:
+            return {}
+        slots = jnp.arange(self.ssm.shape[0], dtype=jnp.int32).reshape(self.accepted.size, -1)
+        if are_drafts:
+            return {"slots": slots, "num_accepted": self.accepted}
+        return {"slots": slots[:, 0] + self.accepted - 1}
+
+    def accepting(self, counts: Array) -> "MambaState":
+        assert self.accepted is not None
+        # The history moves to the first columns, where a prompt too would look for it.
+        columns = jnp.maximum(counts - 1, 0)[:, None] + jnp.arange(self.conv.shape[1])
+        conv = jnp.take_along_axis(self.conv, columns[..., None], axis=1, mode="clip")
+        return MambaState(conv, self.ssm, jnp.where(counts > 0, counts, self.accepted))
+
+    def take(self, rows: Array, lengths: Array) -> "MambaState":
+        def taken(x: Array) -> Array:
+            return lax.collapse(x.reshape(lengths.size, -1, *x.shape[1:])[rows], 0, 2)
+
+        return jax.tree.map(taken, self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mamba(Block):
+    """Neighbouring heads share B and C, and their output's norm, in `groups` runs."""
+
+    heads: int
+    head_dim: int
+    state_size: int
+    groups: int
+    conv_width: int
+    dt_limit: tuple[float, float] | None = None
+    conv_bias: bool = True
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.groups:
+            raise ValueError(f"{self.groups} Mamba groups do not divide {self.heads} heads")
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    def _of_heads(self, size: int) -> Split:
+        return Split(self.heads, size, "Mamba heads")
+
+    def _of_groups(self, size: int) -> Split:
+        # Were a group's weights copied, each copy would get only a part of their gradient.
+        return Split(self.groups, size, "Mamba groups", is_divisible=True)
+
+    @property
+    def _channels(self) -> tuple[Split, ...]:
+        """x, B and C, which the convolution takes together."""
+        return self._of_heads(self.head_dim), *[self._of_groups(self.state_size)] * 2
+
+    def parameters(self, width: int) -> dict[str, Any]:
+        inner, heads, channels = self._of_heads(self.head_dim), self._of_heads(1), self._channels
+        column, by_group = (self.heads, 1), (self.groups, self.inner_size // self.groups)
+        conv_bias = Parameter("ssm_conv1d.bias", (channels,), "float32")
+        return {
+            "input": Linear.declare("ssm_in", (inner, *channels, heads), width, bias=self.bias),
+            "conv": Parameter("ssm_conv1d.weight", (channels, self.conv_width), "float32"),
+            "conv_bias": conv_bias if self.conv_bias else None,
+            "dt_bias": Parameter("ssm_dt.bias", (heads,), "float32"),
+            "A": Parameter("ssm_a", (heads,), "float32", gguf_shape=column),  # Not its logarithm.
+            "D": Parameter("ssm_d", (heads,), "float32", gguf_shape=column),
+            "norm": Parameter("ssm_norm.weight", (inner,), gguf_shape=by_group),
+            "output": Linear.declare("ssm_out", width, inner, bias=self.bias),
+        }
+
+    def empty_state(self, room: Room) -> MambaState:
+        channels, heads = (
+            sum(map(room.shards.length, self._channels)),
+            self.heads // room.shards.count,
+        )
+        slots = room.rows * (room.drafts + 1)
+        return MambaState(
+            jnp.zeros((room.rows, self.conv_width - 1 + room.drafts, channels), jnp.float32),
+            jnp.zeros((slots, heads, self.head_dim, self.state_size), jnp.float32),
+            jnp.ones(room.rows, jnp.int32) if room.drafts else None,
+        )
+
+    def __call__(
+        self, weights: dict[str, Any], stream: Stream, state: MambaState, tokens: Tokens
+    ) -> tuple[Array, MambaState]:
+        shards, count, is_step = stream.shards, tokens.positions.size, tokens.longest == 1
+        inner, size, _ = map(shards.length, self._channels)
+        # Drafts too go token by token, so that each gets the bits of a decoding step.
+        convolve: Any = jaxops.causal_conv1d
+        scan: Any = jaxops.mamba_chunk_scan
+        if is_step or tokens.are_drafts:
+            convolve, scan = jaxops.causal_conv1d_update, jaxops.selective_state_update
+        sequences = {"lengths": tokens.lengths} if is_step else {"cu_seqlens": tokens.cu_seqlens}
+        drafts = {"num_accepted": jnp.ones_like(tokens.lengths)} if tokens.are_drafts else {}
+
+        ends = list(itertools.accumulate([inner, inner + 2 * size]))
+        gate, xbc, dt = jnp.split(stream.read(weights["input"]), ends, axis=1)
+        xbc, conv = convolve(
+            state=state.conv,
+            x=xbc,
+            weight=weights["conv"],
+            bias=weights["conv_bias"],
+            activation="silu",
+            **sequences | drafts,
+        )
+        groups = self._of_groups(self.state_size)
+        bc = shards.whole_units(xbc[:, inner:].reshape(count, 2, size), groups)
+        b, c = jnp.unstack(bc.reshape(count, 2, shards.units(groups), self.state_size), axis=1)
+        y, ssm = scan(
+            state=state.ssm,
+            x=xbc[:, :inner].reshape(*dt.shape, self.head_dim),
+            dt=dt,
+            B=b,
+            C=c,
+            dt_softplus=True,
+            dt_limit=self.dt_limit,
+            **{name: weights[name] for name in ("A", "D", "dt_bias")},
+            **sequences | state.slots(tokens.are_drafts),
+        )
+        y = self._normed(y.reshape(gate.shape), gate, weights["norm"], shards)
+        return stream.write(weights["output"], y), MambaState(conv, ssm, state.accepted)
+
+    def _normed(self, y: Array, gate: Array, weight: Array, shards: Shards) -> Array:
+        groups, eps = self._of_groups(self.inner_size // self.groups), self.norm.eps
+        if shards.devices_per_unit(groups) == 1:
+            return jaxops.rms_norm(y, weight, eps=eps, gate=gate, groups=shards.units(groups))
+        y *= jax.nn.silu(gate)
+        squares = shards.whole_units(jnp.mean(y * y, axis=1, keepdims=True), groups)
+        return y * lax.rsqrt(squares.mean(axis=1, keepdims=True) + eps) * weight

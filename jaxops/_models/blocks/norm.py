@@ -1,0 +1,21 @@
+"""The norm before a block. A family that has another kind overrides these two methods."""
+
+import dataclasses
+from typing import Any
+
+from jax import Array
+
+import jaxops
+from jaxops._models.parameters import Parameter
+
+
+@dataclasses.dataclass(frozen=True)
+class RMSNorm:
+    name: str
+    eps: float
+
+    def parameters(self, width: int) -> Any:
+        return Parameter(f"{self.name}.weight", (width,))
+
+    def __call__(self, weights: Any, x: Array) -> Array:
+        return jaxops.rms_norm(x, weights, eps=self.eps)

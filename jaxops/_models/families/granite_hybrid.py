@@ -1,0 +1,86 @@
+"""Granite 4: Mamba-2 and attention layers, with or without experts, and with or without RoPE."""
+
+import numpy as np
+
+from jaxops._files.tensors import Tensor
+from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba
+from jaxops._models.families import Config, Description, GgufKeys, JsonKeys, granite, mamba2
+from jaxops._models.huggingface.keys import FULL, RECURRENT
+
+_MOE = "block_sparse_moe"
+
+
+class GraniteHybrid(granite.Granite):
+    model_types = ["granitemoehybrid"]
+    architectures = ["granitehybrid", "granitemoe"]
+    defaults = {
+        **granite.Granite.defaults,
+        "num_local_experts": 8,
+        "shared_intermediate_size": 1024,
+    }
+    names = {
+        **{name: x for name, x in granite.Granite.names.items() if not x.startswith("mlp.")},
+        **mamba2.names("mamba"),
+        **dict.fromkeys(["ffn_gate_up", "ffn_gate_up_shexp"], "shared_mlp.input_linear.*"),
+        **dict.fromkeys(["ffn_down", "ffn_down_shexp"], "shared_mlp.output_linear.*"),
+        "ffn_gate_inp": f"{_MOE}.router.layer.* {_MOE}.router.*",
+        "ffn_gate_up_exps": f"{_MOE}.input_linear.* {_MOE}.experts.gate_up_proj",
+        "ffn_gate_exps": f"{_MOE}.experts.{{}}.gate_proj.*",
+        "ffn_up_exps": f"{_MOE}.experts.{{}}.up_proj.*",
+        "ffn_down_exps": f"{_MOE}.output_linear.* {_MOE}.experts.down_proj "
+        f"{_MOE}.experts.{{}}.down_proj.*",
+    }
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        kinds = keys.layer_types([RECURRENT] * keys.layer_count, RECURRENT)
+        rope = {} if keys.get("position_embedding_type") == "rope" else {"frequencies": ()}
+        mixers = {
+            kind: keys.attention(**granite.attention_traits(keys) | rope)
+            if kind == FULL
+            else _mamba(keys)
+            for kind in dict.fromkeys(kinds)
+        }
+        mlp: MLP = keys.mlp("shared_intermediate_size")
+        if count := keys.count("num_local_experts", 0, least=0):
+            size, active = keys.count("intermediate_size"), keys.count("num_experts_per_tok", 2)
+            mlp = Experts(mlp.norm, size, count=count, active=active, shared_size=mlp.size)
+        return keys.config(((mixers[kind], mlp) for kind in kinds), **granite.multipliers(keys))
+
+    def from_gguf(self, keys: GgufKeys, other: Block | None = None) -> Config:
+        has_mamba = keys.architecture == "granitehybrid" and keys.has("ssm_in.weight")
+        return super().from_gguf(keys, keys.mamba() if has_mamba else None)
+
+    def to_gguf(self, file: Description) -> None:
+        super().to_gguf(file)
+        if not file.mamba:
+            file.architecture = "granitemoe" if isinstance(file.mlp, Experts) else "granite"
+            if file.architecture == "granitemoe" and not file.keys[granite.HAS_ROPE]:
+                file.refuse("experts, but neither Mamba layers nor RoPE")
+        elif file.mamba.inner_size != 2 * file.config.hidden_size:
+            file.refuse("a mamba_expand other than 2")
+        else:
+            kv_heads = [block.kv_heads if block else 0 for block in file.config.each(Attention)]
+            file.keys["attention.head_count_kv"] = np.array(kv_heads, np.int32)
+
+    def as_in_gguf(self, name: str, tensor: Tensor) -> Tensor:
+        return mamba2.Mamba2().as_in_gguf(name, tensor)
+
+
+def _mamba(keys: JsonKeys) -> Mamba:
+    heads = keys.count("mamba_n_heads", 128)
+    head_dim, rest = divmod(keys.count("mamba_expand", 2) * keys.count("hidden_size"), heads)
+    if rest:
+        raise ValueError(f"{keys.origin}: {heads} Mamba heads do not divide its inner size")
+    if keys.get("mamba_d_head", "auto") not in ("auto", head_dim):
+        keys.refuse("mamba_d_head", f"mamba_expand * hidden_size / mamba_n_heads = {head_dim}")
+    return Mamba(
+        keys.norm("attn_norm"),
+        heads=heads,
+        head_dim=head_dim,
+        state_size=keys.count("mamba_d_state", 256),
+        groups=keys.count("mamba_n_groups", 1),
+        conv_width=keys.count("mamba_d_conv", 4),
+        dt_limit=keys.step_limits("time_step_limit"),
+        conv_bias=keys.flag("mamba_conv_bias", True),
+        bias=keys.flag("mamba_proj_bias"),
+    )

@@ -1,0 +1,18 @@
+"""Mistral: a Llama with a sliding window and no biases. GGUF stores it as a Llama."""
+
+from jaxops._models.families import Config, JsonKeys
+from jaxops._models.families.llama import Llama
+
+
+class Mistral(Llama):
+    model_types = ["mistral", "ministral"]  # The second is its name with `layer_types`.
+    defaults = {
+        "max_position_embeddings": 131072,
+        "eos_token_id": 2,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        mlp = keys.mlp()
+        return keys.config((attention, mlp) for attention in keys.attentions(first_sliding=0))

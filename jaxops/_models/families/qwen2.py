@@ -1,0 +1,40 @@
+"""Qwen2: biases on queries, keys and values, and perhaps a sliding window in the later layers."""
+
+from jaxops._models.families import Config, Description, JsonKeys
+from jaxops._models.families.llama import Llama
+from jaxops._models.gguf import rope
+
+
+def first_sliding(keys: JsonKeys) -> int | None:
+    return keys.count("max_window_layers", least=0) if keys.flag("use_sliding_window") else None
+
+
+def check_rope(file: Description) -> None:
+    if rope.DIVISORS in file.tensors:
+        file.refuse("the RoPE kind 'llama3'")
+
+
+class Qwen2(Llama):
+    model_types = ["qwen2"]
+    architectures = ["qwen2"]
+    defaults = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+    reorders_heads = False
+    has_old_nvfp4 = False
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        attentions, mlp = keys.attentions(first_sliding(keys), input_bias=True), keys.mlp()
+        return keys.config((attention, mlp) for attention in attentions)
+
+    def to_gguf(self, file: Description) -> None:
+        check_rope(file)
+        block = file.attention
+        if block and block.heads * block.head_dim != file.config.hidden_size:
+            file.refuse("heads that do not add up to its width")
+
+    def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
+        return layers == 80

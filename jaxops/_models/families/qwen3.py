@@ -1,0 +1,34 @@
+"""Qwen3: Qwen2's windows, with a norm on each query and key head in place of its biases."""
+
+from jaxops._models.blocks import RMSNorm
+from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama, qwen2
+
+
+def head_norms(keys: JsonKeys | GgufKeys) -> tuple[RMSNorm, RMSNorm]:
+    return keys.norm("attn_q_norm"), keys.norm("attn_k_norm")
+
+
+class Qwen3(Family):
+    model_types = ["qwen3"]
+    architectures = ["qwen3"]
+    defaults = {**qwen2.Qwen2.defaults, "head_dim": 128}
+    names = {
+        **llama.Llama.names,
+        "attn_q_norm": "self_attn.q_norm.*",
+        "attn_k_norm": "self_attn.k_norm.*",
+    }
+    reorders_heads = False
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        traits = llama.biases(keys) | {"head_norms": head_norms(keys)}
+        attentions, mlp = keys.attentions(qwen2.first_sliding(keys), **traits), keys.mlp()
+        return keys.config((attention, mlp) for attention in attentions)
+
+    def from_gguf(self, keys: GgufKeys) -> Config:
+        attentions, mlp = keys.attentions(head_norms=head_norms(keys)), keys.mlp()
+        return keys.config((attention, mlp) for attention in attentions)
+
+    def to_gguf(self, file: Description) -> None:
+        qwen2.check_rope(file)
+        if file.attention and file.attention.output_bias:
+            file.refuse("a bias on attention's output")

@@ -1,0 +1,82 @@
+"""The keys of `config.json` that families share, in the spellings of transformers 4 and 5."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops._files.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jaxops._models.blocks import MLP, Attention, Block, RMSNorm
+from jaxops._models.decoder import Config
+from jaxops._models.huggingface import rope
+
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+_OLD_LAYER_TYPES = {"attention": FULL, "mamba": RECURRENT}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class JsonKeys(Fields):
+    """Each method reads the usual keys. Its keywords replace what those would give."""
+
+    @property
+    def layer_count(self) -> int:
+        return self.count("num_hidden_layers", most=MAX_LAYERS)
+
+    def norm(self, name: str, key: str = "rms_norm_eps", default: float = 1e-6) -> RMSNorm:
+        return RMSNorm(name, self.positive(key, default))
+
+    def attention(self, **traits: Any) -> Attention:
+        heads = self.count("num_attention_heads")
+        head_dim = self.count("head_dim", self.count("hidden_size") // heads, most=MAX_HEAD_DIM)
+        usual: dict[str, Any] = {"norm": self.norm("attn_norm"), "scale": head_dim**-0.5}
+        if "frequencies" not in traits:
+            usual["frequencies"] = rope.frequencies(self, head_dim)
+        kv_heads = self.count("num_key_value_heads", heads)
+        return Attention(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **usual | traits)
+
+    def mlp(self, key: str = "intermediate_size", **traits: Any) -> MLP:
+        return dataclasses.replace(MLP(self.norm("ffn_norm"), self.count(key)), **traits)
+
+    def step_limits(self, key: str) -> tuple[float, float] | None:
+        """Those of a recurrence's time step, unless a softplus is within them already."""
+        limits = self.items(key, float, int, default=[0.0, math.inf])
+        if len(limits) != 2 or not max(limits[0], 0) <= limits[1]:
+            self.refuse(key, "a lower and an upper limit")
+        low, high = (float(min(max(limit, 0), _FLOAT32_MAX)) for limit in limits)
+        return None if (low, high) == (0, _FLOAT32_MAX) else (low, high)
+
+    def layer_types(self, default: Sequence[str], *others: str) -> list[str]:
+        """The file's own list of layers, each of which has full attention or is of `others`."""
+        key = "layer_types" if self.get("layers_block_type") is None else "layers_block_type"
+        listed = self.get(key, list(default))
+        if not isinstance(listed, list) or len(listed) != len(default):
+            self.refuse(key, f"a list of {len(default)} names")
+        kinds = [_OLD_LAYER_TYPES.get(str(kind), str(kind)) for kind in listed]
+        if unknown := [kind for kind in kinds if kind not in (FULL, *others)]:
+            raise ValueError(
+                f"{self.origin}: {key} has the type {unknown[0]!r:.80}, which is not supported here"
+            )
+        return kinds
+
+    def attentions(self, first_sliding: int | None = None, **traits: Any) -> list[Attention]:
+        """One for each layer. Unless they are listed, those from `first_sliding` have a window."""
+        full, count = self.attention(**traits), self.layer_count
+        if first_sliding is None or self.get("sliding_window") is None:
+            return [full for _ in self.layer_types([FULL] * count)]
+        sliding = dataclasses.replace(full, window=self.count("sliding_window"))
+        usual = [FULL if index < first_sliding else SLIDING for index in range(count)]
+        return [full if kind == FULL else sliding for kind in self.layer_types(usual, SLIDING)]
+
+    def config(self, layers: Iterable[tuple[Block, ...]], **traits: Any) -> Config:
+        usual: dict[str, Any] = {
+            "model_type": self.text("model_type"),
+            "vocab_size": self.count("vocab_size"),
+            "hidden_size": self.count("hidden_size"),
+            "tied": self.flag("tie_word_embeddings"),
+            "norm": self.norm("output_norm"),
+        }
+        if "context_size" not in traits:
+            usual["context_size"] = self.count("max_position_embeddings")
+        return Config(layers=tuple(layers), **usual | traits)

@@ -1,0 +1,185 @@
+"""Tensor parallelism, derived from the splits that blocks declare. All collectives are here.
+
+Each device runs the decoder on its own shard, inside one `shard_map`. The matrices into a block are
+cut by rows and those out of it by columns, so what a device computes is one term of a sum.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxops._files import tensors
+from jaxops._files.tensors import Tensor
+from jaxops._models.parameters import Dimension, Parameter, Split, length, runs
+
+DATA, MODEL = "data", "model"  # The mesh's axes for rows and for shards. Either may be absent.
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The devices that share a model, as one of them sees them. With one, nothing travels."""
+
+    count: int = 1
+
+    def units(self, split: Split) -> int:
+        """How many a device has, in whole or in part."""
+        return max(split.count // self.count, 1)
+
+    def devices_per_unit(self, split: Split) -> int:
+        return max(self.count // split.count, 1)
+
+    def length(self, split: Split) -> int:
+        return self.units(split) * -(-split.size // self.devices_per_unit(split))
+
+    def indices(self, dimension: Dimension, shard: int) -> np.ndarray:
+        """The entries that a shard holds. A unit that does not divide repeats its last one."""
+        found, start = [], 0
+        for run in runs(dimension):
+            own = np.arange(run if isinstance(run, int) else self.length(run))
+            if isinstance(run, Split):
+                unit, place = divmod(shard, self.devices_per_unit(run))
+                size = self.units(run) * run.size
+                own = unit * size + np.minimum(place * own.size + own, size - 1)
+            found.append(start + own)
+            start += length(run)
+        return np.concatenate(found)
+
+    def sum(self, term: Array) -> Array:
+        return lax.psum(term, MODEL) if self.count > 1 else term
+
+    def own(self, ids: Array, split: Split) -> Array:
+        """Ids as this device counts. Those of others fall outside, for which the ops give zeros."""
+        return ids - lax.axis_index(MODEL) * self.length(split) if self.count > 1 else ids
+
+    def whole_units(self, x: Array, split: Split) -> Array:
+        """Where devices divide a unit, joins their parts of it along the last axis."""
+        if (devices := self.devices_per_unit(split)) == 1:
+            return x
+        axis, first = x.ndim - 1, lax.axis_index(MODEL) // devices * devices
+        parts = lax.dynamic_slice_in_dim(lax.all_gather(x, MODEL, axis=axis), first, devices, axis)
+        return lax.collapse(parts, axis)[..., : split.size]
+
+
+def check_mesh(mesh: Mesh) -> None:
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+    if not {DATA, MODEL} & set(mesh.axis_names):
+        raise ValueError(f"mesh must have an axis {DATA!r} or {MODEL!r}, got {mesh.axis_names}")
+    if not mesh.local_devices:
+        raise ValueError("mesh has no device of this process")
+
+
+def size_of(mesh: Mesh | None, axis: str) -> int:
+    return mesh.shape.get(axis, 1) if mesh else 1
+
+
+def check_count(count: int, declared: Sequence[Parameter], stored: Mapping[str, Tensor]) -> None:
+    """Raises unless the model divides into `count` shards."""
+    every_run = (run for x in declared for dim in x.dims for run in runs(dim))
+    splits = dict.fromkeys(run for run in every_run if isinstance(run, Split))
+    by_columns = {x.name: stored[x.name] for x in declared if x.kind == "matrix" and _by_columns(x)}
+
+    def obstacles(count: int) -> Iterator[str]:
+        for split in splits:
+            if split.count % count and not (split.is_divisible and count % split.count == 0):
+                yield f"the {split.count} {split.units}"
+        for name, tensor in by_columns.items():
+            block = tensors.block_size(tensor.kind)
+            if count > 1 and tensor.width % (count * block):
+                yield f"the {tensor.width} columns of {name} into {tensor.kind} blocks of {block}"
+
+    if obstacle := next(obstacles(count), None):
+        most = min((split.count for split in splits if not split.is_divisible), default=count)
+        usable = [size for size in range(1, most + 1) if not any(obstacles(size))]
+        raise ValueError(
+            f"the mesh's {MODEL!r} axis of {count} does not divide {obstacle}; "
+            f"its size can be {', '.join(map(str, usable))}"
+        )
+
+
+def _by_columns(matrix: Parameter) -> bool:
+    return matrix.split_axis == len(matrix.dims) - 1
+
+
+def cut(tensor: Any, parameter: Parameter, shards: Shards, shard: int) -> Any:
+    """A shard of a matrix, which is read without the rest, or of the values of a small tensor."""
+    axis = parameter.split_axis
+    if axis is None or shards.count == 1:
+        return tensor
+    indices = shards.indices(parameter.dims[axis], shard)
+    if parameter.kind != "matrix":
+        return np.take(tensor, indices, axis)
+    if _by_columns(parameter):
+        return tensors.take_columns(tensor, shard, shards.count)
+    return (tensors.take_matrices if axis + 2 < len(tensor.shape) else tensors.take)(
+        tensor, indices
+    )
+
+
+def spec(mesh: Mesh, *axes: str | None) -> P:
+    """Leaves out the axes that `mesh` lacks."""
+    return P(*(axis if axis in mesh.axis_names else None for axis in axes))
+
+
+def weight_specs(declared: Any, weights: Any, mesh: Mesh) -> Any:
+    def of_leaf(parameter: Parameter, x: Array) -> P:
+        axis = parameter.split_axis
+        if axis is None or axis >= x.ndim:  # A matrix that is cut by columns has whole row scales.
+            return P()
+        if axis + 1 < x.ndim and len(runs(parameter.dims[axis])) > 1:
+            # One below the other, the shards would have the whole matrix's shape with its rows in
+            # another order, and a checkpoint of either could be restored into the other.
+            axis += 1
+        return spec(mesh, *[None] * axis, MODEL)
+
+    return jax.tree.map(lambda p, w: jax.tree.map(lambda x: of_leaf(p, x), w), declared, weights)
+
+
+def local_shards(mesh: Mesh) -> dict[int, list[jax.Device]]:
+    """The devices of this process, by the number of the shard that they hold."""
+    holders: dict[int, list[jax.Device]] = {}
+    for place, device in np.ndenumerate(mesh.devices):
+        if device in mesh.local_devices:
+            shard = dict(zip(mesh.axis_names, place, strict=True)).get(MODEL, 0)
+            holders.setdefault(shard, []).append(device)
+    return holders
+
+
+def joined(declared: Any, on_each_device: Sequence[Any], mesh: Mesh) -> Any:
+    """Sharded arrays, from the weights on each device of this process."""
+
+    def join(axes: P, *parts: Array) -> Array:
+        shape = list(parts[0].shape)
+        if MODEL in axes:
+            shape[axes.index(MODEL)] *= size_of(mesh, MODEL)
+        sharding = NamedSharding(mesh, axes)
+        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
+
+    return jax.tree.map(join, weight_specs(declared, on_each_device[0], mesh), *on_each_device)
+
+
+def per_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+    # Unchecked, since what is gathered would be typed as differing between devices.
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def own_rows(x: Array, count: int) -> Array:
+    """Inside `per_device`, this device's `count` rows of `x`. Any past its end are zeros."""
+    if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
+        return x
+    rows = lax.axis_index(DATA) * count + jnp.arange(count)
+    return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)
+
+
+def all_rows(x: Array, count: int) -> Array:
+    """Undoes `own_rows`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_split = DATA in mesh.manual_axes and mesh.shape[DATA] > 1
+    return lax.all_gather(x, DATA, tiled=True)[:count] if is_split else x

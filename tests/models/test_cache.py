@@ -1,0 +1,74 @@
+"""Sliding windows hold only their window, and beams take rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.devices.support import make_mesh
+from tests.models import tiny
+from tests.support import assert_close, compiled
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+TOKENS = np.random.default_rng(0).integers(tiny.VOCAB, size=(2, 230), dtype=np.int32)
+
+
+def size(cache):
+    return sum(x.nbytes for x in jax.tree.leaves(cache))
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    return jaxops.load(tiny.write(tmp_path_factory.mktemp("windowed"), "mistral"))
+
+
+@pytest.mark.parametrize(("window", "held"), [(5, 64), (512, 640), (4096, 4352)])
+def test_a_window_bounds_the_memory(tmp_path, window, held):
+    model = jaxops.load(tiny.write(tmp_path, "mistral", sliding_window=window))
+    cache = jax.eval_shape(lambda: model.init_cache(1, 10**6))
+    assert sum(x.size for x in jax.tree.leaves(cache.states)) == held * 2 * 2 * 2 * 8
+
+
+def test_a_ring_gives_what_a_whole_cache_does(windowed, implementation):
+    def alone(row, end):
+        """Two layers with a window of 5 see the last 9 tokens, wherever those are."""
+        return windowed(TOKENS[row : row + 1, end - 9 : end], small)[0][0, -1]
+
+    small = windowed.init_cache(1, 9, dtype=jnp.float32)
+    cache, held = windowed.init_cache(2, 230, dtype=jnp.float32), np.zeros(2, int)
+    for width, lengths in (100, [100, 70]), (1, [1, 0]), (1, [1, 1]), (100, [9, 100]):
+        tokens = np.take_along_axis(TOKENS, held[:, None] + np.arange(width), axis=1)
+        logits, cache = windowed(tokens, cache, lengths=lengths)
+        for row, length in enumerate(lengths):
+            for place in range(9 * (held[row] == 0), length, 7):
+                assert_close(logits[row, place], alone(row, held[row] + place + 1), 1e-4)
+        held += lengths
+    with pytest.raises(ValueError, match="overflowed its capacity of 230"):
+        windowed(TOKENS[:, :100], cache, lengths=[0, 60])
+
+
+def test_a_ring_for_another_window_is_refused(windowed, tmp_path):
+    with pytest.raises(ValueError, match="made for another sliding window"):
+        jaxops.load(tiny.write(tmp_path, "llama"))([[1]], windowed.init_cache(1, 100))
+
+
+@pytest.mark.parametrize("axes", [{}, {"data": 2, "model": 2}])
+def test_beams_go_on_from_the_rows_that_they_take(tmp_path, axes):
+    model = jaxops.load(tiny.write(tmp_path, "hybrid"), mesh=make_mesh(**axes) if axes else None)
+    _, cache = model(TOKENS[:, :70], model.init_cache(2, 200), lengths=[70, 3])
+    expected = np.asarray(model([[1], [1]], cache)[0])
+    for rows in [1, 0], [0, 0], [1, 0, 0, 1]:
+        logits, _ = model([[1]] * len(rows), cache.take(rows))
+        assert_close(logits, expected[rows])
+    with pytest.raises(ValueError, match="rows must be from 0 to 1"):
+        cache.take([0, -1])
+    lost = jax.jit(lambda cache, rows: cache.take(rows))(cache, np.int32([2, 1]))
+    np.testing.assert_array_equal(lost.overflowed, [True, False])
+
+
+def test_taking_rows_copies_no_whole_cache(tmp_path):
+    cache = jaxops.load(tiny.write(tmp_path, "llama")).init_cache(2, 4096)
+    program = compiled(lambda c, rows: c.take(rows), cache, np.int32([1, 1]), donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < size(cache) // 16
