@@ -146,3 +146,40 @@ def test_plain_decoding_leaves_the_graph_to_skip_tiles_of_a_huge_cache():
     with jaxops.options(implementation="xla"):
         program = compiled(jaxops.attention, query, held)
     assert " conditional(" in program.hlo and "While" in program.outside_graphs
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(jnp.bfloat16, 4), (jnp.int8, 512)])
+def test_a_pool_is_neither_copied_nor_transposed(implementation, dtype, tokens):
+    def steps(pool, query, *layout):
+        def step(_, carry):
+            pool, query = carry
+            pool = pool.write(query[:, :8], query[:, -8:], *layout)
+            return pool, jaxops.paged_attention(query, pool, *layout)
+
+        return lax.fori_loop(0, 3, step, (pool.copy_pages(layout[1], layout[1] + 1), query))
+
+    pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(2**18, 16, 8, 128, dtype=dtype))
+    layout = (Shape(shape, jnp.int32) for shape in [(4, 256), (4,), (5,)])
+    query = Shape((tokens, 32, 128), jnp.bfloat16)
+    program = compiled(steps, pool, query, *layout, donate_argnums=0)
+    assert program.aliased_bytes == nbytes(pool)
+    assert not any(map(program.copies, jax.tree.leaves(pool)))
+    assert program.temporary_bytes < nbytes(pool._key) / 8
+
+
+def test_a_step_on_an_int8_pool_is_one_graph():
+    def step(pool, query, *layout):
+        pool = pool.write(query, query, *layout)
+        return pool, jaxops.paged_attention(query, pool, *layout)
+
+    pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(999, 16, 8, 128, dtype=jnp.int8))
+    layout = (Shape(shape, jnp.int32) for shape in [(64, 256), (64,), (65,)])
+    with jaxops.options(implementation="native"):
+        program = compiled(step, pool, Shape((99, 8, 128), jnp.bfloat16), *layout, donate_argnums=0)
+    assert program.outside_graphs == []
+
+
+def test_take_moves_tokens_in_place():
+    held = cache(4, 2**15, jnp.int8)
+    program = compiled(jaxops.KVCache.take, held, Shape((4,), jnp.int32), donate_argnums=0)
+    assert program.copies(held._key) == [] and program.temporary_bytes < nbytes(held._key) / 8
