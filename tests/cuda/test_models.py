@@ -48,7 +48,7 @@ def test_logits_are_the_cpus(cpu, name, quantize, cache_dtype, tolerance, tmp_pa
     arguments = tiny.write(tmp_path, name), quantize, cache_dtype
     expected, cpu_kernels = cpu.submit(logits_and_kernels, *arguments).result()
     logits, kernels = logits_and_kernels(*arguments)
-    assert "project" in cpu_kernels - kernels and kernels >= KERNELS[name]
+    assert "fused_linear" in cpu_kernels - kernels and kernels >= KERNELS[name]
     assert_close(logits, expected, tolerance)
     if not quantize:
         assert_close(logits, tiny.logits(name), tolerance)
