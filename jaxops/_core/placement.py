@@ -10,6 +10,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxops._core.sharding import mesh_of
+
 Sharding = NamedSharding | P | None
 Types = tuple[jax.ShapeDtypeStruct, ...]
 
@@ -74,21 +76,21 @@ def rearranged(function: Callable[..., Any], state: Any, *others: Array) -> Any:
     Its gathers would reject Explicit shardings. The new leaves are sharded as the old ones, but
     for a first axis that its devices no longer divide.
     """
-    mesh = jax.typeof(jax.tree.leaves(state)[0]).sharding.mesh
+    mesh = mesh_of(jax.tree.leaves((state, others)))
     if not mesh.explicit_axes:
         return function(state, *others)
 
     def like(old: Array, new: jax.ShapeDtypeStruct) -> NamedSharding:
         first, *rest = jax.typeof(old).sharding.spec
-        return NamedSharding(
-            mesh, P(None if new.shape[0] % _devices(mesh, first) else first, *rest)
-        )
+        first = None if new.shape[0] % _devices(mesh, first) else first
+        return NamedSharding(mesh, P(first, *rest))
 
-    bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, *others))
-    shardings = jax.tree.map(like, state, jax.eval_shape(function, *bare))
+    def hidden(shardings: Any) -> Callable[..., Any]:
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+
     with jax.sharding.use_abstract_mesh(mesh):
-        hidden = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
-        return hidden(state, *others)
+        shapes = jax.eval_shape(hidden(NamedSharding(mesh, P())), state, *others)
+        return hidden(jax.tree.map(like, state, shapes))(state, *others)
 
 
 def _devices(mesh: Any, entry: Any) -> int:

@@ -98,13 +98,13 @@ def _shardings(mesh: Any, specs: Sequence[P]) -> tuple[NamedSharding, ...]:
     return tuple(NamedSharding(mesh, spec) for spec in specs)
 
 
-def _mesh(arrays: Sequence[Array]) -> AbstractMesh:
+def mesh_of(arrays: Sequence[Array]) -> AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def _typed_axes(layout: Layout, arrays: Sequence[Array]) -> Axes:
-    return layout.axes(_mesh(arrays), [jax.typeof(x).sharding.spec for x in arrays])
+    return layout.axes(mesh_of(arrays), [jax.typeof(x).sharding.spec for x in arrays])
 
 
 def varying_like(x: Array, *others: Array) -> Array:
@@ -120,7 +120,7 @@ def varying_like(x: Array, *others: Array) -> Array:
 def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """Gives the operands one type: the same cuts of the rows and heads, and the rest whole."""
     arrays = layout.typed(arrays, layout.operands, arrays)
-    mesh = _mesh(arrays)
+    mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return tuple(arrays)
     specs = _specs(layout.operands, _typed_axes(layout, arrays))
@@ -131,7 +131,7 @@ def _without_explicit_axes(function: Function, layout: Layout) -> Function:
     """Hides Explicit shardings from `function`, whose gathers and reshapes would reject them."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
-        mesh = _mesh(arrays)
+        mesh = mesh_of(arrays)
         if not mesh.explicit_axes:
             return function(*arrays)
         results = _shardings(mesh, _specs(layout.results, _typed_axes(layout, arrays)))
@@ -146,7 +146,7 @@ def per_device(kernel: Function, reference: Function, layout: Layout, devices: i
     """Calls `kernel` on each device's part. Left alone, XLA would gather it for a custom call."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
-        mesh = _mesh(arrays)
+        mesh = mesh_of(arrays)
         if mesh.auto_axes and mesh.manual_axes:
             # Inside a partial shard_map, custom_partitioning is not told the operands' specs.
             return reference(*arrays)
@@ -176,7 +176,7 @@ def _on_own_parts(
     function: Function, layout: Layout, arrays: Sequence[Array], names: Set[str] = frozenset()
 ) -> tuple[Array, ...]:
     axes = _typed_axes(layout, arrays)
-    with jax.sharding.use_abstract_mesh(_mesh(arrays)):
+    with jax.sharding.use_abstract_mesh(mesh_of(arrays)):
         return jax.shard_map(
             lambda *local: function(*layout.typed(local, layout.operands, local)),
             in_specs=_specs(layout.operands, axes),

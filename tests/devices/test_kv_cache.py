@@ -57,6 +57,9 @@ def test_no_method_gathers_the_cache(kind, spec):
     assert_sharded(cache, mesh, spec)
     jax.tree.map(assert_close, held, jax.jit(use)(key, value)[1])
     assert cache.take([3, 0, 0]).lengths.tolist() == [9, 17, 17]
+    with jax.set_mesh(mesh):
+        taken = cache.take(jax.device_put(rows, P("rows")))
+    assert taken.lengths.tolist() == [9, 17, 9, 9]
 
 
 @pytest.mark.parametrize(
