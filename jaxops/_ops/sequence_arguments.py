@@ -56,7 +56,7 @@ def token_axes(keywords: SequenceKeywords, *, one_token: bool) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class SequenceBatch:
     """The sequence operands of one call, and the axes that they and its tokens lack."""
 
     count: int
@@ -99,7 +99,7 @@ def read_batch(
     num_accepted: Any = None,
     *,
     slot_per_token: bool = False,
-) -> Batch:
+) -> SequenceBatch:
     """Reads the keywords for tokens `x`, which start with `axes`."""
     given = _as_arrays(op, keywords)
     if num_accepted is not None:
@@ -116,11 +116,11 @@ def read_batch(
 
     columns: dict[str, Axes] = {} if slot_per_token else dict.fromkeys(tables, (1,))
     if bounds is not None:
-        return Batch(count, given | {"cu_seqlens": bounds}, columns, (0,))
+        return SequenceBatch(count, given | {"cu_seqlens": bounds}, columns, (0,))
     if tables or (state is not None and state.shape[0] != count):
-        return Batch(count, given, columns, (1,) if axes == "b" else ())
+        return SequenceBatch(count, given, columns, (1,) if axes == "b" else ())
     tokens = (1, 2) if axes == "b" else (1,)
-    return Batch(count, given, dict.fromkeys(given, (1,)), tokens, "own_state")
+    return SequenceBatch(count, given, dict.fromkeys(given, (1,)), tokens, "own_state")
 
 
 def _as_arrays(op: str, keywords: Mapping[str, Any]) -> dict[str, Array]:
