@@ -49,20 +49,21 @@ Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, Core cor
 }  // namespace
 
 Call::Call(const Buffers& inputs, const Buffers& outputs, const Attributes& attributes)
-    : inputs_(inputs),
-      outputs_(outputs),
-      attributes_(attributes),
-      names_(attributes.String("operands")) {
-  Require(std::count(names_.begin(), names_.end(), ',') + 1 == inputs.count,
+    : inputs_(inputs), outputs_(outputs), attributes_(attributes) {
+  const std::string_view names = attributes.String("operands");
+  Require(std::count(names.begin(), names.end(), ',') + 1 == inputs.count,
           "the operands do not match their names in number");
+  auto start = names.begin();
+  for (int i = 0; i < inputs.count; ++i) {
+    const auto end = std::find(start, names.end(), ',');
+    names_[i] = {start, end};
+    start = end + (end != names.end());
+  }
 }
 
 int Call::Find(std::string_view name) const {
-  size_t start = 0;
   for (int i = 0; i < inputs_.count; ++i) {
-    const size_t end = names_.find(',', start);
-    if (names_.substr(start, end - start) == name) return i;
-    start = end + 1;
+    if (names_[i] == name) return i;
   }
   return -1;
 }

@@ -89,7 +89,7 @@ class Call {
   const Buffers& inputs_;
   const Buffers& outputs_;
   const Attributes& attributes_;
-  std::string_view names_;
+  std::string_view names_[Buffers::kMax];
   Copier copier_;
   int outputs_taken_ = 0;
   const int64_t* row_dims_ = nullptr;

@@ -13,7 +13,11 @@ namespace ffi = xla::ffi;
 
 class XlaAttributes final : public Attributes {
  public:
-  explicit XlaAttributes(ffi::Dictionary dictionary) : dictionary_(dictionary) {}
+  // Weights pass through the cache between two uses of a call, so all that XLA keeps of it is cold.
+  // A search would wait for one name after another.
+  explicit XlaAttributes(ffi::Dictionary dictionary) : dictionary_(dictionary) {
+    for (const std::string_view name : dictionary) __builtin_prefetch(name.data());
+  }
 
   bool Has(std::string_view name) const override { return dictionary_.contains(name); }
   int64_t Int(std::string_view name) const override { return Get<int64_t>(name); }
@@ -70,6 +74,7 @@ inline DType FromXla(ffi::DataType dtype) {
 
 inline void Append(const ffi::AnyBuffer& buffer, Buffers& buffers) {
   Require(buffers.count < Buffers::kMax, "there are too many buffers");
+  __builtin_prefetch(buffer.dimensions().begin());
   buffers.items[buffers.count++] = {buffer.untyped_data(), FromXla(buffer.element_type()),
                                     static_cast<int>(buffer.dimensions().size()),
                                     buffer.dimensions().begin()};

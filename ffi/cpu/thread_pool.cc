@@ -9,9 +9,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 #include "common/tensor.h"
 #include "cpu/available_cpus.h"
@@ -20,18 +25,36 @@ namespace jaxops {
 namespace {
 
 constexpr std::chrono::microseconds kSpinBeforeSleep{500};
+constexpr unsigned kSpinsBetweenYields = 512;    // Longer than the gaps in a decode step.
 constexpr int64_t kMaxFetchedBytes = 384 << 10;  // What stays in a core's own cache.
 
 // Spins until `done()`, giving the core away whenever another thread wants it.
 template <typename Done>
 void SpinUntil(Done done) {
   for (unsigned spins = 1; !done(); ++spins) {
-    if (spins % 64 == 0) std::this_thread::yield();
+    if (spins % kSpinsBetweenYields == 0) std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
   }
 }
+
+// How floats are rounded and flushed. On x86 the whole fenv_t takes hundreds of cycles to move.
+#if defined(__x86_64__)
+struct FloatMode {
+  static constexpr unsigned kFlags = 0x3F;  // What has happened, and not a setting.
+  const unsigned bits = _mm_getcsr();
+  void Adopt() const {
+    if ((_mm_getcsr() ^ bits) & ~kFlags) _mm_setcsr(bits);
+  }
+};
+#else
+struct FloatMode {
+  std::fenv_t environment;
+  FloatMode() { fegetenv(&environment); }
+  void Adopt() const { fesetenv(&environment); }
+};
+#endif
 
 class Job {
  public:
@@ -39,16 +62,15 @@ class Job {
   // is its own next range. Tasks are one share, and so start in order.
   Job(const Loop& loop, int threads)
       : loop_(loop), share_count_(loop.long_first ? std::min(threads, kMaxShares) : 1) {
-    fegetenv(&environment_);
     const int64_t grains = CeilDiv(loop.count, loop.grain);
     for (int i = 0; i < share_count_; ++i) {
-      shares_[i].next.store(grains * i / share_count_ * loop.grain, std::memory_order_relaxed);
-      shares_[i].end = std::min(grains * (i + 1) / share_count_ * loop.grain, loop.count);
+      std::construct_at(shares_ + i, grains * i / share_count_ * loop.grain,
+                        std::min(grains * (i + 1) / share_count_ * loop.grain, loop.count));
     }
   }
 
   // Workers flush denormals exactly when the caller does, or results would depend on timing.
-  void AdoptEnvironment() const { fesetenv(&environment_); }
+  void AdoptEnvironment() const { mode_.Adopt(); }
 
   // The caller is thread 0.
   int FirstShare(int thread) const { return thread % share_count_; }
@@ -74,8 +96,9 @@ class Job {
   static constexpr int kMaxShares = 128;
 
   struct alignas(64) Share {
+    Share(int64_t begin, int64_t end) : next(begin), end(end) {}
     std::atomic<int64_t> next;
-    int64_t end;
+    const int64_t end;
   };
 
   bool RunRange(Share& share) {
@@ -95,10 +118,12 @@ class Job {
 
   const Loop loop_;
   const int share_count_;
-  std::fenv_t environment_;
+  const FloatMode mode_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
-  Share shares_[kMaxShares];
+  union {  // So that only those in use are written.
+    Share shares_[kMaxShares];
+  };
 };
 
 class alignas(64) Worker {
@@ -149,8 +174,9 @@ class alignas(64) Worker {
     for (Upcoming upcoming;;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
       uintptr_t offer;
-      SpinUntil([&] {
-        return (offer = mailbox_.load()) != 0 || std::chrono::steady_clock::now() > deadline;
+      SpinUntil([&, spins = 0u]() mutable {
+        return (offer = mailbox_.load()) != 0 ||
+               (++spins % kSpinsBetweenYields == 0 && std::chrono::steady_clock::now() > deadline);
       });
       if (offer == 0) {
         std::unique_lock lock(mutex_);

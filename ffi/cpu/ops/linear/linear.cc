@@ -13,17 +13,20 @@ namespace jaxops {
 
 void Sink::Put(int64_t first_token, int64_t count, int64_t first_row, int64_t rows,
                const float* sums, int64_t stride) const {
+  const Sink sink = *this;  // Or each store would have the fields read again.
   const int64_t first = column + first_row;
   WithFloat(dtype, [&]<typename T>(T*) {
-    for (int64_t t = 0; t < count; ++t) {
-      const Token token = tokens[first_token + t];
+    for (int64_t t = 0; t < count; ++t, sums += stride) {
+      const Token token = sink.tokens[first_token + t];
+      T* const out = static_cast<T*>(token.out) + first;
       ForEachVector(rows, [&](int64_t i, auto lanes) {
-        Floats y = Load(sums + t * stride + i, lanes);
-        if (scales) y *= scale_per_row ? Load(scales + first_row + i, lanes) : Splat(*scales);
+        Floats y = Load(sums + i, lanes);
+        if (sink.scales)
+          y *= sink.scale_per_row ? Load(sink.scales + first_row + i, lanes) : Splat(*sink.scales);
         if (token.bias) y += Load(token.bias + first + i, lanes);
-        y *= factor;
+        y *= sink.factor;
         if (token.residual) y += Load(static_cast<const T*>(token.residual) + first + i, lanes);
-        Store(y, static_cast<T*>(token.out) + first + i, lanes);
+        Store(y, out + i, lanes);
       });
     }
   });

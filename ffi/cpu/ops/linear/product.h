@@ -28,6 +28,15 @@ struct Sink {
   // Takes `sums[token * stride + row]`.
   void Put(int64_t first_token, int64_t count, int64_t first_row, int64_t rows, const float* sums,
            int64_t stride) const;
+
+  // A tile's results lie a whole row apart, where no hardware prefetcher looks for them.
+  JAXOPS_INLINE void Prefetch(int64_t first_token, int64_t count, int64_t row) const {
+    const int64_t offset = (column + row) * (dtype == DType::kF32 ? 4 : 2);
+    for (const Token* token = tokens + first_token; count > 0; --count, ++token) {
+      __builtin_prefetch(static_cast<char*>(token->out) + offset, 1);
+      if (token->residual) __builtin_prefetch(static_cast<const char*>(token->residual) + offset);
+    }
+  }
 };
 
 // Some tokens times some neighbouring rows of one matrix.

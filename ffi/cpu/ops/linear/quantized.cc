@@ -74,17 +74,23 @@ template <typename Format, int kRoom>
   using S = ShapeOf<Format>;
   const int64_t chunks = part.token_bytes / sizeof(ChunkOf<S>);
   const int64_t tokens = kRoom == 1 ? 1 : part.token_count;
-  for (int64_t row = 0; row < part.row_count; row += kLanes) {
-    Floats sums[kRoom][1][1];
-    for (int64_t t = 0; t < tokens; ++t) sums[t][0][0] = Floats{};
-    const auto* x = reinterpret_cast<const ChunkOf<S>*>(part.tokens);
-    ForEachChunk<Format>(part, row, [&](const auto& unpacked) __attribute__((always_inline)) {
-      for (int64_t t = 0; t < tokens; ++t) AddChunk(&unpacked, x + t * chunks, 0, sums[t]);
-      ++x;
-    });
-    alignas(Floats) float out[kRoom * kLanes];  // A copy, or the sums could not leave memory.
-    for (int64_t t = 0; t < tokens; ++t) Store(sums[t][0][0], out + t * kLanes);
-    part.sink.Put(0, tokens, row, std::min<int64_t>(kLanes, part.row_count - row), out, kLanes);
+  constexpr int64_t kRun = kRoom == 1 ? 16 * kLanes : kLanes;  // The rows that are put together.
+  for (int64_t first = 0; first < part.row_count; first += kRun) {
+    const int64_t rows = std::min(kRun, part.row_count - first);
+    alignas(Floats) float out[kRoom * kRun];  // A copy, or the sums could not leave memory.
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      Floats sums[kRoom][1][1];
+      for (int64_t t = 0; t < tokens; ++t) sums[t][0][0] = Floats{};
+      const auto* x = reinterpret_cast<const ChunkOf<S>*>(part.tokens);
+      ForEachChunk<Format>(part, first + row,
+                           [&](const auto& unpacked) __attribute__((always_inline)) {
+                             for (int64_t t = 0; t < tokens; ++t)
+                               AddChunk(&unpacked, x + t * chunks, 0, sums[t]);
+                             ++x;
+                           });
+      for (int64_t t = 0; t < tokens; ++t) Store(sums[t][0][0], out + t * kRun + row);
+    }
+    part.sink.Put(0, tokens, first, rows, out, kRun);
   }
 }
 
@@ -138,6 +144,7 @@ template <typename S>
                         : tokens == 2         ? Tile<S, 2>
                                               : Tile<S, 1>;
       alignas(Floats) float sums[kTileTokens * kPanelRows];
+      part.sink.Prefetch(token, tokens, row);
       tile(panel, x + token * chunks, chunks, sums, next, end);
       part.sink.Put(token, tokens, row, std::min<int64_t>(kPanelRows, part.row_count - row), sums,
                     kPanelRows);
