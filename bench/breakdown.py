@@ -22,7 +22,7 @@ def _labels(program: jax.stages.Compiled) -> dict[str, str]:
     for name, result, _, rest in _INSTRUCTION.findall(program.as_text() or ""):
         kernel = re.search(r'custom_call_target="jaxops_(\w+)"', rest)
         labels[name] = kernel[1] if kernel else "XLA's own ops"
-        if labels[name].endswith(("linear", "project")):
+        if labels[name].endswith("linear"):
             weight = re.search(r"operand_layout_constraints=.*?, (\w+\[\d+(,\d+)+\])", rest)
             labels[name] += f" {weight[1] if weight else result}"
     return labels
