@@ -12,7 +12,7 @@ from tests import compiling
 from tests.models import tiny
 from tests.support import assert_close, compiled, kernels_in
 
-ATTENTION = {"embed", "linear", "kv_cache_append", "attention"}
+ATTENTION = {"embed", "linear", "paged_kv_cache_write", "paged_attention"}
 MAMBA = {"causal_conv1d", "causal_conv1d_update", "mamba_chunk_scan", "selective_state_update"}
 KERNELS = {"llama": ATTENTION, "hybrid-experts": ATTENTION | MAMBA | {"expert_linear", "top_k"}}
 

@@ -8,7 +8,7 @@ import jaxops
 from tests.h100.compiler import compiled
 from tests.models import tiny
 
-KERNELS = {"embed", "linear", "kv_cache_append", "attention"}
+KERNELS = {"embed", "linear", "paged_kv_cache_write", "paged_attention"}
 MAMBA_KERNELS = {"causal_conv1d_update", "selective_state_update"}
 
 
