@@ -157,10 +157,9 @@ def read_locally(
     (batch, length), shards = ids.shape, shards_of(model.mesh)
     lengths = lengths.clip(0, length)
     steps, real = jnp.arange(length, dtype=jnp.int32), _is_real(lengths, length)
-    if length == 1:
-        bounds = jnp.arange(batch + 1, dtype=jnp.int32)
-    else:
-        bounds = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
+    # Not an `arange` in a decoding step, which XLA would compute anew for each layer.
+    counts = jnp.maximum(lengths, int(length == 1))
+    bounds = jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
     places = jnp.where(real, bounds[:-1, None] + steps, batch * length)
 
     def packed(x: Array) -> Array:
@@ -169,7 +168,8 @@ def read_locally(
         return jnp.zeros(batch * length, x.dtype).at[places].set(x, mode="drop")
 
     positions = packed(cache.lengths[:, None] + steps)
-    tokens = Tokens(bounds, lengths, cache.lengths, positions, length, are_drafts)
+    kv_lengths = jnp.where(lengths > 0, cache.lengths + lengths, 0)
+    tokens = Tokens(bounds, lengths, kv_lengths, positions, length, are_drafts)
     config, weights = model.config, model.weights
     h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
     if last_only and length > 1:

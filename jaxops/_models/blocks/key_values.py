@@ -56,7 +56,6 @@ class KeyValues(State):
         return self.spare if self.capacity > self.ring else UNLIMITED
 
     def _table(self, rows: Array) -> Array:
-        """Row -1 has no pages."""
         each = _pages_for(self.capacity, self.ring)
         columns = jnp.arange(_pages_for(self.capacity, UNLIMITED), dtype=jnp.int32)
         return rows[:, None] * each + columns % each
@@ -69,29 +68,27 @@ class KeyValues(State):
             raise ValueError(f"model: cache must have {key.shape[1]} KV heads, got {found}")
         if self.capacity > self.ring and window != self.ring - self.spare + 1:
             raise ValueError("model: the cache was made for another sliding window")
-        rows = jnp.arange(tokens.lengths.size, dtype=jnp.int32)
-        table = self._table(jnp.where(tokens.lengths > 0, rows, -1))
-        before = None if window is None else window - 1
+        table = self._table(jnp.arange(tokens.lengths.size, dtype=jnp.int32))
+        how["local_window_size"] = None if window is None else window - 1
 
-        def of_slice(pool: PagedKVCache, part: tuple[Any, ...]) -> tuple[Any, Array]:
-            start, query, key, value = part
-            bounds = jnp.minimum(tokens.cu_seqlens, start + query.shape[0])
-            where = table, tokens.held + jnp.diff(bounds), jnp.maximum(bounds - start, 0)
-            pool = pool.write(key, value, *where)
-            return pool, paged_attention(query, pool, *where, local_window_size=before, **how)
+        def at_once(pool: PagedKVCache, inputs: tuple[Array, ...]) -> tuple[PagedKVCache, Array]:
+            query, key, value, *sequences = inputs
+            pool = pool.write(key, value, table, *sequences)
+            return pool, paged_attention(query, pool, table, *sequences, **how)
 
         count, size = query.shape[0], self.reach
         if tokens.longest <= size:
-            pool, y = of_slice(self.pool, (0, query, key, value))
+            pool, y = at_once(self.pool, (query, key, value, tokens.kv_lengths, tokens.cu_seqlens))
             return y, dataclasses.replace(self, pool=pool)
 
         # More tokens at once would overwrite what the first of them must see.
         def sliced(x: Array) -> Array:
             return jnp.pad(x, [(0, -count % size), (0, 0), (0, 0)]).reshape(-1, size, *x.shape[1:])
 
-        starts = jnp.arange(0, count, size, dtype=jnp.int32)
-        slices = starts, sliced(query), sliced(key), sliced(value)
-        pool, y = lax.scan(of_slice, self.pool, slices)
+        bounds = tokens.cu_seqlens - jnp.arange(0, count, size, dtype=jnp.int32)[:, None]
+        later = jnp.diff(jnp.maximum(bounds, size))
+        slices = *map(sliced, (query, key, value)), tokens.kv_lengths - later, bounds.clip(0, size)
+        pool, y = lax.scan(at_once, self.pool, slices)
         return lax.collapse(y, 0, 2)[:count], dataclasses.replace(self, pool=pool)
 
     def grown(self, capacity: int) -> "KeyValues":

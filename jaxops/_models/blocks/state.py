@@ -22,7 +22,7 @@ class Tokens:
         cu_seqlens: [R + 1]. Sequence i has the places `cu_seqlens[i]:cu_seqlens[i + 1]`.
         lengths: [R], its new tokens. They fill its places, except that in a decoding step every
             sequence has one place, and an idle one has a length of 0.
-        held: [R], the tokens that it had before.
+        kv_lengths: [R], all its tokens with the new ones; 0 if it has no new one.
         positions: [T], of each token in its sequence.
         longest: No length is greater; 1 in a decoding step.
         are_drafts: Whether `State.accepting` will follow, to say how many of them stand.
@@ -30,7 +30,7 @@ class Tokens:
 
     cu_seqlens: Array
     lengths: Array
-    held: Array
+    kv_lengths: Array
     positions: Array
     longest: int = static()
     are_drafts: bool = static()
