@@ -24,7 +24,8 @@
 namespace jaxops {
 namespace {
 
-constexpr std::chrono::microseconds kSpinBeforeSleep{500};
+// Longer than XLA's own ops take between two products of a prompt.
+constexpr std::chrono::microseconds kSpinBeforeSleep{2000};
 constexpr unsigned kSpinsBetweenYields = 512;    // Longer than the gaps in a decode step.
 constexpr int64_t kMaxFetchedBytes = 384 << 10;  // What stays in a core's own cache.
 
