@@ -11,13 +11,17 @@ constexpr int64_t kMaxSpans = 32;
 constexpr int64_t kWaveFloats = 256 << 10;
 constexpr int64_t kMinTransposingColumns = 8;
 
-// Keys [low, high) of a group or, with `kv_indices`, those entries of its indices.
+// Some of a group's candidates.
 struct Span {
   const Group* group;
   int64_t low, high;
-  // Both count the spans before it in its wave.
-  int64_t first_column, work_before;
+  int64_t first_column;
+  int64_t work_before;  // In its wave.
 };
+
+bool HasSmallPages(const AttentionArgs& args) {
+  return args.table && args.table.page_size < kSpanTokens;
+}
 
 // With `kv_indices`, each query lists keys of its own.
 int64_t QueriesPerGroup(const AttentionArgs& args, const Sequence& sequence) {
@@ -60,6 +64,16 @@ KeyList ListKeys(const AttentionArgs& args, const Span& span, int32_t* keys, int
   return {keys, slots, count, is_run};
 }
 
+// Scattered pages miss the TLB. Asked for together and early, their walks overlap.
+JAXOPS_INLINE void TouchPages(const Tokens& tokens, const KeyList& listed) {
+  constexpr int64_t kTokensApart = 16;
+  for (int64_t i = 0; i < listed.count; i += kTokensApart) {
+    __builtin_prefetch(tokens.At(listed.slots[i]), 0, 2);
+    __builtin_prefetch(tokens.At(listed.slots[i + kTokensApart - 1]), 0, 2);
+    if (tokens.scales) __builtin_prefetch(tokens.scales + listed.slots[i], 0, 2);
+  }
+}
+
 void AttendSpans(const AttentionArgs& args, std::span<const Span> spans, Softmax* results,
                  float* weighted) {
   if (spans.empty()) return;
@@ -79,8 +93,13 @@ void AttendSpans(const AttentionArgs& args, std::span<const Span> spans, Softmax
     const KeyList listed = upcoming;
     const Group& next = *spans[std::min(i + 1, spans.size() - 1)].group;
     if (i + 1 < spans.size()) upcoming = list(i + 1);
+    const Tokens keys = KeysOf(args, next.sequence->row, next.kv_head);
     Addresses next_keys;
-    next_keys.Locate(KeysOf(args, next.sequence->row, next.kv_head), upcoming.slots, kTileTokens);
+    next_keys.Locate(keys, upcoming.slots, kTileTokens);
+    if (HasSmallPages(args) && i + 1 < spans.size()) {
+      TouchPages(keys, upcoming);
+      TouchPages(ValuesOf(args, next.sequence->row, next.kv_head), upcoming);
+    }
     const int64_t first = spans[i].first_column;
     kernel.Run(*spans[i].group, listed, next_keys, results + first,
                weighted + first * Padded(args.value_dim));
@@ -109,14 +128,17 @@ void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
   });
 }
 
-void MergeGroup(const AttentionArgs& args, const Group& group, const Softmax* softmax,
-                const float* weighted) {
-  const Scratch<QueryHead> at(group.columns);
-  ListColumns(args, group.sequence->row, group.kv_head, group.first_query * args.group,
-              group.columns, at);
-  for (int64_t c = 0; c < group.columns; ++c) {
-    Merge(args, at[c], group.spans, group.columns, softmax + c,
-          weighted + c * Padded(args.value_dim));
+void MergeGroups(const AttentionArgs& args, std::span<const Group> groups, const Softmax* softmax,
+                 const float* weighted) {
+  const Scratch<QueryHead> at(std::max(args.group, kMaxDecodedColumns));
+  for (const Group& group : groups) {
+    ListColumns(args, group.sequence->row, group.kv_head, group.first_query * args.group,
+                group.columns, at);
+    for (int64_t c = 0; c < group.columns; ++c) {
+      const int64_t first = group.first_column + c;
+      Merge(args, at[c], group.spans, group.columns, softmax + first,
+            weighted + first * Padded(args.value_dim));
+    }
   }
 }
 
@@ -146,20 +168,17 @@ class Wave {
     const bool transposes = padded * args_.group >= kMinTransposingColumns;
     const int64_t size = PartSize(tokens, most, transposes);
     const int64_t count = tokens ? CeilDiv(tokens, size) : 1;
-    Group& group = groups_[group_count_++];
-    group = {&sequence, kv_head, first_query, columns, transposes, visible, span_count_, count};
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t begin = i * size, end = std::min(begin + size, tokens);
-      spans_[span_count_++] = {&group, low + begin, low + end, columns_, work_};
-      columns_ += columns;
-      work_ += columns * ((end - begin) * (args_.key_dim + args_.value_dim) / 8 + column_floats_);
-    }
+    groups_[group_count_++] = {&sequence,  kv_head, first_query,         columns,
+                               transposes, visible, {low, low + tokens}, size,
+                               count,      columns_};
+    span_count_ += count;
+    columns_ += count * columns;
     if (span_count_ >= least_spans_ && columns_ * column_floats_ >= kWaveFloats) Run();
   }
 
   void Run() {
     if (span_count_ == 0) return;
-    const int64_t width = Padded(args_.value_dim), span_work = CeilDiv(work_, span_count_);
+    const int64_t width = Padded(args_.value_dim), span_work = CeilDiv(ListSpans(), span_count_);
     const Scratch<Softmax> softmax(columns_);
     const Scratch<float> weighted(columns_ * width);
     // Spans differ in size, so threads divide the work, and take the spans that start in theirs.
@@ -172,17 +191,39 @@ class Wave {
       AttendSpans(args_, {span_at(begin), end == span_count_ ? spans_ + span_count_ : span_at(end)},
                   softmax, weighted);
     });
-    threads_.ForRanges(group_count_, columns_ / group_count_ * width / 4,
-                       [&](int64_t begin, int64_t end) {
-                         for (int64_t i = begin; i < end; ++i) {
-                           const int64_t first = spans_[groups_[i].first_span].first_column;
-                           MergeGroup(args_, groups_[i], softmax + first, weighted + first * width);
-                         }
-                       });
-    group_count_ = span_count_ = columns_ = work_ = 0;
+    const int64_t group_work = columns_ / group_count_ * width / 4;
+    threads_.ForRanges(group_count_, group_work, [&](int64_t begin, int64_t end) {
+      MergeGroups(args_, {groups_ + begin, groups_ + end}, softmax, weighted);
+    });
+    group_count_ = span_count_ = columns_ = 0;
   }
 
  private:
+  // Returns their work. Small pages hold their heads side by side, so there the heads of a sequence
+  // take turns, and share the walks of page tables and what the hardware fetches ahead.
+  int64_t ListSpans() {
+    const bool take_turns = HasSmallPages(args_);
+    Span* span = spans_;
+    int64_t work = 0;
+    for (const Group *first = groups_, *end = first; end < groups_ + group_count_; first = end) {
+      int64_t most = 0;
+      do {
+        most = std::max(most, end++->spans);
+      } while (take_turns && end < groups_ + group_count_ && end->sequence == first->sequence);
+      for (int64_t i = 0; i < most; ++i) {
+        for (const Group* group = first; group < end; ++group) {
+          if (i >= group->spans) continue;
+          const int64_t low = group->candidates.low + i * group->span_size;
+          const int64_t high = std::min(low + group->span_size, group->candidates.high);
+          *span++ = {group, low, high, group->first_column + i * group->columns, work};
+          work += group->columns *
+                  ((high - low) * (args_.key_dim + args_.value_dim) / 8 + column_floats_);
+        }
+      }
+    }
+    return work;
+  }
+
   int64_t most_spans() const {
     return std::max(least_spans_, kWaveFloats / (args_.group * column_floats_)) + kMaxSpans;
   }
@@ -192,7 +233,7 @@ class Wave {
   const int64_t column_floats_, least_spans_;
   const Scratch<Group> groups_;
   const Scratch<Span> spans_;
-  int64_t group_count_ = 0, span_count_ = 0, columns_ = 0, work_ = 0;
+  int64_t group_count_ = 0, span_count_ = 0, columns_ = 0;
 };
 
 }  // namespace

@@ -9,9 +9,11 @@ namespace jaxops::attention {
 struct Group {
   const Sequence* sequence;
   int64_t kv_head, first_query, columns;
-  bool transposes;   // Whether keys are transposed before they are scored.
-  KeyRange visible;  // To any of its columns.
-  int64_t first_span, spans;
+  bool transposes;      // Whether keys are transposed before they are scored.
+  KeyRange visible;     // To any of its columns.
+  KeyRange candidates;  // Those keys or, with `kv_indices`, the entries of its indices.
+  int64_t span_size, spans;
+  int64_t first_column;  // Of its spans' results, among those of its wave.
 };
 
 // Some keys, and the slots where they lie, of which the last is repeated to the end of its tile.
@@ -46,7 +48,8 @@ class Source {
 
   void Locate(const int32_t* list, int64_t count) { addresses_.Locate(tokens_, list, count); }
 
-  void Prefetch(int64_t count) const {
+  // GCC deletes a call to a function that only prefetches, unless it is inlined.
+  JAXOPS_INLINE void Prefetch(int64_t count) const {
     const int64_t bytes = tokens_.width * SizeOf(tokens_.dtype);
     for (int64_t i = 0; i < count; i += 4) {
       for (int64_t at = 0; at < bytes; at += kCacheLine) PrefetchLines<4>(addresses_, i, at);
@@ -78,7 +81,7 @@ class Source {
     }
   }
 
-  void PrefetchScales(const int32_t* list, int64_t count, int64_t step) const {
+  JAXOPS_INLINE void PrefetchScales(const int32_t* list, int64_t count, int64_t step) const {
     for (int64_t i = 0; tokens_.scales && i < count; i += step) {
       __builtin_prefetch(tokens_.scales + list[i]);
     }

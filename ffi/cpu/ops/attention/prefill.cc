@@ -398,11 +398,12 @@ class Task {
   }
 
   void Finish(const Panel& panel) {
+    const bool is_plain = !args_.sinks && !args_.residual && !args_.Overflowed(row_);
     for (int v = 0; v * kLanes < panel.columns; ++v) {
       const QueryHead* at = panel.at + v * kLanes;
       const int count = std::min<int64_t>(panel.columns - v * kLanes, kLanes);
       Floats total = panel.total[v];
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; !is_plain && i < count; ++i) {
         total[i] = FinishSoftmax(args_, at[i], panel.peak[v][i], total[i]);
       }
       WithFloat(args_.out.dtype, [&]<typename T>(T*) {
