@@ -66,29 +66,31 @@ def replicas(tree: Any, count: int) -> list[Any]:
 
 
 def rotating_jax_run(
-    attend: Callable[[Any, Any], Any],
+    attend: Callable[..., Any],
     query: np.ndarray,
     layers: Sequence[Any],
     implementation: str | None = None,
+    shared: Sequence[Any] = (),
 ) -> Run:
-    """Times `attend(query, layer)`, for each of `layers` in turn."""
+    """Times `attend(query, layer, *shared)`, for each of `layers` in turn."""
     depth = min(len(layers), _KERNEL_LAYERS if implementation == "native" else _LAYERS)
     stacks = itertools.cycle(
         [layers[(first + i) % len(layers)] for i in range(depth)]
         for first in range(0, len(layers), depth)
     )
 
-    def chain(query: Any, stack: list[Any]) -> Any:
-        outs = [attend(query, stack[0])]
+    def chain(stack: list[Any], query: Any, *shared: Any) -> Any:
+        outs = [attend(query, stack[0], *shared)]
         for layer in stack[1:]:
-            outs.append(attend(query + 0 * outs[-1], layer))  # Or XLA would run them side by side.
+            # Each waits for the one before, or XLA would run them side by side.
+            outs.append(attend(query + 0 * outs[-1], layer, *shared))
         return outs
 
-    on_device = jax.device_put(batched(query))
+    on_device = jax.device_put((batched(query), *shared))
     with jaxops.options(implementation=implementation):
-        program = jax.jit(chain).lower(on_device, list(layers[:depth])).compile()
+        program = jax.jit(chain).lower(list(layers[:depth]), *on_device).compile()
     return Run(
-        lambda: jax.block_until_ready(program(on_device, next(stacks))),
+        lambda: jax.block_until_ready(program(next(stacks), *on_device)),
         lambda outs: unbatched(outs[0]),
         depth,
     )

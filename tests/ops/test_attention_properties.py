@@ -31,6 +31,14 @@ def random_cache(draws, batch, capacity, kv_heads, width, value_width):
     return jaxops.KVCache(*tokens, lengths, draws.rng.random(batch) < 0.3, *scales)
 
 
+def per_head(draws, heads):
+    slopes, sinks = (
+        draws.rng.random(heads) / 16,
+        draws.floats((heads,), special=[-np.inf], share=0.2),
+    )
+    return {"alibi_slopes": draws.maybe(slopes), "sinks": draws.maybe(sinks)}
+
+
 def attention_problem(seed):
     draws = Draws(seed)
     batch, queries, keys = draws.size(4), draws.pick(1, 1, 2, 3, 7, 40, 70), draws.size(700)
@@ -61,7 +69,34 @@ def attention_problem(seed):
         "softcap": draws.maybe(1.5),
         "local_window_size": draws.maybe((draws.size(300), draws.size(9))),
     }
+    ids = tuple(
+        draws.rng.integers(0, 3, (batch, n)).cumsum(-1) // draws.pick(1, 50) % 3 for n in scores[2:]
+    )
+    settings |= {"segment_ids": draws.maybe(ids), **per_head(draws, scores[1])}
     return functools.partial(jaxops.attention, **arrays, **settings, return_residual=True)
+
+
+def paged_problem(seed):
+    """A write and then attention, with any lengths and bounds, and pages outside the pool."""
+    draws = Draws(seed)
+    tokens, count, columns, page_size = (draws.size(most) for most in (300, 5, 20, 40))
+    kv_heads, group, width = draws.pick(1, 2), draws.pick(1, 3, 9), draws.pick(draws.size(70), 32)
+    pages, dtype = max(count * columns - 2, 1), draws.pick(*FLOATS, jnp.int8)
+    pool = jaxops.PagedKVCache.create(pages, page_size + 1, kv_heads, width, dtype=dtype)
+    query, key, value = (draws.floats((tokens, kv_heads * n, width)) for n in (group, 1, 1))
+    table = draws.rng.permutation(count * columns).reshape(count, columns) - 1
+    bounds = draws.pick(np.sort, np.sort, np.array)(draws.integers(tokens, count + 1))
+    layout = table, draws.integers(columns * (page_size + 1), count), bounds
+    settings = {
+        "local_window_size": draws.maybe(draws.size(300)),
+        **per_head(draws, kv_heads * group),
+    }
+
+    def run():
+        written = pool.write(key, value, *layout)
+        return jaxops.paged_attention(query, written, *layout, **settings, return_residual=True)
+
+    return jax.jit(run)
 
 
 def traced_attention(seed):
@@ -95,6 +130,14 @@ def test_attention(kernel, seed):
     for actual, expected in zip(*results, strict=True):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, INT8_TOLERANCE if rounds else 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_paged(kernel, seed, monkeypatch):
+    store_int8_unturned(monkeypatch)
+    results = paged_problem(seed)(), by_plain_jax(paged_problem, seed)
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, INT8_TOLERANCE)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,7 +10,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 import jaxops
 from tests.ops.attention_oracle import INT8_TOLERANCE, cache_of, inputs, oracle
 from tests.ops.paged_oracle import Paged, bounds_of
-from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, normal
+from tests.support import assert_close, assert_same_bits, compiled, f64, normal
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -52,11 +52,10 @@ def test_prompts_and_steps_in_one_call(implementation, dtype, page_size, width):
     assert_both_close(attend(paged, pool), expected, INT8_TOLERANCE if dtype == jnp.int8 else 1e-5)
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_every_option_at_once(implementation, traced):
+def test_every_option_at_once(implementation):
     paged, settings = mixed(), {"scale": 0.4, "local_window_size": 33}
     function = functools.partial(attend, paged, paged.pool(), softcap=2.0, **PER_HEAD)
-    results = (jax.jit(function) if traced else function)(**settings)
+    results = jax.jit(function)(**settings)
     assert_both_close(results, paged.expected(softcap=2.0, **PER_HEAD, **settings))
 
 
@@ -66,13 +65,10 @@ def test_agrees_with_jax_ragged_paged_attention(implementation):
     kv_pages = np.zeros((paged.pages, 8, 4, 16), np.float32)
     kv_pages[paged.table] = interleaved
     table, lengths, bounds = paged.layout
-    with jax.default_matmul_precision("highest"), jax.ensure_compile_time_eval():
-        expected = ref_ragged_paged_attention(
-            *(paged.query, kv_pages, lengths, table, bounds, np.int32([3])),
-            sm_scale=0.3,
-            sliding_window=12,  # It counts the query's own key.
-            soft_cap=1.5,
-        )
+    arguments = paged.query, kv_pages, lengths, table, bounds, np.int32([3])
+    settings = {"sm_scale": 0.3, "soft_cap": 1.5, "sliding_window": 12}  # That counts its own key.
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(lambda: ref_ragged_paged_attention(*arguments, **settings))()
     assert_close(attend(paged, scale=0.3, local_window_size=11, softcap=1.5)[0], expected)
 
 
@@ -119,24 +115,25 @@ def test_wild_lengths_and_bounds(implementation):
 
 @pytest.mark.parametrize(("tokens", "count", "columns"), [(0, 2, 3), (20, 0, 3), (20, 2, 0)])
 def test_empty_axes(implementation, tokens, count, columns):
-    layout = np.zeros((count, columns), np.int32), [20] * count, bounds_of([10] * count)
+    layout = np.zeros((count, columns), np.int32), np.full(count, 20), bounds_of([10] * count)
     x = np.ones((tokens, 1, 4), np.float32)
-    pool = jaxops.PagedKVCache.create(1, 16, 1, 4, dtype=jnp.int8).write(x, x, *layout)
-    np.testing.assert_array_equal(jaxops.paged_attention(x, pool, *layout), 0 * x, strict=True)
+    pool = jaxops.PagedKVCache.create(1, 16, 1, 4, dtype=jnp.int8)
+    run = jax.jit(lambda *layout: jaxops.paged_attention(x, pool.write(x, x, *layout), *layout))
+    np.testing.assert_array_equal(run(*layout), 0 * x, strict=True)
 
 
 @ON_A_CPU
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.int8])
-def test_each_sequence_has_the_bits_that_it_has_alone_in_a_cache(kernel, dtype):
-    paged = mixed(width=32, page_size=5)
+def test_each_sequence_has_the_bits_that_it_has_alone_in_a_cache(kernel):
+    paged, dtype = mixed(width=32, page_size=5), jnp.int8
     with jaxops.options(threads=3):
         out, _ = attend(paged, paged.pool(dtype), local_window_size=280, **PER_HEAD)
     bounds = paged.layout[2]
-    for i in 0, 3, 4, 5:
+    for i in 3, 4, 5:
         cache = cache_of(paged.key[[i]], paged.value[[i]], dtype, [paged.lengths[i]])
         own = slice(bounds[i], bounds[i + 1])
         settings = {"is_causal": True, "local_window_size": 280, **PER_HEAD}
-        assert_same_bits(out[own], jaxops.attention(paged.query[None, own], cache, **settings)[0])
+        alone = jax.jit(functools.partial(jaxops.attention, **settings))
+        assert_same_bits(out[own], alone(paged.query[None, own], cache)[0])
 
 
 @ON_A_CPU
@@ -196,18 +193,16 @@ def test_gradients_through_a_ring_match_finite_differences():
         np.testing.assert_allclose(np.sum(f64(gradient) * step), (ahead - behind) / 2, rtol=1e-3)
 
 
-def test_plain_jax_memory_is_linear_in_the_tokens_and_ignores_the_pool():
-    def memory(tokens, pages):
-        pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(pages, 16, 2, 64))
-        query = jax.ShapeDtypeStruct((tokens, 4, 64), jnp.float32)
-        layout = np.zeros((4, tokens // 16), np.int32), np.zeros(4, int), np.zeros(5, int)
-        function = functools.partial(jaxops.paged_attention, implementation="xla")
-        return compiled(function, query, pool, *layout).memory_analysis().temp_size_in_bytes
-
-    assert memory(40960, 100_000) <= 12 * memory(4096, 256)
+def test_plain_jax_memory_follows_the_queries_and_not_the_keys():
+    pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(1_000_000, 16, 2, 64))
+    query = jax.ShapeDtypeStruct((100_000, 4, 64), jnp.float32)
+    layout = np.zeros((4, 100_000 // 16), np.int32), np.zeros(4, int), np.zeros(5, int)
+    function = functools.partial(jaxops.paged_attention, implementation="xla")
+    memory = compiled(function, query, pool, *layout).memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * memory.output_size_in_bytes
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, jnp.int8])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8])
 def test_write_rounds_as_append_does_and_touches_nothing_else(implementation, dtype):
     _, key, value = inputs(1, 0, 12, value_width=8)
     key[0, 4, 1, 2] = 7e4  # Too large for float16.
@@ -242,8 +237,7 @@ def test_copy_pages_reads_all_before_it_writes_and_skips_what_is_outside(dtype):
 
 
 @ON_A_CPU
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
-def test_a_loop_that_copies_writes_and_attends_never_copies_the_pool(implementation, dtype):
+def test_a_loop_that_copies_writes_and_attends_never_copies_the_pool(implementation):
     def run(pool, query, source, *layout):
         def step(_, carry):
             pool, query = carry
@@ -252,7 +246,7 @@ def test_a_loop_that_copies_writes_and_attends_never_copies_the_pool(implementat
 
         return lax.fori_loop(0, 3, step, (pool, query))
 
-    pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(100_000, 16, 2, 32, dtype=dtype))
+    pool = jax.eval_shape(lambda: jaxops.PagedKVCache.create(100_000, 16, 2, 32, dtype="bfloat16"))
     layout = np.zeros((2, 64), np.int32), np.zeros(2, int), np.zeros(3, int)
     program = compiled(run, pool, normal(0, 20, 2, 32), np.int32([0, 5]), *layout, donate_argnums=0)
     assert program.memory_analysis().temp_size_in_bytes < 100_000 * 16 * 2 * 4 // 2

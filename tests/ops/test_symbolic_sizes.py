@@ -110,3 +110,30 @@ def test_k_must_surely_fit():
     x = jax.ShapeDtypeStruct(export.symbolic_shape("n"), jnp.float32)
     with pytest.raises(ValueError, match="k must be from 0 to the axis's length n, got 2"):
         jax.eval_shape(lambda x: jaxops.top_k(x, 2), x)
+
+
+def test_attention_across_its_tiles():
+    def attend(x, ids, count):
+        settings = {"segment_ids": ids, "query_seq_lengths": count, "local_window_size": 300}
+        return jaxops.attention(x, x, x, is_causal=True, **settings)
+
+    calls = [(normal(0, n, 1, 4), np.arange(n) // 400, np.int32(n - 1)) for n in (600, 3)]
+    check(attend, ["t, _, _", "t", None], calls)
+
+
+def test_paged_attention_for_any_number_of_sequences():
+    pool = jaxops.PagedKVCache.create(4, 150, 1, 4, dtype=jnp.float32)
+
+    def attend(x, *layout):
+        return jaxops.paged_attention(x, pool.write(x, x, *layout), *layout)
+
+    calls = [
+        (
+            normal(0, 200, 1, 4),
+            np.int32([[0, 1], [3, 2]]),
+            np.int32([1, 299]),
+            np.int32([0, 1, 190]),
+        ),
+        (normal(0, 1, 1, 4), np.int32([[2]] * 3), np.int32([0, 0, 7]), np.int32([0, 0, 0, 1])),
+    ]
+    check(attend, ["t, _, _", "r, m", "r", "r + 1"], calls)

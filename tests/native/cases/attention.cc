@@ -1,4 +1,6 @@
-// attention, and the appends to its cache.
+// Both attention ops, and the writes to their caches.
+#include <algorithm>
+
 #include "cases/suite.h"
 
 namespace jaxops::test {
@@ -15,16 +17,21 @@ CacheShape CacheShapeOf(Builder& b, int64_t capacity) {
   return {rows, kv_heads, capacity, key_dim, b.OneIn(3) ? b.Pick(kHeadSizes) : key_dim};
 }
 
-void AddCache(Builder& b, const CacheShape& s, DType dtype) {
+// `slots` is the shape of the scales.
+void AddStores(Builder& b, const CacheShape& s, const Shape& slots, DType dtype) {
   const auto add = [&](const std::string& name, int64_t dim) {
-    const Shape shape = {s.rows, s.kv_heads, s.capacity, dim};
+    Shape shape = slots;
+    shape.push_back(dim);
     if (dtype != kS8) return void(b.Normals("cached_" + name, dtype, shape));
     for (char& code : b.RandomBits("cached_" + name, kS8, shape).bytes) code = b.Between(-127, 127);
-    b.Floats(name + "_scale", kF32, {s.rows, s.kv_heads, s.capacity},
-             [&] { return b.Uniform(0.005f, 0.02f); });
+    b.Floats(name + "_scale", kF32, slots, [&] { return b.Uniform(0.005f, 0.02f); });
   };
   add("key", s.key_dim);
   add("value", s.value_dim);
+}
+
+void AddCache(Builder& b, const CacheShape& s, DType dtype) {
+  AddStores(b, s, {s.rows, s.kv_heads, s.capacity}, dtype);
 }
 
 // Each axis is whole or broadcast.
@@ -46,6 +53,15 @@ void AddIndices(Builder& b, int64_t rows, int64_t queries, int64_t capacity) {
   b.Ints("kv_indices", {rows, queries, count}, next).free_axis = 2;
 }
 
+// Runs of a few ids, any of which may come back.
+void AddSegments(Builder& b, int64_t rows, int64_t queries, int64_t capacity) {
+  const int64_t run = b.Pick({1, 10, 100});
+  int32_t id = 0;
+  const auto next = [&] { return b.OneIn(run) ? id = b.Pick({0, 7, INT32_MIN, INT32_MAX}) : id; };
+  b.Ints("query_segment_ids", {rows, queries}, next);
+  b.Ints("key_segment_ids", {rows, capacity}, next);
+}
+
 void AddRestrictions(Builder& b, const Shape& scores) {
   const int64_t rows = scores[0], queries = scores[2], capacity = scores[3];
   if (b.OneIn(4)) {
@@ -56,9 +72,26 @@ void AddRestrictions(Builder& b, const Shape& scores) {
   if (b.OneIn(5)) b.Ints("query_seq_lengths", {rows}, [&] { return b.Wild(queries); });
   if (b.OneIn(3)) b.Ints("key_value_seq_lengths", {rows}, [&] { return b.Wild(capacity); });
   if (b.OneIn(6)) AddIndices(b, rows, queries, capacity);
-  if (b.OneIn(5)) b.SetInt("left", b.Between(0, capacity));
+  if (b.OneIn(3)) AddSegments(b, rows, queries, capacity);
   if (b.OneIn(2)) b.SetInt("right", b.Pick({0, 0, 3}));
+  if (b.OneIn(6)) b.Ints("traced_right", {rows}, [&] { return b.Wild(3); });
+}
+
+// What both ops take. `out` is [rows, queries, heads, value_dim].
+void AddSettingsAndResults(Builder& b, DType dtype, const Shape& out, int64_t capacity) {
+  const int64_t rows = out[0], heads = out[2];
+  if (b.OneIn(5)) b.SetInt("left", b.Between(0, capacity));
+  if (b.OneIn(6)) b.Ints("traced_left", {rows}, [&] { return b.Wild(capacity); });
   if (b.OneIn(5)) b.SetFloat("softcap", 2);
+  if (b.OneIn(4)) b.Floats("alibi_slopes", kF32, {heads}, [&] { return b.Uniform(0, 0.1f); });
+  if (b.OneIn(4)) b.Normals("sinks", kF32, {heads});
+  if (b.OneIn(4)) {
+    b.Normals("traced_scale", kF32, {rows}, 0.2f);
+  } else {
+    b.SetFloat("scale", 0.3);
+  }
+  b.Output("out", dtype, out);
+  if (b.SetInt("residual", b.OneIn(2))) b.Output("residual", kF32, {rows, out[1], heads});
 }
 
 void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
@@ -74,9 +107,58 @@ void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
   }
   AddRestrictions(b, {s.rows, heads, queries, capacity});
   if (b.OneIn(8)) b.Bools("overflowed", {s.rows});
-  b.SetFloat("scale", 0.3);
-  b.Output("out", dtype, {s.rows, queries, heads, s.value_dim});
-  if (b.SetInt("residual", b.OneIn(2))) b.Output("residual", kF32, {s.rows, queries, heads});
+  AddSettingsAndResults(b, dtype, {s.rows, queries, heads, s.value_dim}, capacity);
+}
+
+// A pool and a table for sequences of up to `s.capacity` tokens. Returns the shape of the scales.
+Shape AddPages(Builder& b, const CacheShape& s, DType stored, int64_t tokens) {
+  const int64_t page_size = b.Pick({1, 3, 16, 150}), sequences = b.Between(0, 4);
+  const int64_t columns = CeilDiv(s.capacity, page_size), pages = sequences * columns + 1;
+  const Shape slots = {s.rows, pages, s.kv_heads, page_size};
+  AddStores(b, s, slots, stored);
+  std::vector<int32_t> left;
+  const bool has_holes = b.OneIn(2);
+  b.Ints("page_indices", {s.rows, sequences, columns}, [&] {
+     if (left.size() <= 1) left = b.Shuffled(pages);
+     const int32_t page = left.back();
+     left.pop_back();
+     return has_holes && b.OneIn(6) ? b.Pick({-1, int32_t(pages), INT32_MIN, INT32_MAX}) : page;
+   }).free_axis = 2;
+  b.Ints("kv_lengths", {s.rows, sequences}, [&] { return b.Wild(s.capacity); });
+  const bool is_sorted = !b.OneIn(4);
+  b.Ints("cu_seqlens", {s.rows, sequences + 1}, [&, bounds = std::vector<int32_t>()]() mutable {
+    if (bounds.empty()) {
+      for (int i = 0; i <= sequences; ++i) bounds.push_back(b.Wild(tokens));
+      if (is_sorted) std::sort(bounds.rbegin(), bounds.rend());
+    }
+    const int32_t bound = bounds.back();
+    bounds.pop_back();
+    return bound;
+  });
+  return slots;
+}
+
+void PagedAttention(Builder& b, DType stored, int64_t tokens, int64_t capacity) {
+  const CacheShape s = CacheShapeOf(b, capacity);
+  const int64_t heads = s.kv_heads * b.Between(1, 4);
+  const DType dtype = b.FloatType();
+  b.Normals("query", dtype, {s.rows, tokens, heads, s.key_dim});
+  AddPages(b, s, stored, tokens);
+  AddSettingsAndResults(b, dtype, {s.rows, tokens, heads, s.value_dim}, capacity);
+}
+
+void PagedWrite(Builder& b, DType stored, int64_t tokens) {
+  const CacheShape s = CacheShapeOf(b, 20);
+  Shape slots = AddPages(b, s, stored, tokens);
+  b.Normals("key", b.FloatType(), {s.rows, tokens, s.kv_heads, s.key_dim});
+  b.Normals("value", b.FloatType(), {s.rows, tokens, s.kv_heads, s.value_dim});
+  b.AliasedOutput("cached_key");
+  b.AliasedOutput("cached_value");
+  if (stored != kS8) return;
+  slots.push_back(CeilDiv(s.key_dim, 32));
+  b.RandomBits("key_channels", kU32, slots);
+  b.RandomBits("used_channels", kU32, {s.rows, tokens, s.kv_heads, slots.back()});
+  for (const char* state : {"key_scale", "value_scale", "key_channels"}) b.AliasedOutput(state);
 }
 
 void AddState(Builder& b, const CacheShape& s, DType stored, int64_t tokens) {
@@ -115,8 +197,16 @@ void AddAttentionCases(Suite& suite) {
       for (const int64_t capacity : {1, 18, 101}) add(queries, capacity);
     }
     add(50, 200);
+    for (const int64_t tokens : {0, 1, 4, 30, 30, 90}) {
+      for (const int64_t capacity : {17, 290}) {
+        suite.Add("paged_attention", tolerance,
+                  [&](Builder& b) { PagedAttention(b, stored, tokens, capacity); });
+      }
+    }
     for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 5, 12}) {
       suite.Add("kv_cache_append", kExact, [&](Builder& b) { Append(b, stored, tokens); });
+      suite.Add("paged_kv_cache_write", kExact,
+                [&](Builder& b) { PagedWrite(b, stored, 2 * tokens); });
     }
   }
 }
