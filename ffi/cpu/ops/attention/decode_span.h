@@ -48,14 +48,6 @@ class Source {
 
   void Locate(const int32_t* list, int64_t count) { addresses_.Locate(tokens_, list, count); }
 
-  // GCC deletes a call to a function that only prefetches, unless it is inlined.
-  JAXOPS_INLINE void Prefetch(int64_t count) const {
-    const int64_t bytes = tokens_.width * SizeOf(tokens_.dtype);
-    for (int64_t i = 0; i < count; i += 4) {
-      for (int64_t at = 0; at < bytes; at += kCacheLine) PrefetchLines<4>(addresses_, i, at);
-    }
-  }
-
   // Tokens that end inside a vector are copied and padded, which spares the products a tail.
   const Addresses& Read(int64_t count) {
     if (in_place_) return addresses_;
@@ -81,6 +73,7 @@ class Source {
     }
   }
 
+  // GCC deletes a call to a function that only prefetches, unless it is inlined.
   JAXOPS_INLINE void PrefetchScales(const int32_t* list, int64_t count, int64_t step) const {
     for (int64_t i = 0; tokens_.scales && i < count; i += step) {
       __builtin_prefetch(tokens_.scales + list[i]);
@@ -149,11 +142,9 @@ class SpanKernel {
   // `weighted`. `upcoming` are the keys that this thread will read next.
   void Run(const Group& group, KeyList listed, const Addresses& upcoming, Softmax* result,
            float* weighted) {
-    const bool is_first = !group_;
     if (&group != group_) Start(group);
     const int64_t tile = PartSize(listed.count, kTileTokens, transposes_);
     keys_.Locate(listed.slots, tile);
-    if (is_first) keys_.Prefetch(tile);  // Later tiles are fetched by the products before them.
     std::fill_n(peaks_.data(), Padded(columns_), -kInfinity);
     std::fill_n(totals_.data(), columns_, Floats{});
     std::fill_n(weighted, columns_ * values_.width(), 0.0f);
