@@ -30,20 +30,21 @@ def _tokens(shape: Shape) -> tuple[np.ndarray, ...]:
 
 def _cache(shape: Shape, count: int, dtype: DTypeLike) -> jaxops.KVCache:
     empty = jaxops.KVCache.create(count, shape.keys, shape.kv_heads, shape.width, dtype=dtype)
-    return empty.append(*(x.repeat(count, axis=0) for x in _tokens(shape)))
+    key, value = (x.repeat(count, axis=0) for x in _tokens(shape))
+    return empty.append(key, value)
 
 
 def _pool(batches: list[Batch], dtype: DTypeLike) -> tuple[Any, ...]:
     """The arguments of `paged_attention` after the query, with the pages shuffled."""
     shapes = [shape for shape, count in batches for _ in range(count)]
-    lengths = np.int32([shape.keys for shape in shapes])
+    lengths = np.array([shape.keys for shape in shapes], np.int32)
     used = np.arange(0, lengths.max(), _PAGE_SIZE) < lengths[:, None]
     table = np.full(used.shape, -1, np.int32)
     table[used] = np.random.default_rng(0).permutation(used.sum())
-    sizes = used.sum(), _PAGE_SIZE, shapes[0].kv_heads, shapes[0].width
-    tokens = (np.concatenate(x, axis=1)[0] for x in zip(*map(_tokens, shapes), strict=True))
+    sizes = int(used.sum()), _PAGE_SIZE, shapes[0].kv_heads, shapes[0].width
+    key, value = (np.concatenate(x, axis=1)[0] for x in zip(*map(_tokens, shapes), strict=True))
     pool = jaxops.PagedKVCache.create(*sizes, dtype=dtype)
-    pool = pool.write(*tokens, table, lengths, np.cumsum([0, *lengths]))
+    pool = pool.write(key, value, table, lengths, np.cumsum([0, *lengths]))
     return pool, table, lengths, np.cumsum([0, *(shape.queries for shape in shapes)], dtype="i4")
 
 
@@ -87,7 +88,7 @@ def _segments(shape: Shape, lengths: list[int]) -> Case:
 
     def packed() -> Run:
         def attend(query: Array, layer: Any) -> Array:
-            return _causal(query, *layer[:2], segment_ids=layer[2])
+            return _causal(query, layer[0], layer[1], segment_ids=layer[2])
 
         layers = replicas((*_tokens(shape), ids), 1)
         return rotating_jax_run(attend, shape.query(), layers, "native")
