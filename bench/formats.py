@@ -1,4 +1,4 @@
-"""Prints the table of formats in docs/quantization.md: size, perplexity and speed."""
+"""Prints each format's size, perplexity and speed, which docs/performance.md draws on."""
 
 import argparse
 import dataclasses
