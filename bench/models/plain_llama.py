@@ -28,8 +28,8 @@ class Config:
 def load(path: Path) -> tuple[Config, Weights]:
     """From a GGUF file whose head is its embedding table."""
     file = gguf.GGUFReader(path)
-    keys = "block_count", "attention.head_count_kv", "rope.dimension_count", "rope.freq_base"
-    keys += ("attention.layer_norm_rms_epsilon",)
+    keys = ["block_count", "attention.head_count_kv", "rope.dimension_count", "rope.freq_base"]
+    keys.append("attention.layer_norm_rms_epsilon")
     config = Config(*(file.fields[f"llama.{key}"].contents() for key in keys))
 
     def on_device(tensor: gguf.ReaderTensor) -> Array | QuantizedArray:

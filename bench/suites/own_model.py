@@ -39,7 +39,7 @@ class _Greedy:
         model, prompt = jaxops.load(self._path), self._prompt[0].tolist()
         return Run(
             lambda: jaxops.generate(model, prompt, max_new_tokens=self._steps + 1, ignore_eos=True),
-            lambda _: model([prompt + self._picked], last_only=True)[0][0],
+            lambda _: model(np.array([prompt + self._picked]), last_only=True)[0][0],
         )
 
 

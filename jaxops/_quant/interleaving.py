@@ -38,8 +38,8 @@ def pays(data: Array | np.ndarray) -> bool:
 def _platform(data: Array | np.ndarray) -> str:
     if isinstance(data, Array) and not isinstance(data, jax.core.Tracer):
         return next(iter(data.devices())).platform
-    device = jax.config.jax_default_device or jax.default_backend()
-    return getattr(device, "platform", device)  # type: ignore[arg-type]
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return getattr(device, "platform", device)
 
 
 def _sharding(data: Array | np.ndarray) -> NamedSharding | None:
