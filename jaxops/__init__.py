@@ -32,7 +32,7 @@ from jaxops._ops.paged_kv_cache import PagedKVCache
 from jaxops._ops.penalties import apply_penalties
 from jaxops._ops.quantize import dequantize, quantize
 from jaxops._ops.rms_norm import rms_norm
-from jaxops._ops.rope import rope
+from jaxops._ops.rope import rope, rope_qkv
 from jaxops._ops.sampling import filter_logits, sample
 from jaxops._ops.speculative import speculative_verify
 from jaxops._ops.ssm import mamba_chunk_scan, selective_state_update
@@ -79,6 +79,7 @@ __all__ = [
     "quantize_nvfp4",
     "rms_norm",
     "rope",
+    "rope_qkv",
     "sample",
     "selective_state_update",
     "speculative_verify",

@@ -80,20 +80,16 @@ def _kind(cached_key: Array, key: Array, **_: object) -> str:
 
 
 # In the order of a `KVCache`'s fields.
-STATE = ("cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale")
-STATE_OPERANDS = (
-    "cached_key: ... k s d, cached_value: ... k s e, filled: ..., overflowed: ...,"
-    "key_scale: ... k s, value_scale: ... k s"
-)
-ALIASES = {name: result for result, name in enumerate(STATE)}
+_STATE = "cached_key", "cached_value", "filled", "overflowed", "key_scale", "value_scale"
 
 _op = Op(
     "kv_cache_append",
-    f"{STATE_OPERANDS}, key: ... t k d, value: ... t k e, lengths: ...?",
+    "cached_key: ... k s d, cached_value: ... k s e, filled: ..., overflowed: ...,"
+    "key_scale: ... k s, value_scale: ... k s, key: ... t k d, value: ... t k e, lengths: ...?",
     _reference,
     split="k",
     kernels={"cuda": Kernel(kind=_kind)},
-    aliases=ALIASES,
+    aliases={name: result for result, name in enumerate(_STATE)},
     public_name="KVCache.append",
 )
 
@@ -248,15 +244,6 @@ class KVCache:
         if self._key_channels is not None:
             keys *= self._key_channels[..., None, :, :]
         return keys, tokens(self._value, self._value_scale)
-
-    def _with_capacity(self, capacity: int) -> "KVCache":
-        """The same bits, with more room."""
-
-        def padded(x: Array) -> Array:
-            more = capacity - self.capacity
-            return jnp.pad(x, [(0, more * (axis == 2)) for axis in range(x.ndim)])
-
-        return dataclasses.replace(self, **jax.tree.map(padded, self._stores()))
 
     def _stores(self) -> dict[str, Array]:
         """The fields that have an entry for each token."""

@@ -46,6 +46,22 @@ def test_positions_may_be_floats(implementation, positions):
     assert_close(jaxops.rope(x, positions, frequencies), oracle(x, positions, frequencies), 1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "interleaved"), [(FLOATS[0], False), (FLOATS[2], True)])
+def test_a_stacked_projection_is_cut_normed_and_turned(implementation, dtype, interleaved):
+    x, frequencies, weight = normal(0, 5, 7, 22, dtype=dtype), frequencies_for(9), normal(1, 22)
+    how = np.arange(5) * 3, frequencies
+    query, key, value = jaxops.rope_qkv(
+        x, *how, 2, key_norm=weight, eps=0.1, interleaved=interleaved
+    )
+    keys = f64(x[:, 3:5])
+    keys = (keys * weight / np.sqrt(np.mean(keys**2, -1, keepdims=True) + 0.1)).astype(dtype)
+    assert_close(query, oracle(x[:, :3], *how, interleaved), 1e-6)
+    assert_close(key, oracle(keys, *how, interleaved), 1e-6)
+    assert_same_bits(value, x[:, 5:])
+    with pytest.raises(ValueError, match=r"x \[5, 7, 22\] cannot have 4 heads of keys"):
+        jaxops.rope_qkv(x, *how, 4)
+
+
 def test_no_frequencies_turn_nothing(implementation):
     x = normal(0, 3, 2, 5)
     assert_same_bits(jaxops.rope(x, [1, 2, 3], np.zeros(0, np.float32)), x)

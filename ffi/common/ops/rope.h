@@ -1,4 +1,4 @@
-// The arguments of `rope`. Each token is a row.
+// The arguments that `rope` and `rope_qkv` share. Each token is a row.
 #pragma once
 
 #include "common/call.h"
@@ -8,7 +8,7 @@ namespace jaxops {
 struct RopeArgs {
   int64_t rows, heads, width, pairs;
   bool interleaved;    // Channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs.
-  Tensor x, out;       // [heads, width]
+  Tensor x;            // [heads, width]
   Tensor positions;    // int32 or float32
   Tensor frequencies;  // [pairs]
 };
@@ -24,7 +24,6 @@ inline RopeArgs ReadRopeArgs(Call& call) {
   args.pairs = args.frequencies.dims[0];
   Require(2 * args.pairs <= args.width, "there are more frequencies than pairs of channels");
   args.interleaved = call.attributes().Int("interleaved");
-  args.out = call.Output(args.x.dtype, {args.heads, args.width});
   return args;
 }
 

@@ -1,4 +1,4 @@
-// The arithmetic of rms_norm, which fused_linear shares.
+// The arithmetic of rms_norm, which fused_linear and rope_qkv share.
 #pragma once
 
 #include <cmath>

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "cpu/kernel.h"
+#include "cpu/ops/rms_norm.h"
 
 namespace jaxops {
 namespace {
@@ -72,30 +73,66 @@ void TurnNeighbours(const T* x, const Rotation* table, int64_t pairs, T* out) {
   });
 }
 
+// Some neighbouring heads of x, and the result that they become.
+struct Heads {
+  Tensor out, norm;
+  bool turns = true;
+};
+
+void Turn(const RopeArgs& args, std::initializer_list<Heads> parts, float eps, int64_t begin,
+          int64_t end) {
+  const int64_t width = args.width, turning = 2 * args.pairs;
+  const Scratch<float> spare(width), wide_norm(width);
+  const Scratch<Rotation> table(CeilDiv(turning, kLanes));
+  for (int64_t row = begin; row < end; ++row) {
+    const Tensor& positions = args.positions;
+    const float position =
+        positions.dtype == DType::kF32 ? *positions.Row<float>(row) : *positions.Row<int32_t>(row);
+    Tabulate(args.frequencies, row, position, args.interleaved, spare, table);
+    WithFloat(args.x.dtype, [&]<typename T>(T*) {
+      const T* x = args.x.Row<T>(row);
+      for (const auto& [result, norm, turns] : parts) {
+        const float* weight =
+            norm ? AsFloats(norm.Row(row), norm.dtype, width, wide_norm) : nullptr;
+        T* out = result.template Row<T>(row);
+        for (int64_t head = 0; head < result.dims[0]; ++head, x += width, out += width) {
+          const int64_t done = norm ? width : turns ? turning : 0;
+          if (norm) Normalize(AsFloats(x, args.x.dtype, width, spare), weight, width, eps, out);
+          const auto turn = args.interleaved ? TurnNeighbours<T> : TurnHalves<T>;
+          if (turns) turn(norm ? out : x, table, args.pairs, out);
+          if (done < width) std::memcpy(out + done, x + done, (width - done) * sizeof(T));
+        }
+      }
+    });
+  }
+}
+
 void Rope(Call& call, Threads& threads) {
   const RopeArgs args = ReadRopeArgs(call);
-  const int64_t turning = 2 * args.pairs, passing = args.width - turning;
+  const Heads all = {call.Output(args.x.dtype, {args.heads, args.width}), {}};
+  threads.ForRanges(args.rows, args.x.row_size,
+                    [&](int64_t begin, int64_t end) { Turn(args, {all}, 0, begin, end); });
+}
+
+void RopeQkv(Call& call, Threads& threads) {
+  const RopeArgs args = ReadRopeArgs(call);
+  const int64_t kv_heads = call.attributes().Int("kv_heads");
+  Require(kv_heads >= 0 && kv_heads <= args.heads / 2, "x has too few heads");
+  const float eps = call.attributes().Float("eps");
+  const auto output = [&](int64_t heads) { return call.Output(args.x.dtype, {heads, args.width}); };
+  const auto norm = [&](std::string_view name) {
+    return call.OptionalShared(name, kFloats, {args.width});
+  };
+  const Heads query = {output(args.heads - 2 * kv_heads), norm("query_norm")};
+  const Heads key = {output(kv_heads), norm("key_norm")};
+  const Heads value = {output(kv_heads), {}, false};
   threads.ForRanges(args.rows, args.x.row_size, [&](int64_t begin, int64_t end) {
-    const Scratch<float> spare(turning);
-    const Scratch<Rotation> table(CeilDiv(turning, kLanes));
-    for (int64_t row = begin; row < end; ++row) {
-      const Tensor& positions = args.positions;
-      const float position = positions.dtype == DType::kF32 ? *positions.Row<float>(row)
-                                                            : *positions.Row<int32_t>(row);
-      Tabulate(args.frequencies, row, position, args.interleaved, spare, table);
-      WithFloat(args.x.dtype, [&]<typename T>(T*) {
-        const T* x = args.x.Row<T>(row);
-        T* out = args.out.Row<T>(row);
-        for (int64_t head = 0; head < args.heads; ++head, x += args.width, out += args.width) {
-          (args.interleaved ? TurnNeighbours<T> : TurnHalves<T>)(x, table, args.pairs, out);
-          if (passing) std::memcpy(out + turning, x + turning, passing * sizeof(T));
-        }
-      });
-    }
+    Turn(args, {query, key, value}, eps, begin, end);
   });
 }
 
 JAXOPS_HANDLER("rope", Rope);
+JAXOPS_HANDLER("rope_qkv", RopeQkv);
 
 }  // namespace
 }  // namespace jaxops

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,9 +10,8 @@ import jaxops
 from jaxops._models.blocks.block import Block, Stream
 from jaxops._models.blocks.key_values import KeyValues
 from jaxops._models.blocks.linear import Linear
-from jaxops._models.blocks.norm import RMSNorm
 from jaxops._models.blocks.state import Room, Tokens
-from jaxops._models.parameters import Split
+from jaxops._models.parameters import Parameter, Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Attention(Block):
         scale: Multiplies the scores.
         frequencies: RoPE's, one per pair of channels; empty for a layer without positions.
         window: How many keys a query sees, its own included; None for all.
-        head_norms: Those of each query and key head, before RoPE.
+        head_norms: Whether each query and key head has an RMS norm, before RoPE.
     """
 
     heads: int
@@ -33,7 +31,7 @@ class Attention(Block):
     scale: float
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     window: int | None = None
-    head_norms: tuple[RMSNorm, RMSNorm] | tuple[()] = ()
+    head_norms: bool = False
     input_bias: bool = False
     output_bias: bool = False
 
@@ -45,10 +43,13 @@ class Attention(Block):
         queries = Split(self.kv_heads, self.heads // self.kv_heads * self.head_dim, "KV heads")
         keys = Split(self.kv_heads, self.head_dim, "KV heads")
         maps = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        norms = {"query_norm": "attn_q_norm", "key_norm": "attn_k_norm"} if self.head_norms else {}
         return {
             "input": Linear.declare("attn_qkv", maps, width, bias=self.input_bias),
             "output": Linear.declare("attn_output", width, queries, bias=self.output_bias),
-            "head_norms": tuple(norm.parameters(self.head_dim) for norm in self.head_norms),
+            "head_norms": {
+                x: Parameter(f"{name}.weight", (self.head_dim,)) for x, name in norms.items()
+            },
         }
 
     def empty_state(self, room: Room) -> KeyValues:
@@ -60,14 +61,9 @@ class Attention(Block):
         heads, kv_heads = (n // stream.shards.count for n in (self.heads, self.kv_heads))
         count = tokens.positions.size
         qkv = stream.read(weights["input"]).reshape(count, heads + 2 * kv_heads, self.head_dim)
-        ends = heads, heads + kv_heads
-        if self.head_norms:
-            *qk, value = jnp.split(qkv, ends, axis=1)
-            parts = zip(self.head_norms, weights["head_norms"], qk, strict=True)
-            qkv = jnp.concatenate([*(norm(w, x) for norm, w, x in parts), value], axis=1)
-        turned = qkv
-        if self.frequencies:  # Turning the values too, for nothing, costs less than slicing first.
-            turned = jaxops.rope(qkv, tokens.positions, np.array(self.frequencies, np.float32))
-        query, key, value = turned[:, :heads], turned[:, heads : ends[1]], qkv[:, ends[1] :]
+        frequencies = np.array(self.frequencies, np.float32)
+        query, key, value = jaxops.rope_qkv(
+            qkv, tokens.positions, frequencies, kv_heads, **weights["head_norms"], eps=self.norm.eps
+        )
         y, cache = cache.attend(query, key, value, tokens, self.window, scale=self.scale)
         return stream.write(weights["output"], y.reshape(count, heads * self.head_dim)), cache

@@ -1,11 +1,6 @@
 """Qwen3: Qwen2's windows, with a norm on each query and key head in place of its biases."""
 
-from jaxops._models.blocks import RMSNorm
 from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama, qwen2
-
-
-def head_norms(keys: JsonKeys | GgufKeys) -> tuple[RMSNorm, RMSNorm]:
-    return keys.norm("attn_q_norm"), keys.norm("attn_k_norm")
 
 
 class Qwen3(Family):
@@ -20,12 +15,12 @@ class Qwen3(Family):
     reorders_heads = False
 
     def from_json(self, keys: JsonKeys) -> Config:
-        traits = llama.biases(keys) | {"head_norms": head_norms(keys)}
+        traits = llama.biases(keys) | {"head_norms": True}
         attentions, mlp = keys.attentions(qwen2.first_sliding(keys), **traits), keys.mlp()
         return keys.config((attention, mlp) for attention in attentions)
 
     def from_gguf(self, keys: GgufKeys) -> Config:
-        attentions, mlp = keys.attentions(head_norms=head_norms(keys)), keys.mlp()
+        attentions, mlp = keys.attentions(head_norms=True), keys.mlp()
         return keys.config((attention, mlp) for attention in attentions)
 
     def to_gguf(self, file: Description) -> None:

@@ -15,5 +15,13 @@ CASES = [
         shared=lambda seed: (normal(seed, 10),),
         split=(2, None, None),
         symbolic={3: "t"},
-    )
+    ),
+    Case(
+        "rope_qkv",
+        lambda x, positions, frequencies, norm: jaxops.rope_qkv(
+            x, positions, frequencies, 1, key_norm=norm
+        ),
+        rows=lambda seed: (normal(seed, BATCH, 4, 8), np.arange(seed, seed + BATCH, dtype="i4")),
+        shared=lambda seed: (normal(seed, 4), normal(seed + 1, 8)),
+    ),
 ]

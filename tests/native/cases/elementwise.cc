@@ -15,10 +15,10 @@ void RmsNorm(Builder& b, DType dtype, int64_t run) {
   b.Output("out", dtype, {rows, width});
 }
 
-void Rope(Builder& b, DType dtype, int64_t pairs) {
+void Rope(Builder& b, DType dtype, int64_t pairs, int64_t kv_heads) {
   const int64_t tokens = b.Between(0, 9), heads = b.Between(1, 3);
-  const Shape shape = {2, tokens, heads, 2 * pairs + b.Pick({0, 0, 1, 6})};
-  b.Normals("x", dtype, shape);
+  const int64_t width = 2 * pairs + b.Pick({0, 0, 1, 6});
+  b.Normals("x", dtype, {2, tokens, heads + 2 * kv_heads, width});
   if (b.OneIn(3)) {
     b.Normals("positions", kF32, {tokens}, 1000);
   } else {
@@ -26,7 +26,15 @@ void Rope(Builder& b, DType dtype, int64_t pairs) {
   }
   b.Floats("frequencies", b.FloatType(), {pairs}, [&] { return b.Uniform(0, 1); }).free_axis = 0;
   b.SetInt("interleaved", b.OneIn(2));
-  b.Output("out", dtype, shape);
+  b.Output("out", dtype, {2, tokens, heads, width});
+  if (kv_heads == 0) return;
+  b.SetInt("kv_heads", kv_heads);
+  b.SetFloat("eps", 1e-5);
+  for (const char* norm : {"query_norm", "key_norm"}) {
+    // 16-bit heads are rounded between the steps, where instruction sets may differ by a unit.
+    if (dtype == kF32 && b.OneIn(2)) b.Normals(norm, b.FloatType(), {width});
+  }
+  for (const char* name : {"key", "value"}) b.Output(name, dtype, {2, tokens, kv_heads, width});
 }
 
 void SelfTest(Builder& b) {
@@ -41,7 +49,8 @@ void AddElementwiseCases(Suite& suite) {
   for (const DType dtype : kFloatTypes) {
     for (const int64_t size : kAwkwardSizes) {
       suite.Add("rms_norm", kRounding, [&](Builder& b) { RmsNorm(b, dtype, size); });
-      suite.Add("rope", kRounding, [&](Builder& b) { Rope(b, dtype, size); });
+      suite.Add("rope", kRounding, [&](Builder& b) { Rope(b, dtype, size, 0); });
+      suite.Add("rope_qkv", kRounding, [&](Builder& b) { Rope(b, dtype, size, 2); });
     }
   }
 }
