@@ -65,7 +65,7 @@ def _changed(cache: Cache, change: Callable[[State], Any]) -> tuple[Any, ...]:
 
 
 def limit(cache: Cache) -> int:
-    return min((state.limit for state in cache.states if state), default=UNLIMITED)
+    return next((x.limit for x in cache.states if x and x.limit != UNLIMITED), UNLIMITED)
 
 
 def reach(cache: Cache) -> int:

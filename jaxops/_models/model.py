@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.export import at_most
 from jaxops._core.op import differentiable_like, public
 from jaxops._models import cache as caches
 from jaxops._models import decoder, parallel
@@ -49,11 +50,12 @@ class Model:
         Args:
             dtype: Of keys and values; float16 by default. Mamba's state is always float32.
         """
-        for name, size in {"batch": batch, "capacity": capacity}.items():
-            if checks.static_int("init_cache", name, size) < 0:
-                raise ValueError(f"init_cache: {name} must not be negative, got {size}")
+        sizes = {"batch": batch, "capacity": capacity}
+        batch, capacity = (checks.size("init_cache", *named) for named in sizes.items())
+        if at_most(batch, -1) or at_most(capacity, -1):
+            raise ValueError(f"init_cache: the sizes must not be negative, got {sizes}")
         dtype = jnp.float16 if dtype is None else dtype
-        return empty_cache(self.config, self.mesh, Room(int(batch), int(capacity), dtype))
+        return empty_cache(self.config, self.mesh, Room(batch, capacity, dtype))
 
     @public
     def __call__(
@@ -85,9 +87,8 @@ class Model:
         if tokens.ndim != 2:
             raise ValueError(f"model: tokens must be [batch, length], got {list(tokens.shape)}")
         batch, length = tokens.shape
-        counts = checks.integers(
-            "model", "lengths", [length] * batch if lengths is None else lengths
-        )
+        counts = jnp.full(batch, length) if lengths is None else lengths
+        counts = checks.integers("model", "lengths", counts)
         if counts.shape != (batch,):
             raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")
         expected = len(self.config.blocks), [batch]
@@ -172,7 +173,7 @@ def read_locally(
     tokens = Tokens(bounds, lengths, kv_lengths, positions, length, are_drafts)
     config, weights = model.config, model.weights
     h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
-    if last_only and length > 1:
+    if last_only and length not in (0, 1):
         places = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[:, None], axis=1)
     h = h[:, None] if length == 1 else jnp.take(h, places, axis=0, mode="fill", fill_value=0)
     cache = Cache(states, cache.lengths + lengths)

@@ -72,3 +72,22 @@ def test_taking_rows_copies_no_whole_cache(tmp_path):
     cache = jaxops.load(tiny.write(tmp_path, "llama")).init_cache(2, 4096)
     program = compiled(lambda c, rows: c.take(rows), cache, np.int32([1, 1]), donate_argnums=0)
     assert program.memory_analysis().temp_size_in_bytes < size(cache) // 16
+
+
+@pytest.mark.parametrize("name", ["ministral", "hybrid-experts"])
+def test_a_step_exports_with_symbolic_sizes(tmp_path, name):
+    model = jaxops.load(tiny.write(tmp_path, name))
+    leaves, structure = jax.tree.flatten(model)
+    batch, length = jax.export.symbolic_shape("batch, length")
+
+    def step(leaves, tokens, cache):
+        return structure.unflatten(leaves)(tokens, cache)
+
+    tokens = jax.ShapeDtypeStruct((batch, length), jnp.int32)
+    with jaxops.options(implementation="xla"):
+        cache = jax.eval_shape(lambda: model.init_cache(batch, 100, dtype=jnp.float32))
+        stored = jax.export.export(jax.jit(step))(leaves, tokens, cache).serialize()
+        assert jax.eval_shape(step, leaves, tokens, None)[0].shape == (batch, length, tiny.VOCAB)
+    empty = model.init_cache(2, 100, dtype=jnp.float32)
+    logits, _ = jax.export.deserialize(stored).call(leaves, np.int32([tiny.TOKENS] * 2), empty)
+    assert_close(logits[1], tiny.logits(name), 1e-4)

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import min_dim
 
 from jaxops import PagedKVCache, paged_attention
-from jaxops._core.export import exportable
+from jaxops._core.export import at_most, exportable, positive
 from jaxops._models.blocks.state import UNLIMITED, Room, State, Tokens
 
 _PAGE = 64
@@ -16,7 +17,7 @@ _LEAST_SPARE, _MOST_SPARE = 32, 256  # Beyond its window, a ring has room for a 
 
 
 def _pages_for(capacity: int, ring: int) -> int:
-    return max(-(-min(capacity, ring) // _PAGE), 1)
+    return positive(-(-(capacity if ring == UNLIMITED else min_dim(capacity, ring)) // _PAGE))
 
 
 @exportable
@@ -43,7 +44,7 @@ class KeyValues(State):
             wanted = max(min(window // 4, _MOST_SPARE), _LEAST_SPARE, room.undo + 1)
             ring = _pages_for(window - 1 + wanted, UNLIMITED) * _PAGE
             spare = ring - (window - 1)
-        pages = max(room.rows, 1) * _pages_for(room.capacity, ring)
+        pages = positive(room.rows) * _pages_for(room.capacity, ring)
         pool = PagedKVCache.create(pages, _PAGE, kv_heads, head_dim, dtype=room.dtype)
         return cls(pool, room.capacity, ring, spare)
 
@@ -53,7 +54,7 @@ class KeyValues(State):
 
     @property
     def reach(self) -> int:
-        return self.spare if self.capacity > self.ring else UNLIMITED
+        return UNLIMITED if at_most(self.capacity, self.ring) else self.spare
 
     def _table(self, rows: Array) -> Array:
         each = _pages_for(self.capacity, self.ring)
@@ -66,7 +67,7 @@ class KeyValues(State):
         """Stores the new tokens, and gives each one's attention to those up to it."""
         if (found := self.pool.kv_heads) != key.shape[1]:
             raise ValueError(f"model: cache must have {key.shape[1]} KV heads, got {found}")
-        if self.capacity > self.ring and window != self.ring - self.spare + 1:
+        if self.reach != UNLIMITED and window != self.ring - self.spare + 1:
             raise ValueError("model: the cache was made for another sliding window")
         table = self._table(jnp.arange(tokens.lengths.size, dtype=jnp.int32))
         how["local_window_size"] = None if window is None else window - 1
@@ -77,19 +78,21 @@ class KeyValues(State):
             return pool, paged_attention(query, pool, table, *sequences, **how)
 
         count, size = query.shape[0], self.reach
-        if tokens.longest <= size:
+        if size == UNLIMITED or at_most(tokens.longest, size):
             pool, y = at_once(self.pool, (query, key, value, tokens.kv_lengths, tokens.cu_seqlens))
             return y, dataclasses.replace(self, pool=pool)
 
         # More tokens at once would overwrite what the first of them must see.
         def sliced(x: Array) -> Array:
-            return jnp.pad(x, [(0, -count % size), (0, 0), (0, 0)]).reshape(-1, size, *x.shape[1:])
+            return jnp.take(x, starts + jnp.arange(size), axis=0, mode="clip")
 
-        bounds = tokens.cu_seqlens - jnp.arange(0, count, size, dtype=jnp.int32)[:, None]
+        starts = size * jnp.arange(positive(-(-count // size)), dtype=jnp.int32)[:, None]
+        bounds = tokens.cu_seqlens - starts
         later = jnp.diff(jnp.maximum(bounds, size))
         slices = *map(sliced, (query, key, value)), tokens.kv_lengths - later, bounds.clip(0, size)
         pool, y = lax.scan(at_once, self.pool, slices)
-        return lax.collapse(y, 0, 2)[:count], dataclasses.replace(self, pool=pool)
+        y = jnp.take(lax.collapse(y, 0, 2), jnp.arange(count), axis=0)
+        return y, dataclasses.replace(self, pool=pool)
 
     def grown(self, capacity: int) -> "KeyValues":
         old, new = (_pages_for(size, self.ring) for size in (self.capacity, capacity))
