@@ -127,16 +127,18 @@ def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
     return jax.reshard(arrays, _shardings(mesh, specs))
 
 
-def _without_explicit_axes(function: Function, layout: Layout) -> Function:
+def _without_explicit_axes(
+    function: Function, layout: Layout, but: Set[str] = frozenset()
+) -> Function:
     """Hides Explicit shardings from `function`, whose gathers and reshapes would reject them."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
         mesh = mesh_of(arrays)
-        if not mesh.explicit_axes:
+        axes = tuple(name for name in mesh.explicit_axes if name not in but)
+        if not axes:
             return function(*arrays)
         results = _shardings(mesh, _specs(layout.results, _typed_axes(layout, arrays)))
         with jax.sharding.use_abstract_mesh(mesh):
-            axes = mesh.explicit_axes
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=results)(*arrays)
 
     return wrapped
@@ -163,11 +165,14 @@ def plainly(reference: Function, layout: Layout) -> Function:
     """Calls `reference` on each device's part where that is known, or leaves it to XLA."""
 
     def wrapped(*arrays: Array) -> tuple[Array, ...]:
-        hidden = _without_explicit_axes(reference, layout)
-        if not layout.is_symbolic and (names := _names(_typed_axes(layout, arrays))):
-            # Only these, since an enclosing `vmap` may have taken others.
-            return _on_own_parts(hidden, layout, arrays, names)
-        return hidden(*arrays)
+        # Only these, since an enclosing `vmap` may have taken others.
+        names = set() if layout.is_symbolic else _names(_typed_axes(layout, arrays))
+
+        def on_own_parts(*arrays: Array) -> tuple[Array, ...]:
+            return _on_own_parts(reference, layout, arrays, names)
+
+        # The others are hidden first: inside a `shard_map`, JAX could not transpose that.
+        return _without_explicit_axes(on_own_parts if names else reference, layout, names)(*arrays)
 
     return wrapped
 

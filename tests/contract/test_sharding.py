@@ -74,7 +74,7 @@ def test_nothing_is_gathered(case, kind):
 
 @for_cases(lambda case: case.split and case.differentiable)
 def test_gradients(case):
-    mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES["explicit"])
+    mesh = Mesh(GRID[..., None], ("a", "b", "unused"), axis_types=(AxisType.Explicit,) * 3)
     expected, gradient = expected_gradient(case), functools.partial(gradient_at, case)
     with jax.set_mesh(mesh):
         assert_matches(case, jax.jit(gradient)(*placed(case, mesh)), expected)
