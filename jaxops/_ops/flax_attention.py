@@ -130,6 +130,6 @@ def _averaging_where_blind(out: Array, residual: Array, value: Array) -> Array:
         rows, _, kv_heads, size = value.shape
         mean = value.mean(axis=1)[:, :, None]
         each = jnp.broadcast_to(mean, (rows, kv_heads, out.shape[2] // kv_heads, size))
-        return jnp.where(blind[..., None], each.reshape(rows, 1, *out.shape[2:]), out)
+        return jnp.where(blind[..., None], each.reshape(rows, *out.shape[2:])[:, None], out)
 
     return lax.cond(blind.any(), averaged, lambda: out)

@@ -34,3 +34,14 @@ def test_int8_caches_stay_on_their_devices(kind, kv_heads):
     for out in program(*sharded):
         assert out.addressable_data(0).shape == (6, 2, 16)
         assert_close(out, jax.jit(attend)(*arrays)[1], INT8_TOLERANCE)
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_flax_attention_averages_each_devices_own_values():
+    query, key, value = inputs(1, 6, 6, kv_heads=2)
+    heads = NamedSharding(make_mesh(AxisType.Explicit, heads=2), P(None, None, "heads"))
+    sharded = jax.device_put((query, key, value), heads)
+    program = compiled(lambda *x: jaxops.flax_attention(*x, mask=jnp.zeros((6, 6))), *sharded)
+    assert "all-gather" not in program.as_text()
+    mean = value.mean(axis=1, keepdims=True).repeat(2, axis=2).repeat(6, axis=1)
+    assert_close(program(*sharded), mean)
