@@ -87,6 +87,7 @@ def dequantize(
     q: QuantizedArray, dtype: DTypeLike = jnp.float32, *, implementation: str | None = None
 ) -> Array:
     """The values of `q`: in float32 exactly those that ggml decodes, then rounded to `dtype`."""
+    q = weights.unwrapped(q)
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
     return dequantize_op(

@@ -18,8 +18,15 @@ STACK = "weight: n o b, row_groups: n r words turn, scale: n? o?, grid: g e"
 OUTPUT_ROWS = "o r"
 
 
+def unwrapped(weight: Any) -> Any:
+    """What a wrapper such as `nnx.Param` holds, which JAX itself finds only if it is an array."""
+    is_wrapper = not isinstance(weight, Array) and hasattr(weight, "__jax_array__")
+    return weight.__jax_array__() if is_wrapper else weight
+
+
 def checked(op: str, weight: Weight, axes: str) -> Array | QuantizedArray:
     """`axes` names the dimensions that it must have, as in "out, in"."""
+    weight = unwrapped(weight)
     found = weight if isinstance(weight, QuantizedArray) else checks.floats(op, "weight", weight)
     if found.ndim != len(axes.split(",")):
         raise ValueError(f"{op}: weight must have shape [{axes}], got {list(found.shape)}")

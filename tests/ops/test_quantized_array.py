@@ -109,6 +109,8 @@ def test_in_an_nnx_param(layout):
     (weight, values), x = weight_and_values("q4_0", 32, 64), on_int8_grid(0, 2, 64)
     layer = nnx.merge(*nnx.split(Layer(layout(weight))))
     assert_close(nnx.jit(Layer.__call__)(layer, x), f64(x) @ values.T)
+    assert_close(jaxops.linear(x, layer.weight), f64(x) @ values.T)
+    assert_close(jaxops.dequantize(layer.weight), values)
 
 
 @LAYOUTS
