@@ -34,7 +34,7 @@ class Threads {
   int count() const { return count_; }
 
   // Calls `body(begin, end)` over [0, count), for items of about `work` elementary steps each.
-  // Afterwards, idle workers fetch the start of their shares of `upcoming`.
+  // Afterwards, idle workers fetch the start of their parts of `upcoming`.
   template <typename Body>
   void ForRanges(int64_t count, int64_t work, const Body& body, Upcoming upcoming = {}) const {
     const int64_t grain = std::max<int64_t>(kMinRangeWork / std::max<int64_t>(work, 1), 1);

@@ -15,10 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--file", required=True, action="append", type=Path, help="the text; - is stdin")
     add("-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)")
     add("--chunks", type=int, default=-1, metavar="N", help="stop after N chunks; -1: read all")
-    add("-t", "--threads", type=int, metavar="N", help="0 or less means every available CPU")
     add("--json", action="store_true", help="print one JSON object")
     loading.add_arguments(parser)
-    setting_flags.add_arguments(parser, only="cache_dtype")
+    setting_flags.add_arguments(parser, "cache_dtype", "threads")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,9 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--chunks must be at least 1, or -1; got {arguments.chunks}")
     if arguments.ctx_size < 1:
         raise ValueError(f"-c must be the number of tokens in a chunk, got {arguments.ctx_size}")
-    chosen = Settings(
-        context_size=arguments.ctx_size, threads=arguments.threads, **setting_flags.read(arguments)
-    )
+    chosen = Settings(context_size=arguments.ctx_size, **setting_flags.read(arguments))
     text = prompt_text.join(arguments.file)
     with jaxops.options(threads=chosen.threads):
         model = loading.load(arguments)

@@ -13,11 +13,11 @@ from jaxops._generation.settings import Settings
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "FILE"}
 
 
-def add_arguments(parser: argparse.ArgumentParser, only: str | None = None) -> None:
-    """Every flag, or `only` those of one setting."""
+def add_arguments(parser: argparse.ArgumentParser, *only: str) -> None:
+    """Every flag, or `only` those of these settings."""
     settings, group = declared(Settings), functools.cache(parser.add_argument_group)
     spelled = {name: _name(setting.flags[0]) for name, setting in settings.items() if setting.flags}
-    for setting in [settings[only]] if only else settings.values():
+    for setting in (settings[name] for name in only or settings):
         about = re.sub(r"`(\w+)`", lambda name: spelled.get(name[1], name[0]), setting.help)
         for flag in setting.flags:
             help = f"{about * (flag is setting.flags[0])} {flag.note}".replace("%", "%%")

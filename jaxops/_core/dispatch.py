@@ -102,9 +102,6 @@ class Call:
             (*(x.shape for x in arrays), *shapes),
         )
 
-    def kernel(self, platform: str) -> Kernel:
-        return self.op.kernel(platform)
-
 
 def _splits(dim: str, size: int, split: Sequence[str]) -> bool:
     name = dim.rstrip("?")
@@ -118,7 +115,7 @@ def platforms_for_steps(call: Call, results: Cores, arrays: Sequence[Array]) -> 
     return [name for name in platforms if _obstacle(call, name, "native", results, arrays)]
 
 
-def by_platform(
+def staged(
     call: Call, reference: Function, results: Cores, arrays: Sequence[Array]
 ) -> tuple[Array, ...]:
     """Stages a branch per platform; lowering keeps the one that the program is compiled for."""
@@ -155,7 +152,7 @@ def _branch(
 
 
 def _candidates(call: Call, platform: str, arrays: Sequence[Array]) -> list[str]:
-    kind = call.kernel(platform).kind
+    kind = call.op.kernel(platform).kind
     if call.record is None or kind is None:
         return [call.options.implementation or "native"]
     if _has_symbolic_sizes(arrays):  # Tuning says nothing of all sizes at once.
@@ -166,7 +163,7 @@ def _candidates(call: Call, platform: str, arrays: Sequence[Array]) -> list[str]
 def _obstacle(
     call: Call, platform: str, candidate: str, results: Cores, arrays: Sequence[Array]
 ) -> str | None:
-    kernel, backend = call.kernel(platform), native.backend(platform)
+    kernel, backend = call.op.kernel(platform), native.backend(platform)
     if candidate != "native" and candidate not in kernel.substitutes:
         return f"it is not for {platform}"
     if candidate == "native" and call.op.name not in backend.kernels:
@@ -189,7 +186,7 @@ def _has_symbolic_sizes(arrays: Sequence[Array]) -> bool:
 def _function(
     call: Call, platform: str, candidate: str, layout: Layout, results: Cores
 ) -> Function:
-    kernel = call.kernel(platform)
+    kernel = call.op.kernel(platform)
 
     def on_one_device(*arrays: Array) -> tuple[Array, ...]:
         arguments = call.arguments(arrays)
@@ -234,7 +231,7 @@ def _ffi_call(
     attributes |= {"kernel": op.name, "operands": ",".join(arrays)}
     if platform == "cpu":
         attributes |= {"threads": call.options.threads, "isa": call.options.isa or ""}
-    scratch = call.kernel(platform).scratch
+    scratch = call.op.kernel(platform).scratch
     spare = [jax.ShapeDtypeStruct((scratch(**arguments),), np.uint8)] if scratch else []
     expanded = op.expanded if platform == "cpu" else ()
     layouts = [_expanded_layout(x) if name in expanded else None for name, x in arrays.items()]

@@ -82,10 +82,10 @@ class Op:
     def __call__(self, *, implementation: str | None, **arguments: Any) -> Any:
         """Runs the op. Operands may be None; the other arguments are static attributes."""
         substitutes = (name for kernel in self.kernels.values() for name in kernel.substitutes)
-        if implementation not in (None, *options.IMPLEMENTATIONS, *substitutes):
+        if implementation not in (known := (None, *options.IMPLEMENTATIONS, *substitutes)):
+            choices = f"{', '.join(map(repr, known[:-1]))} or {known[-1]!r}"
             raise ValueError(
-                f"{self.public_name}: implementation must be None, 'xla' or 'native', "
-                f"got {implementation!r}"
+                f"{self.public_name}: implementation must be {choices}, got {implementation!r}"
             )
         arrays = {
             operand: arguments[name]
@@ -192,7 +192,7 @@ def _mappable(call: Call, reference: Function, results: dispatch.Cores) -> Funct
 
     @custom_vmap
     def mappable(*arrays: Array) -> tuple[Array, ...]:
-        return dispatch.by_platform(call, reference, results, arrays)
+        return dispatch.staged(call, reference, results, arrays)
 
     @mappable.def_vmap
     def rule(size: int, mapped: Sequence[bool], *arrays: Array) -> Any:

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxops._core import checks, placement
+from jaxops._core import placement
+from jaxops._core import rows as picking
 from jaxops._core.export import exportable
 from jaxops._core.op import public
 from jaxops._models import parallel
+from jaxops._models.blocks.key_values import KeyValues
 from jaxops._models.blocks.state import UNLIMITED, State
 from jaxops._models.parallel import DATA, MODEL
 
@@ -42,20 +43,14 @@ class Cache:
         If B' is B and the cache is donated, only the tokens that the rows hold are copied. A row
         that does not exist raises; inside `jit` it comes back `overflowed`.
         """
-        rows, batch = checks.integers("cache.take", "rows", rows), self.lengths.size
-        if rows.ndim != 1:
-            raise ValueError(f"cache.take: rows must have shape [B'], got {list(rows.shape)}")
-        if not isinstance(rows, jax.core.Tracer) and not all(0 <= i < batch for i in rows.tolist()):
-            raise ValueError(f"cache.take: rows must be from 0 to {batch - 1}, got {rows}")
-        return _take(self, rows)
+        return _take(self, picking.checked("cache.take", rows, self.lengths))
 
 
 @jax.jit
 def _take(cache: Cache, rows: Array) -> Cache:
     def take(cache: Cache, rows: Array) -> Cache:
-        exists = (rows >= 0) & (rows < cache.lengths.size)
-        states = _changed(cache, lambda state: state.take(rows, cache.lengths))
-        return Cache(states, jnp.where(exists, cache.lengths[rows], -UNLIMITED))
+        lengths = picking.picked(cache.lengths, rows, missing=-UNLIMITED)
+        return Cache(_changed(cache, lambda state: state.take(rows, lengths)), lengths)
 
     return placement.rearranged(take, cache, rows)
 
@@ -65,7 +60,7 @@ def _changed(cache: Cache, change: Callable[[State], Any]) -> tuple[Any, ...]:
 
 
 def limit(cache: Cache) -> int:
-    return next((x.limit for x in cache.states if x and x.limit != UNLIMITED), UNLIMITED)
+    return next((x.capacity for x in cache.states if isinstance(x, KeyValues)), UNLIMITED)
 
 
 def reach(cache: Cache) -> int:

@@ -175,7 +175,9 @@ def read_locally(
     h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
     if last_only and length not in (0, 1):
         places = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[:, None], axis=1)
-    h = h[:, None] if length == 1 else jnp.take(h, places, axis=0, mode="fill", fill_value=0)
+    if length != 1 and h.size != 0:
+        h = jnp.take(h, places, axis=0, mode="fill", fill_value=0)
+    h = h.reshape(*places.shape, config.hidden_size)
     cache = Cache(states, cache.lengths + lengths)
     h *= jnp.where(cache.overflowed, jnp.nan, 1)[:, None, None]
     return decoder.logits(config, weights, h, shards), cache

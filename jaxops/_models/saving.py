@@ -11,12 +11,13 @@ import numpy as np
 from jaxops._core.replacing import replacing
 from jaxops._files import guard
 from jaxops._files.conversion import converted
-from jaxops._files.gguf import container, extras, multipart
+from jaxops._files.gguf import container, extras, multipart, token_ids, vocabulary
 from jaxops._files.gguf.container import Container
 from jaxops._files.tensors import Tensor
 from jaxops._models import families, quant_mixes
 from jaxops._models.decoder import Config
-from jaxops._models.gguf import reader, writer
+from jaxops._models.gguf import reader, rope
+from jaxops._models.gguf.description import Description
 from jaxops._models.huggingface import reader as huggingface
 from jaxops._models.loading import files_of, locate
 
@@ -66,14 +67,22 @@ def _belongings(model: Path) -> list[Path]:
 
 def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
     """The tensors hold their global scales, which are not yet listed beside them."""
-    if path.is_dir():
-        source = huggingface.read(path)
-        model = writer.describe(source, name)
-        metadata = model.metadata | extras.describe(path, source.tokenizer)
-        return source.config, Container(metadata, model.tensors)
-    stored = multipart.read(path)
-    config, tensors = reader.checked(stored, stored.fields(path.name))
-    return config, Container(stored.metadata, tensors)
+    if not path.is_dir():
+        stored = multipart.read(path)
+        config, tensors = reader.checked(stored, stored.fields(path.name))
+        return config, Container(stored.metadata, tensors)
+    source = huggingface.read(path)
+    config, tensors = source.config, source.tensors
+    family = families.of_model_type(config.model_type)
+    if family.reorders_heads:
+        tensors = rope.reordered(config, tensors, to_gguf=True)
+    file = Description(config, tensors, [*vars(type(family)).get("architectures", ()), ""][0])
+    family.to_gguf(file)
+    metadata = file.metadata() | {"general.name": name}
+    metadata |= vocabulary.describe(source.tokenizer, config.vocab_size)
+    singled_out = config.end_tokens, config.suppressed_tokens, config.vocab_size
+    metadata |= token_ids.describe_rules(*singled_out, Container(metadata, {}).fields(name))
+    return config, Container(metadata | extras.describe(path, source.tokenizer), file.tensors)
 
 
 def _in_mix(

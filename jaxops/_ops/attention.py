@@ -89,11 +89,6 @@ def attention(
     Returns:
         [B, T, N, Dv] in the dtype of `query`, or a pair of that and the residual.
     """
-    if implementation not in (None, "xla", "native", "cudnn"):
-        raise ValueError(
-            "attention: implementation must be None, 'xla', 'native' or 'cudnn', "
-            f"got {implementation!r}"
-        )
     query = checks.floats("attention", "query", query)
     if query.ndim not in (3, 4):
         raise ValueError(

@@ -5,18 +5,18 @@ Both loops have static lengths and rematerialised bodies, which makes that true 
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import min_dim
-from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxops._core import checks, export, sharding
 from jaxops._core.op import differentiable_like
+from jaxops._core.rows import for_each, largest
 from jaxops._ops import attention_settings, products
 from jaxops._ops.kv_storage import values_of
 
@@ -82,8 +82,7 @@ class _Tokens:
     def at(self, indices: Array) -> "Tile":
         """Each query's own tokens, for indices [..., t, s]."""
         take = jax.vmap(lambda x, i: x.at[i].get(mode="clip"), (0 if self.head_major else 1, None))
-        for _ in indices.shape[:-2]:
-            take = jax.vmap(take)
+        take = for_each(take, indices.ndim - 2)
         scale = None if self.scale is None else take(self.scale, indices)
         return Tile(values_of(take(self.data, indices)), scale)
 
@@ -120,17 +119,6 @@ _hiding_from_derivatives = differentiable_like(
 )
 
 
-@custom_vmap
-def _any_in_any_row(x: Array) -> Array:
-    """One answer for all the rows of a `vmap`, or its `cond` would run both branches."""
-    return x.any()
-
-
-@_any_in_any_row.def_vmap
-def _(size: int, mapped: Sequence[bool], x: Array) -> tuple[Array, bool]:
-    return _any_in_any_row(x), False
-
-
 def _window(x: Array, start: Array, count: int, axis: int) -> Array:
     """A slice of `axis`, unless that is one to be broadcast."""
     return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, count, x.ndim + axis)
@@ -162,7 +150,7 @@ class Problem:
     is_real: Array
     scale: float | Array
     softcap: float | None
-    slopes: Array | None
+    alibi_slopes: Array | None
     sinks: Array | None
     bias: Array | None = None
     mask: Array | None = None
@@ -213,9 +201,7 @@ class Problem:
             needed = jnp.maximum(self.low, starts[0]) < jnp.minimum(self.high, starts[1] + tile)
             if self.query_ids is not None:
                 needed = self._visible(*starts, tile)[1]
-            return lax.cond(
-                _any_in_any_row(needed), include, lambda softmax: softmax, softmax
-            ), None
+            return lax.cond(largest(needed), include, lambda softmax: softmax, softmax), None
 
         zeros = sharding.varying_like(jnp.zeros(query.shape[:-1], dtype), query)
         weighted = jnp.broadcast_to(zeros[..., None], (*zeros.shape, self.values.data.shape[-1]))
@@ -289,9 +275,9 @@ class Problem:
         scores = keys.scaled(scores, visible)
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
-        if self.slopes is not None:
+        if self.alibi_slopes is not None:
             distances = abs(self.position[..., None] - positions)[..., None, None, :, :]
-            slopes = self.slopes.reshape(*query.shape[-4:-2], 1, 1).astype(scores.dtype)
+            slopes = self.alibi_slopes.reshape(*query.shape[-4:-2], 1, 1).astype(scores.dtype)
             scores -= slopes * distances.astype(scores.dtype)
         if self.bias is not None:
             bias = per_score(self.bias).astype(scores.dtype)
@@ -347,29 +333,20 @@ def reference(
     kv_indices: Array | None,
     query_segment_ids: Array | None,
     key_segment_ids: Array | None,
-    alibi_slopes: Array | None,
-    sinks: Array | None,
-    traced_scale: Array | None,
     traced_left: Array | None,
     traced_right: Array | None,
-    scale: float,
-    softcap: float | None,
     left: int | None,
     right: int | None,
     residual: bool,
+    **scores: Any,
 ) -> Array | tuple[Array, Array]:
     if key is not None and value is not None:
         keys, values = _Tokens(key, False), _Tokens(value, False)
     else:
-        keys, values = (
-            _Tokens(cached_key, True, key_scale),
-            _Tokens(cached_value, True, value_scale),
-        )
+        keys = _Tokens(cached_key, True, key_scale)
+        values = _Tokens(cached_value, True, value_scale)
     count, capacity = query.shape[-3], keys.heads_and_count[1]
-    window = (
-        attention_settings.reach(left, traced_left),
-        attention_settings.reach(right, traced_right),
-    )
+    window = map(attention_settings.reach, (left, right), (traced_left, traced_right))
     ranges = _ranges(count, capacity, query_seq_lengths, key_value_seq_lengths, *window)
     problem = Problem(
         # Padding must not reach the keys' gradients either.
@@ -377,10 +354,7 @@ def reference(
         keys=keys,
         values=values,
         **ranges,
-        scale=scale if traced_scale is None else traced_scale,
-        softcap=softcap,
-        slopes=alibi_slopes,
-        sinks=sinks,
+        **attention_settings.for_reference(**scores),
         bias=bias,
         mask=mask,
         indices=None if capacity == 0 else kv_indices,

@@ -76,3 +76,8 @@ def of_window(op: str, size: Window | None) -> tuple[dict[str, Any], dict[str, A
 def reach(static: int | None, traced: Array | None) -> Array | int | None:
     """One side of the window, for a reference."""
     return static if traced is None else jnp.where(traced < 0, MAX_REACH, traced)
+
+
+def for_reference(scale: float | None, traced_scale: Array | None, **others: Any) -> dict[str, Any]:
+    """What `of_scores` gave, with one scale."""
+    return {"scale": scale if traced_scale is None else traced_scale, **others}

@@ -12,10 +12,11 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks, placement
+from jaxops._core import rows as picking
 from jaxops._core.dispatch import Kernel
-from jaxops._core.export import at_most, exportable
+from jaxops._core.export import exportable
 from jaxops._core.op import Op, public
-from jaxops._ops import kv_int8, kv_storage, kv_take
+from jaxops._ops import kv_int8, kv_storage
 
 
 def _empty_fields(
@@ -40,9 +41,7 @@ def _store(stored: Array, tokens: Array, slots: Array) -> Array:
     def store_head(stored: Array, tokens: Array, slots: Array) -> Array:
         return stored.at[slots].set(tokens, mode="drop")
 
-    store = jax.vmap(store_head, (0, 1, 1))
-    for _ in slots.shape[:-2]:
-        store = jax.vmap(store)
+    store = picking.for_each(jax.vmap(store_head, (0, 1, 1)), slots.ndim - 2)
     return store(stored, kv_storage.narrowed_for(stored, tokens), slots)
 
 
@@ -216,18 +215,7 @@ class KVCache:
         With as many rows as before it works in place, at a cost that follows the lengths. A row
         that does not exist, such as -1, raises; inside `jit` it is empty and `overflowed`.
         """
-        op = "KVCache.take"
-        rows = checks.integers(op, "rows", rows)
-        if rows.ndim != 1 or self.lengths.ndim != 1:
-            raise ValueError(
-                f"{op}: rows and the cache's lengths must have one axis each, "
-                f"got {list(rows.shape)} and {list(self.lengths.shape)}"
-            )
-        if not isinstance(rows, jax.core.Tracer):
-            batch = self.lengths.shape[0]
-            if absent := [row for row in rows.tolist() if row < 0 or at_most(batch, row)]:
-                raise ValueError(f"{op}: a cache of {batch} rows has no row {absent[0]}")
-        return _take(self, rows)
+        return _take(self, picking.checked("KVCache.take", rows, self.lengths))
 
     @public
     def read(self) -> tuple[Array, Array]:
@@ -244,11 +232,6 @@ class KVCache:
         if self._key_channels is not None:
             keys *= self._key_channels[..., None, :, :]
         return keys, tokens(self._value, self._value_scale)
-
-    def _stores(self) -> dict[str, Array]:
-        """The fields that have an entry for each token."""
-        names = "_key", "_value", "_key_scale", "_value_scale"
-        return {name: x for name in names if (x := getattr(self, name)) is not None}
 
     def _check_whole(self, op: str, result: Array) -> None:
         """Where `result` is no tracer, its rows of NaN can be explained."""
@@ -271,14 +254,15 @@ class KVCache:
 @jax.jit
 def _take(cache: KVCache, rows: Array) -> KVCache:
     def take(cache: KVCache, rows: Array) -> KVCache:
-        stores, channels = cache._stores(), cache._key_channels
-        lengths = kv_take.picked(cache.lengths, rows)
-        moved = kv_take.picked_tokens(tuple(stores.values()), rows, lengths)
+        names, channels = ("_key", "_value", "_key_scale", "_value_scale"), cache._key_channels
+        stores = {name: x for name in names if (x := getattr(cache, name)) is not None}
+        lengths = picking.picked(cache.lengths, rows)
+        moved = picking.picked_tokens(tuple(stores.values()), rows, lengths)
         return KVCache(
             **dict(zip(stores, moved, strict=True)),
             lengths=lengths,
-            overflowed=kv_take.picked(cache.overflowed, rows, missing=True),
-            _key_channels=None if channels is None else kv_take.picked(channels, rows),
+            overflowed=picking.picked(cache.overflowed, rows, missing=True),
+            _key_channels=None if channels is None else picking.picked(channels, rows),
         )
 
     return placement.rearranged(take, cache, rows)

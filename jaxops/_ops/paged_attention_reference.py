@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 
 from jaxops._core import export
+from jaxops._core.rows import for_each
 from jaxops._ops import attention_settings, pages
 from jaxops._ops.attention_reference import Problem, Tile
 from jaxops._ops.kv_storage import values_of
@@ -58,7 +59,7 @@ def reference(query: Array, **others: Any) -> Array | tuple[Array, Array]:
     own = {
         name: others.pop(name) for name in (*stacked, "page_indices", "kv_lengths", "cu_seqlens")
     }
-    return pages.for_each_row(functools.partial(_attend, **others), query.ndim - 3)(query, **own)
+    return for_each(functools.partial(_attend, **others), query.ndim - 3)(query, **own)
 
 
 def _attend(
@@ -70,18 +71,14 @@ def _attend(
     page_indices: Array,
     kv_lengths: Array,
     cu_seqlens: Array,
-    alibi_slopes: Array | None,
-    sinks: Array | None,
-    traced_scale: Array | None,
     traced_left: Array | None,
-    scale: float,
-    softcap: float | None,
     left: int | None,
     residual: bool,
+    **scores: Any,
 ) -> Array | tuple[Array, Array]:
     tokens, count = query.shape[0], kv_lengths.size
     table = pages.Table.of(page_indices, cached_key)
-    sequences = pages.Sequences.of(tokens, kv_lengths, cu_seqlens)
+    sequences = pages.NewTokens.of(tokens, kv_lengths, cu_seqlens)
     reach = attention_settings.reach(left, traced_left)
 
     def solve(
@@ -110,10 +107,7 @@ def _attend(
             high=high - origin,
             position=position - origin,
             is_real=is_real,
-            scale=scale if traced_scale is None else traced_scale,
-            softcap=softcap,
-            slopes=alibi_slopes,
-            sinks=sinks,
+            **attention_settings.for_reference(**scores),
             may_be_idle=may_be_idle,
         ).solve()
 
@@ -143,7 +137,7 @@ def _attend(
 def _in_tiles(
     results: Any,
     solve: Callable[[Array, Array], Any],
-    sequences: pages.Sequences,
+    sequences: pages.NewTokens,
     chosen: Array,
     size: int,
     most: int,

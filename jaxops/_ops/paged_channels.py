@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import placement
+from jaxops._core.rows import for_each
 from jaxops._ops import kv_int8, pages
 
 _BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
@@ -42,7 +43,7 @@ def of_each(key: Array) -> Array:
     return _packed(kv_int8.used_channels(key[..., None, :, :], None))
 
 
-def accumulated(own: Array, pool: Array, table: pages.Table, sequences: pages.Sequences) -> Array:
+def accumulated(own: Array, pool: Array, table: pages.Table, sequences: pages.NewTokens) -> Array:
     """The bits to note for the new tokens, from their `own`."""
     owner, index = sequences.owners()
     first = sequences.first_position[owner]
@@ -61,9 +62,9 @@ def within(
     """`query` [..., T, N, D] with zeros outside the channels that each one's keys use."""
 
     def of_queries(pool: Array, page_indices: Array, *lengths: Array) -> Array:
-        sequences = pages.Sequences.of(query.shape[-3], *lengths)
+        sequences = pages.NewTokens.of(query.shape[-3], *lengths)
         return _noted(pool, *sequences.locate(pages.Table.of(page_indices, pool)))[:, :, None]
 
-    gather = pages.for_each_row(of_queries, query.ndim - 3)
+    gather = for_each(of_queries, query.ndim - 3)
     bits = placement.rearranged(gather, pool, page_indices, kv_lengths, cu_seqlens)[..., 0, :]
     return kv_int8.within(query[..., None, :, :], unpacked(bits, query.shape[-1]))[..., 0, :, :]

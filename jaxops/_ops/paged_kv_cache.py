@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._core import checks, export, placement
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
+from jaxops._core.rows import for_each
 from jaxops._ops import kv_int8, kv_storage, paged_channels, pages
 
 
@@ -28,7 +29,7 @@ def _write_row(
     cu_seqlens: Array,
 ) -> tuple[Array, ...]:
     table = pages.Table.of(page_indices, cached_key)
-    sequences = pages.Sequences.of(key.shape[0], kv_lengths, cu_seqlens)
+    sequences = pages.NewTokens.of(key.shape[0], kv_lengths, cu_seqlens)
     page, offset = sequences.locate(table)
     offset = jnp.broadcast_to(kv_storage.after(offset, key, value), key.shape[:2])
 
@@ -44,7 +45,7 @@ def _write_row(
 
 
 def _reference(key: Array, **others: Array | None) -> tuple[Array, ...]:
-    return pages.for_each_row(_write_row, key.ndim - 3)(key=key, **others)
+    return for_each(_write_row, key.ndim - 3)(key=key, **others)
 
 
 def _kind(cached_key: Array, key: Array, kv_lengths: Array, **_: object) -> str:

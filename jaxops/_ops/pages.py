@@ -4,10 +4,7 @@ ffi/common/ops/pages.h says the same for the kernels.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -49,11 +46,6 @@ def operands(
     return {"page_indices": page_indices, "kv_lengths": kv_lengths, "cu_seqlens": bounds}
 
 
-def for_each_row(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    """Maps a function of one pool over a stack of them, which has `rank` more axes."""
-    return function if rank == 0 else jax.vmap(for_each_row(function, rank - 1))
-
-
 def count_at_most(bounds: Array, x: Array) -> Array:
     """How many of `bounds` are at most each of `x`."""
     return jnp.sum(bounds <= x[..., None], axis=-1, dtype=jnp.int32)
@@ -84,7 +76,7 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sequences:
+class NewTokens:
     """The new tokens of R sequences, and of one more that owns the padding and has no length."""
 
     tokens: int
@@ -93,7 +85,7 @@ class Sequences:
     length: Array  # Of all its tokens, of which the new ones are the last.
 
     @classmethod
-    def of(cls, tokens: int, kv_lengths: Array, cu_seqlens: Array) -> "Sequences":
+    def of(cls, tokens: int, kv_lengths: Array, cu_seqlens: Array) -> "NewTokens":
         bounds = cu_seqlens.clip(0, tokens)
         count, length = (jnp.pad(x, (0, 1)) for x in (bounds[1:] - bounds[:-1], kv_lengths.clip(0)))
         return cls(tokens, bounds, count, length)

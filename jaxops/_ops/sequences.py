@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxops._core import signature
 from jaxops._core.export import is_symbolic, positive
+from jaxops._core.rows import for_each
 from jaxops._ops import sequence_arguments
 
 _KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
@@ -214,9 +215,8 @@ def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callabl
 
     def all_rows(**arguments: Any) -> tuple[Array, Array]:
         shared = {name: value for name, value in arguments.items() if name not in per_row}
-        function: Callable[..., Any] = functools.partial(one_row, shared)
-        for _ in signature.parse(operands)["x"].leading_shape(arguments["x"]):
-            function = jax.vmap(function)
+        rank = len(signature.parse(operands)["x"].leading_shape(arguments["x"]))
+        function = for_each(functools.partial(one_row, shared), rank)
         return function({name: arguments[name] for name in per_row})
 
     return all_rows

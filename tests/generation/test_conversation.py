@@ -38,10 +38,10 @@ def test_a_turn_reads_only_what_is_new_and_answers_as_a_fresh_start_would(load, 
 
 @pytest.mark.parametrize(
     ("name", "reply", "read"),
-    [("llama", 12, 2), ("hybrid", 12, 4), ("mistral", 50, 2), ("mistral", 70, 4)],
+    [("llama", 12, 2), ("hybrid", 12, 4), ("mistral", 25, 2), ("mistral", 40, 4)],
 )
 def test_tokens_that_the_template_drops_are_forgotten(load, name, reply, read):
-    """A long reply overwrites the beginning in a sliding window's ring of 64."""
+    """A long reply overwrites the beginning in a sliding window's ring of 36."""
     model = with_letters(load(name))
     questions_only = TEMPLATE.replace("in messages", "in messages if message.role == 'user'")
     tokenizer = dataclasses.replace(model.tokenizer, template=questions_only)

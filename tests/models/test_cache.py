@@ -1,5 +1,7 @@
 """Sliding windows hold only their window, and beams take rows."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ def windowed(tmp_path_factory):
     return jaxops.load(tiny.write(tmp_path_factory.mktemp("windowed"), "mistral"))
 
 
-@pytest.mark.parametrize(("window", "held"), [(5, 64), (512, 640), (4096, 4352)])
+@pytest.mark.parametrize(("window", "held"), [(5, 36), (512, 639), (4096, 4351)])
 def test_a_window_bounds_the_memory(tmp_path, window, held):
     model = jaxops.load(tiny.write(tmp_path, "mistral", sliding_window=window))
     cache = jax.eval_shape(lambda: model.init_cache(1, 10**6))
@@ -50,7 +52,7 @@ def test_a_ring_gives_what_a_whole_cache_does(windowed, implementation):
 
 
 def test_a_ring_for_another_window_is_refused(windowed, tmp_path):
-    with pytest.raises(ValueError, match="made for another sliding window"):
+    with pytest.raises(ValueError, match="a window of None, got 2 and 5"):
         jaxops.load(tiny.write(tmp_path, "llama"))([[1]], windowed.init_cache(1, 100))
 
 
@@ -62,7 +64,12 @@ def test_beams_go_on_from_the_rows_that_they_take(tmp_path, axes):
     for rows in [1, 0], [0, 0], [1, 0, 0, 1]:
         logits, _ = model([[1]] * len(rows), cache.take(rows))
         assert_close(logits, expected[rows])
-    with pytest.raises(ValueError, match="rows must be from 0 to 1"):
+    if not axes:  # Every leaf starts with the rows.
+        assert_close(model([[1], [1]], jax.tree.map(lambda x: x[::-1], cache))[0], expected[::-1])
+        split = jaxops.load(tmp_path, mesh=make_mesh(model=2))
+        with pytest.raises(ValueError, match=r"divisible|shape"):
+            split([[1], [1]], cache)
+    with pytest.raises(ValueError, match="a cache of 2 rows has no row -1"):
         cache.take([0, -1])
     lost = jax.jit(lambda cache, rows: cache.take(rows))(cache, np.int32([2, 1]))
     np.testing.assert_array_equal(lost.overflowed, [True, False])
@@ -91,3 +98,12 @@ def test_a_step_exports_with_symbolic_sizes(tmp_path, name):
     empty = model.init_cache(2, 100, dtype=jnp.float32)
     logits, _ = jax.export.deserialize(stored).call(leaves, np.int32([tiny.TOKENS] * 2), empty)
     assert_close(logits[1], tiny.logits(name), 1e-4)
+
+
+def test_a_batch_may_be_empty_and_a_model_may_be_copied(tmp_path):
+    model = jaxops.load(tiny.write(tmp_path, "hybrid"))
+    assert jax.tree.structure(copy.deepcopy(model)) == jax.tree.structure(model)
+    logits, cache = jax.eval_shape(
+        model.__call__, np.zeros((0, 3), np.int32), model.init_cache(0, 8)
+    )
+    assert (logits.shape, cache.lengths.shape) == ((0, 3, tiny.VOCAB), (0,))

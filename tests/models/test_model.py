@@ -139,7 +139,9 @@ def test_the_cache_of_another_model_is_refused(tmp_path):
     model = jaxops.load(tiny.write(tmp_path / "own", "llama"))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The same widths in all.
     other = jaxops.load(tiny.write(tmp_path / "other", "llama", **heads))
-    with pytest.raises(ValueError, match="cache must have 2 KV heads, got 1"):
+    with pytest.raises(
+        ValueError, match="cache must have 2 KV heads and a window of None, got 1 and None"
+    ):
         model(tiny.TOKENS[None], other.init_cache(1, 32))
 
 

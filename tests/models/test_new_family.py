@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 def family(pytestconfig):
     names = {"__name__": "example"}
     exec(examples(pytestconfig.rootpath / "docs/adding-a-family.md"), names)
-    yield
-    del names["Example"].model_types, names["Example"].architectures
+    yield names["Example"]
+    names["Example"].model_types = names["Example"].architectures = []
 
 
 def first_logits(weights, token):
@@ -54,5 +54,8 @@ def test_it_works_in_both_formats_and_on_a_mesh(family, tmp_path):
         model = jaxops.load(source, mesh=mesh)
         logits, _ = model([[7]], model.init_cache(1, 8, dtype=jnp.float32))
         assert_close(np.asarray(logits)[0, 0], expected, 1e-4)
+    del family.architectures  # Or it would pass for its parent.
+    with pytest.raises(ValueError, match="GGUF has no architecture for 'example'"):
+        save_gguf(folder, tmp_path / "other.gguf", "f32")
     packed = jaxops.load(folder, quantize="q8_0")
     assert jaxops.generate(packed, [[7]], max_new_tokens=1)[0].tokens == [expected.argmax()]

@@ -59,11 +59,14 @@ class Attention(Block):
         self, weights: dict[str, Any], stream: Stream, cache: KeyValues, tokens: Tokens
     ) -> tuple[Array, KeyValues]:
         heads, kv_heads = (n // stream.shards.count for n in (self.heads, self.kv_heads))
+        if (found := (cache.pool.kv_heads, cache.window)) != (kv_heads, self.window):
+            message = "model: cache must have {} KV heads and a window of {}, got {} and {}"
+            raise ValueError(message.format(kv_heads, self.window, *found))
         count = tokens.positions.size
         qkv = stream.read(weights["input"]).reshape(count, heads + 2 * kv_heads, self.head_dim)
         frequencies = np.array(self.frequencies, np.float32)
         query, key, value = jaxops.rope_qkv(
             qkv, tokens.positions, frequencies, kv_heads, **weights["head_norms"], eps=self.norm.eps
         )
-        y, cache = cache.attend(query, key, value, tokens, self.window, scale=self.scale)
+        y, cache = cache.attend(query, key, value, tokens, scale=self.scale)
         return stream.write(weights["output"], y.reshape(count, heads * self.head_dim)), cache

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,16 +10,13 @@ import jaxops
 from jaxops._models.parameters import Dimension, Parameter, Split
 from jaxops._models.pytrees import pytree
 
-Activation = Callable[[Array], Array]
-_FUSED: dict[Activation, str] = {jax.nn.silu: "silu", jax.nn.gelu: "gelu_tanh"}
+Activation = str | Callable[[Array], Array]  # A name that `fused_linear` knows, or any function.
 
 
-def activated(x: Array, activation: Activation, gated: bool) -> Array:
+def activated(x: Array, function: Callable[[Array], Array], gated: bool) -> Array:
     """A `gated` x is a gate and then the values."""
-    if not gated:
-        return activation(x)
-    gate, values = jnp.split(x, 2, axis=-1)
-    return activation(gate) * values
+    gate, *values = jnp.split(x, 1 + gated, axis=-1)
+    return function(gate) * values[0] if gated else function(gate)
 
 
 @pytree
@@ -59,8 +55,8 @@ class Linear:
         self, x: Array, activation: Activation | None = None, gated: bool = False, **steps: Any
     ) -> Array:
         """`steps` are the other keywords of `fused_linear`."""
-        if activation in _FUSED:
-            steps |= {"activation": _FUSED[activation], "gated": gated}
+        if isinstance(activation, str):
+            steps |= {"activation": activation, "gated": gated}
         elif activation:
             x = activated(x, activation, gated)
         if len(self.matrices) == 1:

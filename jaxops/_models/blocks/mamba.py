@@ -1,7 +1,6 @@
 """Mamba-2: a short convolution, and then a recurrence for each head."""
 
 import dataclasses
-import itertools
 from typing import Any, ClassVar
 
 import jax
@@ -26,7 +25,8 @@ class MambaState(State):
     state after each token. `accepted` [R] counts to the slot that stands.
     """
 
-    split_axes: ClassVar = {"conv": 2, "ssm": 1}
+    # Joined by channels, the shards of `conv` would pass for a whole in another order.
+    split_axes: ClassVar = {"conv": 1, "ssm": 1}
 
     conv: Array  # [R, W - 1 + K, C]
     ssm: Array  # [R * (K + 1), H, P, N]
@@ -47,12 +47,6 @@ class MambaState(State):
         columns = jnp.maximum(counts - 1, 0)[:, None] + jnp.arange(self.conv.shape[1])
         conv = jnp.take_along_axis(self.conv, columns[..., None], axis=1, mode="clip")
         return MambaState(conv, self.ssm, jnp.where(counts > 0, counts, self.accepted))
-
-    def take(self, rows: Array, lengths: Array) -> "MambaState":
-        def taken(x: Array) -> Array:
-            return lax.collapse(x.reshape(lengths.size, -1, *x.shape[1:])[rows], 0, 2)
-
-        return jax.tree.map(taken, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +122,9 @@ class Mamba(Block):
         sequences = {"lengths": tokens.lengths} if is_step else {"cu_seqlens": tokens.cu_seqlens}
         drafts = {"num_accepted": jnp.ones_like(tokens.lengths)} if tokens.are_drafts else {}
 
-        ends = list(itertools.accumulate([inner, inner + 2 * size]))
-        gate, xbc, dt = jnp.split(stream.read(weights["input"]), ends, axis=1)
+        gate, xbc, dt = jnp.split(
+            stream.read(weights["input"]), [inner, 2 * (inner + size)], axis=1
+        )
         xbc, conv = convolve(
             state=state.conv,
             x=xbc,

@@ -14,6 +14,8 @@ from jaxops._models.blocks.linear import Activation, Linear, activated
 from jaxops._models.blocks.state import Tokens
 from jaxops._models.parameters import Parameter, Split
 
+_FUNCTIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}  # No kernel fuses those of experts.
+
 
 @dataclasses.dataclass(frozen=True)
 class MLP(Block):
@@ -21,7 +23,7 @@ class MLP(Block):
 
     size: int
     bias: bool = False
-    activation: Activation = jax.nn.silu
+    activation: Activation = "silu"
     gated: bool = True
 
     def parameters(self, width: int) -> dict[str, Any]:
@@ -74,7 +76,10 @@ class Experts(MLP):
         # Exact, since a rounded score can choose another expert.
         scores, chosen = jaxops.top_k(jaxops.linear(x, weights["router"], exact=True), self.active)
         chosen = stream.shards.own(chosen, self._experts)
-        y = activated(experts["input"].of_experts(x[:, None], chosen), self.activation, self.gated)
+        function = (
+            _FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        )
+        y = activated(experts["input"].of_experts(x[:, None], chosen), function, self.gated)
         y = jax.nn.softmax(scores)[..., None] * experts["output"].of_experts(y, chosen)
         # Term by term, since XLA's sum over this axis is as slow on a CPU as the products are.
         y = functools.reduce(jnp.add, jnp.unstack(y, axis=1))

@@ -1,13 +1,14 @@
 """The tokens of one call, and what a block keeps of them for the next."""
 
-import abc
 import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
+import jax
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops._core.rows import picked
 from jaxops._models.parallel import Shards
 from jaxops._models.pytrees import pytree, static
 
@@ -54,15 +55,10 @@ class Room:
     shards: Shards = dataclasses.field(default_factory=Shards)
 
 
-class State(abc.ABC):
-    """A pytree. The first axis of every leaf has one run of entries for each sequence."""
+class State:
+    """A pytree. The first axis of every leaf is the sequence, except in a room for drafts."""
 
     split_axes: ClassVar[Mapping[str, int]]  # By field, the axis that shards divide.
-
-    @property
-    def limit(self) -> int:
-        """The most tokens that a sequence can have."""
-        return UNLIMITED
 
     @property
     def reach(self) -> int:
@@ -76,6 +72,6 @@ class State(abc.ABC):
     def grown(self, capacity: int) -> Self:
         return self
 
-    @abc.abstractmethod
     def take(self, rows: Array, lengths: Array) -> Self:
-        """These `rows` of the sequences, which now have `lengths`."""
+        """These `rows` of the sequences, which have these `lengths`."""
+        return jax.tree.map(lambda x: picked(x, rows), self)

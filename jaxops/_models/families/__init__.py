@@ -19,7 +19,7 @@ class Family(abc.ABC):
 
     Attributes:
         model_types: Its names in `config.json`.
-        architectures: Its names in GGUF. If it inherits them, such files load as its parent's.
+        architectures: Its names in GGUF, of which the first is written. They are not inherited.
         defaults: What transformers takes for a key that `config.json` leaves out.
         activations: The values of `hidden_act` that it implements.
         layers: What precedes a layer's number in Hugging Face's names.

@@ -31,8 +31,7 @@ class Granite(Family):
 
     def from_json(self, keys: JsonKeys) -> Config:
         attentions = keys.attentions(**attention_traits(keys))
-        mlp = keys.mlp(bias=keys.flag("mlp_bias"))
-        return keys.config(((attention, mlp) for attention in attentions), **multipliers(keys))
+        return keys.config(attentions, keys.mlp(bias=keys.flag("mlp_bias")), **multipliers(keys))
 
     def from_gguf(self, keys: GgufKeys, other: Block | None = None) -> Config:
         traits: dict[str, Any] = {}
@@ -40,9 +39,8 @@ class Granite(Family):
             traits["scale"] = keys.scale("attention.scale", keys.head_dim**-0.5)
         if not keys.fields.flag(keys.key(HAS_ROPE), True):
             traits["frequencies"] = ()
-        mixers, mlp = keys.attentions(other, **traits), keys.experts() or keys.mlp()
         scales = {name: keys.scale(key, 1.0) for name, key in _MULTIPLIERS.items()}
-        return keys.config(((mixer, mlp) for mixer in mixers), **scales)
+        return keys.config(keys.attentions(other, **traits), keys.experts() or keys.mlp(), **scales)
 
     def to_gguf(self, file: Description) -> None:
         file.keys |= {key: getattr(file.config, name) for name, key in _MULTIPLIERS.items()}

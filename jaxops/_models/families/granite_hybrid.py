@@ -13,11 +13,7 @@ _MOE = "block_sparse_moe"
 class GraniteHybrid(granite.Granite):
     model_types = ["granitemoehybrid"]
     architectures = ["granitehybrid", "granitemoe"]
-    defaults = {
-        **granite.Granite.defaults,
-        "num_local_experts": 8,
-        "shared_intermediate_size": 1024,
-    }
+    defaults = {**granite.Granite.defaults, "num_local_experts": 8}
     names = {
         **{name: x for name, x in granite.Granite.names.items() if not x.startswith("mlp.")},
         **mamba2.names("mamba"),
@@ -34,17 +30,13 @@ class GraniteHybrid(granite.Granite):
     def from_json(self, keys: JsonKeys) -> Config:
         kinds = keys.layer_types([RECURRENT] * keys.layer_count, RECURRENT)
         rope = {} if keys.get("position_embedding_type") == "rope" else {"frequencies": ()}
-        mixers = {
-            kind: keys.attention(**granite.attention_traits(keys) | rope)
-            if kind == FULL
-            else _mamba(keys)
-            for kind in dict.fromkeys(kinds)
-        }
-        mlp: MLP = keys.mlp("shared_intermediate_size")
+        traits = granite.attention_traits(keys) | rope
+        blocks = [keys.attention(**traits) if kind == FULL else _mamba(keys) for kind in kinds]
+        mlp: MLP = keys.mlp(keys.count("shared_intermediate_size", 1024))
         if count := keys.count("num_local_experts", 0, least=0):
             size, active = keys.count("intermediate_size"), keys.count("num_experts_per_tok", 2)
             mlp = Experts(mlp.norm, size, count=count, active=active, shared_size=mlp.size)
-        return keys.config(((mixers[kind], mlp) for kind in kinds), **granite.multipliers(keys))
+        return keys.config(blocks, mlp, **granite.multipliers(keys))
 
     def from_gguf(self, keys: GgufKeys, other: Block | None = None) -> Config:
         has_mamba = keys.architecture == "granitehybrid" and keys.has("ssm_in.weight")

@@ -30,12 +30,10 @@ class Llama(Family):
     }
 
     def from_json(self, keys: JsonKeys) -> Config:
-        mlp = keys.mlp(bias=keys.flag("mlp_bias"))
-        return keys.config((attention, mlp) for attention in keys.attentions(**biases(keys)))
+        return keys.config(keys.attentions(**biases(keys)), keys.mlp(bias=keys.flag("mlp_bias")))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
-        mlp = keys.mlp()
-        return keys.config((attention, mlp) for attention in keys.attentions())
+        return keys.config(keys.attentions(), keys.mlp())
 
     def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
         return layers == 80 and heads_per_kv_head > 1

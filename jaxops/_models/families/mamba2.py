@@ -8,11 +8,11 @@ from jaxops._models.blocks.state import UNLIMITED
 from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys
 
 
-def names(mixer: str) -> dict[str, str]:
+def names(module: str) -> dict[str, str]:
     """Those of a Mamba block, which every family that has one spells alike."""
     leaves = {"in": "in_proj.*", "out": "out_proj.*", "conv1d": "conv1d.*", "norm": "norm.*"}
     leaves |= {"dt": "dt_bias", "a": "A_log", "d": "D"}
-    return {f"ssm_{name}": f"{mixer}.{leaf}" for name, leaf in leaves.items()}
+    return {f"ssm_{name}": f"{module}.{leaf}" for name, leaf in leaves.items()}
 
 
 class Mamba2(Family):
@@ -44,10 +44,10 @@ class Mamba2(Family):
             bias=keys.flag("use_bias"),
         )
         # It has no positions, and its state does not grow.
-        return keys.config([(block,)] * keys.layer_count, norm=last, context_size=UNLIMITED)
+        return keys.config([block] * keys.layer_count, norm=last, context_size=UNLIMITED)
 
     def from_gguf(self, keys: GgufKeys) -> Config:
-        return keys.config([(keys.mamba(),)] * keys.layer_count)
+        return keys.config([keys.mamba()] * keys.layer_count)
 
     def to_gguf(self, file: Description) -> None:
         # Some releases of llama.cpp look for the number of heads under this key.

@@ -1,6 +1,6 @@
 """Mistral: a Llama with a sliding window and no biases. GGUF stores it as a Llama."""
 
-from jaxops._models.families import Config, JsonKeys
+from jaxops._models.families import Config, Description, JsonKeys
 from jaxops._models.families.llama import Llama
 
 
@@ -14,5 +14,7 @@ class Mistral(Llama):
     }
 
     def from_json(self, keys: JsonKeys) -> Config:
-        mlp = keys.mlp()
-        return keys.config((attention, mlp) for attention in keys.attentions(first_sliding=0))
+        return keys.config(keys.attentions(first_sliding=0), keys.mlp())
+
+    def to_gguf(self, file: Description) -> None:
+        file.architecture = "llama"

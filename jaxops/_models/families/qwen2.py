@@ -27,8 +27,7 @@ class Qwen2(Llama):
     has_old_nvfp4 = False
 
     def from_json(self, keys: JsonKeys) -> Config:
-        attentions, mlp = keys.attentions(first_sliding(keys), input_bias=True), keys.mlp()
-        return keys.config((attention, mlp) for attention in attentions)
+        return keys.config(keys.attentions(first_sliding(keys), input_bias=True), keys.mlp())
 
     def to_gguf(self, file: Description) -> None:
         check_rope(file)

@@ -16,12 +16,10 @@ class Qwen3(Family):
 
     def from_json(self, keys: JsonKeys) -> Config:
         traits = llama.biases(keys) | {"head_norms": True}
-        attentions, mlp = keys.attentions(qwen2.first_sliding(keys), **traits), keys.mlp()
-        return keys.config((attention, mlp) for attention in attentions)
+        return keys.config(keys.attentions(qwen2.first_sliding(keys), **traits), keys.mlp())
 
     def from_gguf(self, keys: GgufKeys) -> Config:
-        attentions, mlp = keys.attentions(head_norms=True), keys.mlp()
-        return keys.config((attention, mlp) for attention in attentions)
+        return keys.config(keys.attentions(head_norms=True), keys.mlp())
 
     def to_gguf(self, file: Description) -> None:
         qwen2.check_rope(file)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxops._files.gguf.container import Value
 from jaxops._files.tensors import Tensor
 from jaxops._models.blocks import MLP, Attention, Experts, Mamba
 from jaxops._models.decoder import Config
@@ -38,6 +39,14 @@ class Description:
             self._describe_windows([block and block.window for block in config.each(Attention)])
         if self.mamba:
             self._describe_mamba(self.mamba)
+
+    def metadata(self) -> dict[str, Value]:
+        if not self.architecture:
+            raise ValueError(f"GGUF has no architecture for {self.config.model_type!r}")
+        kinds: dict[type, Any] = {int: np.uint32, float: np.float32, bool: np.bool}
+        typed = {key: kinds[type(x)](x) if type(x) in kinds else x for key, x in self.keys.items()}
+        named = {f"{self.architecture}.{key}": value for key, value in typed.items()}
+        return {"general.architecture": self.architecture} | named
 
     def refuse(self, trait: str) -> NoReturn:
         raise ValueError(f"llama.cpp cannot run a model of this family with {trait}")

@@ -122,7 +122,8 @@ class GgufKeys:
             shared_size=self._height("blk.0.ffn_up_shexp.weight"),
         )
 
-    def config(self, layers: Iterable[tuple[Block, ...]], **traits: Any) -> Config:
+    def config(self, firsts: Iterable[Block], *others: Block, **traits: Any) -> Config:
+        """Each layer has one of the `firsts`, and then all the `others`."""
         usual: dict[str, Any] = {
             "model_type": self._model_type,
             "vocab_size": self._height("token_embd.weight"),
@@ -133,7 +134,7 @@ class GgufKeys:
             "end_tokens": token_ids.ends(self.fields),
             "suppressed_tokens": token_ids.suppressed(self.fields),
         }
-        return Config(layers=tuple(layers), **usual | traits)
+        return Config(layers=tuple((first, *others) for first in firsts), **usual | traits)
 
     def _height(self, matrix: str) -> int:
         if matrix not in self._tensors:

@@ -36,8 +36,9 @@ class JsonKeys(Fields):
         kv_heads = self.count("num_key_value_heads", heads)
         return Attention(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **usual | traits)
 
-    def mlp(self, key: str = "intermediate_size", **traits: Any) -> MLP:
-        return dataclasses.replace(MLP(self.norm("ffn_norm"), self.count(key)), **traits)
+    def mlp(self, size: int | None = None, **traits: Any) -> MLP:
+        usual = MLP(self.norm("ffn_norm"), size or self.count("intermediate_size"))
+        return dataclasses.replace(usual, **traits)
 
     def step_limits(self, key: str) -> tuple[float, float] | None:
         """Those of a recurrence's time step, unless a softplus is within them already."""
@@ -69,14 +70,14 @@ class JsonKeys(Fields):
         usual = [FULL if index < first_sliding else SLIDING for index in range(count)]
         return [full if kind == FULL else sliding for kind in self.layer_types(usual, SLIDING)]
 
-    def config(self, layers: Iterable[tuple[Block, ...]], **traits: Any) -> Config:
+    def config(self, firsts: Iterable[Block], *others: Block, **traits: Any) -> Config:
+        """Each layer has one of the `firsts`, and then all the `others`."""
         usual: dict[str, Any] = {
             "model_type": self.text("model_type"),
             "vocab_size": self.count("vocab_size"),
             "hidden_size": self.count("hidden_size"),
             "tied": self.flag("tie_word_embeddings"),
-            "norm": self.norm("output_norm"),
+            "norm": traits.get("norm") or self.norm("output_norm"),
+            "context_size": traits.get("context_size") or self.count("max_position_embeddings"),
         }
-        if "context_size" not in traits:
-            usual["context_size"] = self.count("max_position_embeddings")
-        return Config(layers=tuple(layers), **usual | traits)
+        return Config(layers=tuple((first, *others) for first in firsts), **usual | traits)

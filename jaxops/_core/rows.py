@@ -1,21 +1,41 @@
-"""Picks rows of a cache. Only the tokens that they hold are moved, a tile at a time, in place."""
+"""Works across rows: maps over them, and picks those of a cache, in place if it can."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxops._core import sharding
+from jaxops._core import checks, sharding
+from jaxops._core.export import at_most
 from jaxops._core.op import differentiable_like
-from jaxops._ops import products
 
 Stores = tuple[Array, ...]  # Each is [B, K, S, ...].
 
 
-def picked(x: Array, rows: Array, missing: bool = False) -> Array:
+def for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """Maps a function of one row over the `rank` leading axes of all its arguments."""
+    return function if rank == 0 else jax.vmap(for_each(function, rank - 1))
+
+
+def checked(op: str, rows: Any, lengths: Array) -> Array:
+    """A user's choice among the rows of a cache, which have these `lengths`."""
+    rows = checks.integers(op, "rows", rows)
+    if rows.ndim != 1 or lengths.ndim != 1:
+        raise ValueError(
+            f"{op}: rows and the cache's lengths must have one axis each, "
+            f"got {list(rows.shape)} and {list(lengths.shape)}"
+        )
+    known = [] if isinstance(rows, jax.core.Tracer) else rows.tolist()
+    if absent := [row for row in known if row < 0 or at_most(lengths.size, row)]:
+        raise ValueError(f"{op}: a cache of {lengths.size} rows has no row {absent[0]}")
+    return rows
+
+
+def picked(x: Array, rows: Array, missing: int = 0) -> Array:
     """`x[rows]`, with `missing` for a row that does not exist."""
     new = x.at[rows].get(mode="fill", fill_value=missing, wrap_negative_indices=False)
     if new.shape != x.shape:
@@ -41,7 +61,7 @@ def picked_tokens(stores: Stores, rows: Array, lengths: Array) -> Stores:
 
 def _in_place(rows: Array, lengths: Array, *stores: Array) -> Stores:
     capacity = stores[0].shape[2]
-    longest = _largest(jnp.where(_moves(rows), lengths, 0)).clip(0, capacity)
+    longest = largest(jnp.where(_moves(rows), lengths, 0)).clip(0, capacity)
 
     def in_tiles(size: int) -> Stores:
         tile = jax.core.min_dim(size, capacity)
@@ -61,15 +81,16 @@ def _in_place(rows: Array, lengths: Array, *stores: Array) -> Stores:
         return lax.fori_loop(0, -(-longest // size), step, first)
 
     # A GPU asks its host whether to go on, so a tile must be worth that.
-    return products.with_size(in_tiles, cpu=16, accelerator=512)
+    return lax.platform_dependent(cpu=lambda: in_tiles(16), default=lambda: in_tiles(512))
 
 
 @custom_vmap
-def _largest(x: Array) -> Array:
-    """One for all that `vmap` maps: a loop with several ends would copy its state at each step."""
+def largest(x: Array) -> Array:
+    """One for all that `vmap` maps, which would otherwise run both branches of a `cond` on it, or
+    copy the state of a loop at each step."""
     return x.max(initial=0)
 
 
-@_largest.def_vmap
+@largest.def_vmap
 def _(size: int, mapped: Sequence[bool], x: Array) -> tuple[Array, bool]:
-    return _largest(x), False
+    return largest(x), False
