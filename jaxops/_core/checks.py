@@ -65,6 +65,15 @@ def integers(op: str, name: str, value: Any) -> Array:
     return jnp.asarray(x.astype(np.int32))
 
 
+def shape(op: str, name: str, found: tuple[int, ...], *sizes: Any, **named: Any) -> None:
+    """`found` must be the `sizes`, where a string stands for any, and then the `named` ones."""
+    expected = (*sizes, *named.values())
+    pairs = zip(expected, found, strict=False)
+    if len(found) != len(expected) or any(not isinstance(n, str) and n != m for n, m in pairs):
+        words = [*map(str, sizes), *(f"{dim}={n}" for dim, n in named.items())]
+        raise ValueError(f"{op}: {name} must have shape [{', '.join(words)}], got {list(found)}")
+
+
 def static_int(op: str, name: str, value: Any) -> int:
     """An integer that shapes the program, and so cannot be traced."""
     try:

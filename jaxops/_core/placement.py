@@ -44,8 +44,9 @@ def checked(op: str, sharding: Sharding, axes: Mapping[str, int]) -> NamedShardi
     return NamedSharding(mesh, P(*spec[: len(axes)]))
 
 
-def zeros(types: Types, sharding: NamedSharding | None) -> tuple[Array, ...]:
-    """In one call, and with no device holding more than its shard."""
+def zeros(fields: Sequence[tuple[Any, Any]], sharding: NamedSharding | None) -> tuple[Array, ...]:
+    """Of these shapes and dtypes, in one call, and with no device holding more than its shard."""
+    types = tuple(jax.ShapeDtypeStruct(*field) for field in fields)
     if sharding is not None and isinstance(sharding.mesh, Mesh):
         # With no operand and no set mesh, nothing else tells `jit` which devices to use.
         each = tuple(sharding.update(spec=P(*sharding.spec[: x.ndim])) for x in types)

@@ -24,11 +24,8 @@ def for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
 def checked(op: str, rows: Any, lengths: Array) -> Array:
     """A user's choice among the rows of a cache, which have these `lengths`."""
     rows = checks.integers(op, "rows", rows)
-    if rows.ndim != 1 or lengths.ndim != 1:
-        raise ValueError(
-            f"{op}: rows and the cache's lengths must have one axis each, "
-            f"got {list(rows.shape)} and {list(lengths.shape)}"
-        )
+    checks.shape(op, "rows", rows.shape, "B'")
+    checks.shape(op, "the cache's lengths", lengths.shape, "B")
     known = [] if isinstance(rows, jax.core.Tracer) else rows.tolist()
     if absent := [row for row in known if row < 0 or at_most(lengths.size, row)]:
         raise ValueError(f"{op}: a cache of {lengths.size} rows has no row {absent[0]}")

@@ -31,8 +31,7 @@ def assemble(source: Source, mesh: Mesh | None, progress: Callable[[float], obje
 
     def count(size: int) -> None:
         nonlocal done
-        done += size
-        progress(min(done / total, 1.0))
+        progress(min((done := done + size) / total, 1.0))
 
     def read(shard: int) -> Any:
         return jax.tree.map(_Reader(source, shards, shard, count).read, config.declared)

@@ -84,13 +84,11 @@ class Model:
                 such a row's logits are NaN instead.
         """
         tokens = checks.integers("model", "tokens", tokens)
-        if tokens.ndim != 2:
-            raise ValueError(f"model: tokens must be [batch, length], got {list(tokens.shape)}")
+        checks.shape("model", "tokens", tokens.shape, "batch", "length")
         batch, length = tokens.shape
         counts = jnp.full(batch, length) if lengths is None else lengths
         counts = checks.integers("model", "lengths", counts)
-        if counts.shape != (batch,):
-            raise ValueError(f"model: lengths must be [{batch}], got {list(counts.shape)}")
+        checks.shape("model", "lengths", counts.shape, batch)
         expected = len(self.config.blocks), [batch]
         if cache is None:
             logits, cache = _read_afresh(self, tokens, counts, last_only)

@@ -1,7 +1,6 @@
 """A model's perplexity on a text, by the method of llama.cpp's llama-perplexity."""
 
 import dataclasses
-import functools
 import itertools
 import sys
 import warnings
@@ -46,15 +45,11 @@ def measure(
     losses = []
     for index, chunk in enumerate(chunks):
         cache = model.init_cache(1, context_size, dtype=cache_dtype)
-        for start in range(0, half, step):
-            tokens = chunk[start:half][:step]
-            cache = _read(model, cache, _padded(tokens, step), len(tokens))
-        for start in range(half, context_size - 1, step):
-            tokens, targets = chunk[start:-1][:step], chunk[start + 1 :][:step]
-            loss, cache = _score(
-                model, cache, _padded(tokens, step), len(tokens), _padded(targets, step)
-            )
-            losses.append(np.asarray(loss, np.float64)[: len(targets)])
+        for start in [*range(0, half, step), *range(half, context_size - 1, step)]:
+            end = min(start + step, half if start < half else context_size - 1)
+            targets = None if start < half else _padded(chunk[start + 1 : end + 1], step)
+            loss, cache = _read(model, cache, _padded(chunk[start:end], step), end - start, targets)
+            losses.append(np.asarray(loss, np.float64)[: end - start])
         progress((index + 1) / len(chunks))
 
     scored = np.concatenate(losses)
@@ -92,15 +87,13 @@ def _padded(tokens: np.ndarray, size: int) -> np.ndarray:
     return np.pad(tokens, (0, size - len(tokens)))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def _read(model: Model, cache: Cache, tokens: Array, count: Array) -> Cache:
-    return model(tokens[None], cache, lengths=count[None], last_only=True)[1]
-
-
-@functools.partial(jax.jit, donate_argnums=1)
-def _score(
-    model: Model, cache: Cache, tokens: Array, count: Array, targets: Array
+@jax.jit(donate_argnums=1)
+def _read(
+    model: Model, cache: Cache, tokens: Array, count: Array, targets: Array | None
 ) -> tuple[Array, Cache]:
-    logits, cache = model(tokens[None], cache, lengths=count[None])
+    """The loss at each of the `targets`, if there are any."""
+    logits, cache = model(tokens[None], cache, lengths=count[None], last_only=targets is None)
+    if targets is None:
+        return jnp.zeros(0), cache
     chosen = jnp.take_along_axis(logits[0], targets[:, None], axis=-1)[:, 0]
     return jax.nn.logsumexp(logits[0], axis=-1) - chosen, cache

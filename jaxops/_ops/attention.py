@@ -152,19 +152,13 @@ def _keys_and_values(
         raise TypeError("attention: value is needed unless key is a KVCache")
     key, value = checks.floats("attention", "key", key), checks.floats("attention", "value", value)
     _check_keys("key", key.shape, query)
-    if value.shape[:-1] != key.shape[:-1]:
-        expected = ", ".join(map(str, key.shape[:-1]))
-        raise ValueError(
-            f"attention: value must have shape [{expected}, Dv], got {list(value.shape)}"
-        )
+    checks.shape("attention", "value", value.shape, *key.shape[:-1], "Dv")
     return {"key": key, "value": value, "key_value_seq_lengths": lengths}
 
 
 def _check_keys(name: str, shape: tuple[int, ...], query: Array) -> None:
     *batch, _, heads, width = query.shape
-    if len(shape) != query.ndim or list(shape[:-3]) != batch or shape[-1] != width:
-        expected = ", ".join(map(str, [*batch, "S", "K", width]))
-        raise ValueError(f"attention: {name} must have shape [{expected}], got {list(shape)}")
+    checks.shape("attention", name, shape, *batch, "S", "K", width)
     if shape[-2] == 0 or heads % shape[-2]:
         raise ValueError(
             f"attention: the heads of {name} must divide the query's {heads}, got {shape[-2]}"
@@ -210,11 +204,8 @@ def _segments(ids: Any, query: Array, keys: int) -> dict[str, Array | None]:
         x = checks.array("attention", "segment_ids", x)
         if x.size != 0 and not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(f"attention: segment_ids must hold integers, got {x.dtype}")
-        if x.shape not in ((*query.shape[:-3], tokens), (1, tokens), (tokens,)):
-            expected = [*query.shape[:-3], tokens]
-            raise ValueError(
-                f"attention: segment_ids must have shape {expected}, got {list(x.shape)}"
-            )
+        if x.shape not in ((1, tokens), (tokens,)):
+            checks.shape("attention", "segment_ids", x.shape, *query.shape[:-3], tokens)
         # Saturating, as lengths do, would make all large ids equal.
         return (x[0] if x.ndim > rank else x).astype(jnp.int32)
 

@@ -1,5 +1,7 @@
 """The product of a mixture of experts, in which each row chooses its weight."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -55,16 +57,9 @@ def _reference(
     return y.at[place].get(mode="fill", fill_value=0).reshape(*experts.shape, out).astype(x.dtype)
 
 
-def _kind(
-    experts: Array,
-    weight: Array,
-    row_groups: Array | None,
-    format: str | None,
-    exact: bool,
-    **_: object,
-) -> str:
+def _kind(experts: Array, format: str | None, exact: bool, **weight: Any) -> str:
     storage = "packed" if format is not None and not exact else "dense"
-    return f"{storage}, {linear.rows_for_each_matrix(experts.size, weight, row_groups)}"
+    return f"{storage}, {linear.rows_for_each_matrix(experts.size, **weight)}"
 
 
 def _scratch(experts: Array, x: Array, **_: object) -> int:
@@ -103,12 +98,8 @@ def expert_linear(
     x, matrices = checks.floats(op, "x", x), weights.checked(op, weight, "experts, out, in")
     linear.check_width(op, x, matrices.shape)
     experts, rows = checks.integers(op, "experts", experts), x.shape[:-1]
-    is_shared = rows[-1:] == (1,) and experts.ndim == len(rows) and experts.shape[:-1] == rows[:-1]
-    if experts.shape != rows and not is_shared:
-        raise ValueError(
-            f"{op}: experts must have shape {list(rows)} for x {list(x.shape)}, "
-            f"got {list(experts.shape)}"
-        )
+    expected = (*rows[:-1], "k") if rows[-1:] == (1,) else rows
+    checks.shape(op, "experts", experts.shape, *expected)
     return _op(
         experts=experts,
         x=x,

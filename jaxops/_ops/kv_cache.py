@@ -2,13 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks, placement
@@ -17,20 +14,6 @@ from jaxops._core.dispatch import Kernel
 from jaxops._core.export import exportable
 from jaxops._core.op import Op, public
 from jaxops._ops import kv_int8, kv_storage
-
-
-def _empty_fields(
-    heads: tuple[int, int, int],
-    head_dim: int,
-    value_dim: int,
-    held: np.dtype,
-    sharding: NamedSharding | None,
-) -> tuple[Array, ...]:
-    fields: list[Any] = [((*heads, head_dim), held), ((*heads, value_dim), held)]
-    fields += [(heads[:1], jnp.int32), (heads[:1], bool)]
-    if held == jnp.int8:
-        fields += [(heads, jnp.float32), (heads, jnp.float32), ((*heads[:2], head_dim), bool)]
-    return placement.zeros(tuple(jax.ShapeDtypeStruct(*field) for field in fields), sharding)
 
 
 def _store(stored: Array, tokens: Array, slots: Array) -> Array:
@@ -95,7 +78,7 @@ _op = Op(
 
 @exportable
 @dataclasses.dataclass(frozen=True, eq=False)
-class KVCache:
+class KVCache(kv_storage.Stores):
     """The keys and values of one attention layer, for `attention(query, cache)`.
 
     A pytree that is never changed: its methods return a new one, which reuses the
@@ -141,19 +124,16 @@ class KVCache:
         op = "KVCache.create"
         size = functools.partial(kv_storage.checked_size, op)
         heads = size("batch", batch), size("kv_heads", kv_heads), size("capacity", capacity)
-        head_dim = size("head_dim", head_dim)
-        value_dim = head_dim if value_dim is None else size("value_dim", value_dim)
-        held = kv_storage.held_dtype(op, dtype)
+        key, value, *scales = kv_storage.stores(op, heads, head_dim, value_dim, dtype)
+        fields = [key, value, (heads[:1], jnp.int32), (heads[:1], bool)]
+        if scales:
+            fields += [*scales, ((*heads[:2], head_dim), bool)]
         sharding = placement.checked(op, sharding, {"batch": heads[0], "kv_heads": heads[1]})
-        return cls(*_empty_fields(heads, head_dim, value_dim, held, sharding))
+        return cls(*placement.zeros(fields, sharding))
 
     @property
     def capacity(self) -> int:
         return self._key.shape[-2]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return kv_storage.dtype_of(self._key)
 
     @public
     def append(
@@ -199,11 +179,8 @@ class KVCache:
     def truncate(self, lengths: ArrayLike) -> "KVCache":
         """Keeps at most `lengths` ([B], or one for all) tokens, and clears `overflowed`."""
         lengths = checks.integers("KVCache.truncate", "lengths", lengths)
-        if lengths.shape not in ((), self.lengths.shape):
-            raise ValueError(
-                f"KVCache.truncate: lengths must have shape {list(self.lengths.shape)}, "
-                f"got {list(lengths.shape)}"
-            )
+        if lengths.ndim:
+            checks.shape("KVCache.truncate", "lengths", lengths.shape, *self.lengths.shape)
         kept = jnp.clip(lengths, 0, self.lengths)
         cleared = kept > self.lengths  # Plain zeros would lose their Auto sharding.
         return dataclasses.replace(self, lengths=kept, overflowed=cleared)
@@ -240,15 +217,6 @@ class KVCache:
                 f"{op}: the cache has overflowed its capacity of {self.capacity} tokens, "
                 "or took a row that does not exist; make one with more room"
             )
-
-    def _operands(self) -> dict[str, Array | None]:
-        """The storage, under the names that the ops give it."""
-        return {
-            "cached_key": self._key,
-            "cached_value": self._value,
-            "key_scale": self._key_scale,
-            "value_scale": self._value_scale,
-        }
 
 
 @jax.jit

@@ -13,6 +13,23 @@ from jaxops._core import checks, export
 from jaxops._ops import kv_int8
 
 
+class Stores:
+    """What both caches have. The scales are for int8."""
+
+    _key: Array
+    _value: Array
+    _key_scale: Array | None
+    _value_scale: Array | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_of(self._key)
+
+    def _operands(self) -> dict[str, Array | None]:
+        stores = {"cached_key": self._key, "cached_value": self._value}
+        return stores | {"key_scale": self._key_scale, "value_scale": self._value_scale}
+
+
 def checked_size(op: str, name: str, value: int, least: int = 0) -> Any:
     size = checks.size(op, name, value)
     if not export.is_symbolic(size) and not least <= size < 2**31:
@@ -20,14 +37,20 @@ def checked_size(op: str, name: str, value: int, least: int = 0) -> Any:
     return size
 
 
-def held_dtype(op: str, dtype: DTypeLike) -> np.dtype:
-    """bfloat16 is held as its bits: on a CPU, XLA would copy all of it to write one token."""
+def stores(
+    op: str, slots: tuple[int, ...], head_dim: int, value_dim: int | None, dtype: DTypeLike
+) -> list[tuple[tuple[int, ...], DTypeLike]]:
+    """The shapes and dtypes of the keys, the values and any scales."""
+    sizes = {"head_dim": head_dim, "value_dim": head_dim if value_dim is None else value_dim}
     if dtype is None or dtype not in (*checks.FLOATS, jnp.dtype(jnp.int8)):
         raise TypeError(
             f"{op}: dtype must be float32, bfloat16, float16, float64 or int8, "
             f"got {getattr(dtype, '__name__', dtype)}"
         )
-    return jnp.dtype(jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else dtype)
+    # bfloat16 is held as its bits: on a CPU, XLA would copy all of it to write one token.
+    held: DTypeLike = jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else dtype
+    vectors = [((*slots, checked_size(op, *size)), held) for size in sizes.items()]
+    return vectors + [(slots, jnp.float32)] * 2 * (jnp.dtype(dtype) == jnp.int8)
 
 
 def dtype_of(stored: Array) -> np.dtype:

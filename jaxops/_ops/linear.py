@@ -103,16 +103,14 @@ def _reference(
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
-def rows_for_each_matrix(rows: int, weight: Array, row_groups: Array | None) -> str:
+def rows_for_each_matrix(rows: int, weight: Array, row_groups: Array | None, **_: Any) -> str:
     count = checks.count_rows(weight, 2) if row_groups is None else checks.count_rows(row_groups, 3)
     return few_or_many(-(-rows // max(count, 1)))
 
 
-def _kind(
-    x: Array, weight: Array, row_groups: Array | None, format: str | None, exact: bool, **_: object
-) -> str:
+def _kind(x: Array, format: str | None, exact: bool, **weight: Any) -> str:
     storage = "dense" if format is None else "packed and exact" if exact else "packed"
-    return f"{storage}, {rows_for_each_matrix(checks.count_rows(x), weight, row_groups)}"
+    return f"{storage}, {rows_for_each_matrix(checks.count_rows(x), **weight)}"
 
 
 def _scratch(x: Array, **_: object) -> int:
@@ -168,8 +166,7 @@ def optional_floats(
     if value is None:
         return None
     x = checks.floats(op, name, value)
-    if x.shape != shape:
-        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(x.shape)}")
+    checks.shape(op, name, x.shape, *shape)
     return x
 
 

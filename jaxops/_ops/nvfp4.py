@@ -10,7 +10,7 @@ from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._quant import floats
 from jaxops._quant.arithmetic import bits_of, divide
-from jaxops._quant.fields import Bits
+from jaxops._quant.bit_fields import Bits
 
 _BLOCK = 16
 _PAIRS = Bits(_BLOCK, 4)

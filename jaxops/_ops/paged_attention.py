@@ -59,7 +59,7 @@ def paged_attention(
     query = checks.floats(op, "query", query)
     if not isinstance(pool, PagedKVCache):
         raise TypeError(f"{op}: pool must be a PagedKVCache, got {type(pool).__name__}")
-    pages.check_shape(op, "query", query, pool._rows, T=None, N=None, D=pool._key.shape[-1])
+    checks.shape(op, "query", query.shape, *pool._rows, "T", "N", D=pool._key.shape[-1])
     if (heads := query.shape[-2]) % pool.kv_heads:
         raise ValueError(
             f"{op}: the pool's heads must divide the query's {heads}, got {pool.kv_heads}"

@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -70,7 +69,7 @@ _op = Op(
 
 @export.exportable
 @dataclasses.dataclass(frozen=True, eq=False)
-class PagedKVCache:
+class PagedKVCache(kv_storage.Stores):
     """One attention layer's keys and values for many sequences, for `paged_attention`.
 
     It is a pool of pages, each with room for `page_size` tokens. The caller deals out the pages,
@@ -115,16 +114,11 @@ class PagedKVCache:
             raise ValueError(
                 f"{op}: pages * page_size * kv_heads must be under 2**31, got {vectors}"
             )
-        head_dim = kv_storage.checked_size(op, "head_dim", head_dim)
-        value_dim = head_dim if value_dim is None else value_dim
-        value_dim = kv_storage.checked_size(op, "value_dim", value_dim)
-        held = kv_storage.held_dtype(op, dtype)
-        fields = [jax.ShapeDtypeStruct((*slots, size), held) for size in (head_dim, value_dim)]
-        if held == jnp.int8:
-            fields += [jax.ShapeDtypeStruct(slots, jnp.float32)] * 2
-            fields += [jax.ShapeDtypeStruct((*slots, paged_channels.words(head_dim)), jnp.uint32)]
+        fields = kv_storage.stores(op, slots, head_dim, value_dim, dtype)
+        if fields[2:]:
+            fields += [((*slots, paged_channels.words(head_dim)), jnp.uint32)]
         sharding = placement.checked(op, sharding, {"pages": slots[0], "kv_heads": slots[1]})
-        return cls(*placement.zeros(tuple(fields), sharding))
+        return cls(*placement.zeros(fields, sharding))
 
     @property
     def pages(self) -> int:
@@ -137,10 +131,6 @@ class PagedKVCache:
     @property
     def page_size(self) -> int:
         return self._key.shape[-2]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return kv_storage.dtype_of(self._key)
 
     @public
     def write(
@@ -166,7 +156,7 @@ class PagedKVCache:
         """
         op, rows = _op.public_name, self._rows
         key, value = checks.floats(op, "key", key), checks.floats(op, "value", value)
-        pages.check_shape(op, "key", key, rows, T=None, K=self.kv_heads, D=self._key.shape[-1])
+        checks.shape(op, "key", key.shape, *rows, "T", K=self.kv_heads, D=self._key.shape[-1])
         state = _op(
             **self._operands(),
             key_channels=self._key_channels,
@@ -189,11 +179,8 @@ class PagedKVCache:
         self._check_unmapped(op)
         source = checks.integers(op, "source", source)
         destination = checks.integers(op, "destination", destination)
-        if source.ndim != 1 or source.shape != destination.shape:
-            raise ValueError(
-                f"{op}: source and destination must both have shape [n], "
-                f"got {list(source.shape)} and {list(destination.shape)}"
-            )
+        checks.shape(op, "source", source.shape, "n")
+        checks.shape(op, "destination", destination.shape, n=source.size)
         return _copy_pages(self, source, destination)
 
     @public
@@ -214,11 +201,6 @@ class PagedKVCache:
     def _check_unmapped(self, op: str) -> None:
         if self._rows:
             raise ValueError(f"{op}: a stack of {list(self._rows)} pools needs jax.vmap")
-
-    def _operands(self) -> dict[str, Array | None]:
-        """The storage that both ops take, under their names for it."""
-        stores = self._key, self._value, self._key_scale, self._value_scale
-        return dict(zip(_STATE, stores, strict=False))
 
 
 @jax.jit

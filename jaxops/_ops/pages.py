@@ -15,23 +15,13 @@ from jaxops._core.signature import Shape
 OPERANDS = "page_indices: ...? r m, kv_lengths: ...? r, cu_seqlens: ...? bounds"
 
 
-def check_shape(op: str, name: str, x: Array, rows: Shape, **core: int | None) -> None:
-    """`x` must have the `rows` of a stack of pools, and then the `core`, where None is any size."""
-    expected = (*rows, *core.values())
-    if x.ndim != len(expected) or any(
-        n not in (None, m) for n, m in zip(expected, x.shape, strict=True)
-    ):
-        sizes = [*map(str, rows), *(dim if n is None else f"{dim}={n}" for dim, n in core.items())]
-        raise ValueError(f"{op}: {name} must have shape [{', '.join(sizes)}], got {list(x.shape)}")
-
-
 def checked_table(
     op: str, rows: Shape, page_indices: ArrayLike, kv_lengths: ArrayLike
 ) -> tuple[Array, Array]:
     page_indices = checks.integers(op, "page_indices", page_indices)
     kv_lengths = checks.integers(op, "kv_lengths", kv_lengths)
-    check_shape(op, "page_indices", page_indices, rows, R=None, columns=None)
-    check_shape(op, "kv_lengths", kv_lengths, rows, R=page_indices.shape[-2])
+    checks.shape(op, "page_indices", page_indices.shape, *rows, "R", "columns")
+    checks.shape(op, "kv_lengths", kv_lengths.shape, *rows, R=page_indices.shape[-2])
     return page_indices, kv_lengths
 
 
@@ -40,7 +30,7 @@ def operands(
 ) -> dict[str, Array]:
     page_indices, kv_lengths = checked_table(op, rows, page_indices, kv_lengths)
     bounds = checks.integers(op, "cu_seqlens", cu_seqlens)
-    check_shape(op, "cu_seqlens", bounds, rows, **{"R+1": kv_lengths.shape[-1] + 1})
+    checks.shape(op, "cu_seqlens", bounds.shape, *rows, **{"R+1": kv_lengths.shape[-1] + 1})
     # Bounds that never decrease keep any two sequences from sharing a token.
     bounds = lax.cummax(bounds, len(rows))
     return {"page_indices": page_indices, "kv_lengths": kv_lengths, "cu_seqlens": bounds}

@@ -111,8 +111,8 @@ def read_batch(
     tables = [name for name in ("slots", "dst_slots") if name in given]
     _check_slots(op, given, count, state, slot_per_token)
     for name, value in given.items():
-        if not (slot_per_token and name in tables) and value.shape != (count,):
-            raise ValueError(f"{op}: {name} must have shape [b={count}], got {list(value.shape)}")
+        if not (slot_per_token and name in tables):
+            checks.shape(op, name, value.shape, b=count)
 
     columns: dict[str, Axes] = {} if slot_per_token else dict.fromkeys(tables, (1,))
     if bounds is not None:

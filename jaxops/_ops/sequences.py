@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import signature
-from jaxops._core.export import is_symbolic, positive
+from jaxops._core.export import positive
 from jaxops._core.rows import for_each
 from jaxops._ops import sequence_arguments
+from jaxops._ops.pages import count_at_most
 
 _KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
 
@@ -32,12 +33,6 @@ def _resized(x: Array, width: int) -> Array:
     """Cuts the second axis, or pads it with zeros: of symbolic sizes, either may be the larger."""
     widths = [(0, (width - size) * (axis == 1), 0) for axis, size in enumerate(x.shape)]
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
-
-
-def _bounds_passed(bounds: Array, places: Array) -> Array:
-    if is_symbolic(bounds.size):  # A binary search needs to know its number of steps.
-        return jnp.sum(bounds <= places[..., None], axis=-1, dtype=jnp.int32)
-    return jnp.searchsorted(bounds, places, side="right")
 
 
 def _put(pool: Array, slots: Array, states: Array) -> Array:
@@ -87,7 +82,7 @@ class Sequences:
         else:
             bounds = jnp.clip(cu_seqlens, 0, width)
             self.begin, self.length = bounds[:-1], jnp.diff(bounds)
-            self.owner = _bounds_passed(bounds[1:-1], token)
+            self.owner = count_at_most(bounds[1:-1], token)
         self.count = self.begin.shape[0]
         if lengths is not None:
             self.length = jnp.clip(lengths, 0, self.length)
@@ -177,7 +172,7 @@ class Sequences:
         first = jnp.cumsum(chunks, dtype=jnp.int32) - chunks
         most = positive((width + jax.core.min_dim(self.count, width) * (size - 1)) // size)
         chunk = jnp.arange(most, dtype=jnp.int32)
-        owner = _bounds_passed(first[1:], chunk)
+        owner = count_at_most(first[1:], chunk)
         position = (chunk - first[owner])[:, None] * size + jnp.arange(size, dtype=jnp.int32)
         real = position < self.length[owner, None]
 

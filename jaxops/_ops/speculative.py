@@ -90,11 +90,7 @@ def speculative_verify(
     if tokens.ndim == 0:
         raise ValueError(f"{op}: draft_tokens must have shape [..., K], got []")
     rows, places = tokens.shape[:-1], tokens.shape[-1] + 1
-    if target.shape[:-1] != (*rows, places):
-        raise ValueError(
-            f"{op}: target_logits must have shape [{', '.join(map(str, (*rows, places)))}, V] "
-            f"for draft_tokens {list(tokens.shape)}, got {list(target.shape)}"
-        )
+    checks.shape(op, "target_logits", target.shape, *rows, places, "V")
     return _op(
         target_logits=target,
         uniform=common.uniforms(op, key, rows, places),

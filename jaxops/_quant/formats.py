@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._quant import encoders, floats, grids
-from jaxops._quant.fields import Bits, Field, Half, SixBitPairs
+from jaxops._quant.bit_fields import Bits, Field, Half, SixBitPairs
 
 # No format with a float16 scale holds this, and the searches' squares of more could overflow.
 _BEYOND_HALF_SCALES = 2.0**29

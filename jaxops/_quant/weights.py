@@ -28,8 +28,7 @@ def checked(op: str, weight: Weight, axes: str) -> Array | QuantizedArray:
     """`axes` names the dimensions that it must have, as in "out, in"."""
     weight = unwrapped(weight)
     found = weight if isinstance(weight, QuantizedArray) else checks.floats(op, "weight", weight)
-    if found.ndim != len(axes.split(",")):
-        raise ValueError(f"{op}: weight must have shape [{axes}], got {list(found.shape)}")
+    checks.shape(op, "weight", found.shape, *axes.split(", "))
     return found
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxops._ops.kv_cache import KVCache
 from jaxops._ops.paged_kv_cache import PagedKVCache
 from jaxops._quant.array import QuantizedArray
-from jaxops._quant.fields import Half
+from jaxops._quant.bit_fields import Half
 from jaxops._quant.formats import FORMATS
 
 _POOL = 1_000_003  # A prime, so that no two rows are alike.

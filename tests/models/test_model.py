@@ -125,13 +125,13 @@ class TestInterface:
         assert np.isfinite(model(tokens, empty(model), lengths=[LENGTH - 1] * 2)[0]).all()
 
     def test_bad_arguments_are_named(self, model):
-        with pytest.raises(ValueError, match=r"tokens must be \[batch, length\]"):
+        with pytest.raises(ValueError, match=r"tokens must have shape \[batch, length\]"):
             model([1, 2])
         with pytest.raises(TypeError, match="tokens must hold integers"):
             model([[1.0]])
         with pytest.raises(ValueError, match=r"a batch of \[1\]"):
             model([[1]], empty(model))
-        with pytest.raises(ValueError, match=r"lengths must be \[2\]"):
+        with pytest.raises(ValueError, match=r"lengths must have shape \[2\]"):
             model(rows(0, 0), empty(model), lengths=[1])
 
 

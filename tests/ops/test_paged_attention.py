@@ -282,7 +282,7 @@ def test_bad_arguments_of_the_pool_are_named():
         pool.write(key[None], key, [[0]], [3], [0, 3])
     with pytest.raises(ValueError, match=r"write: value must have shape \[t=3, k=2, e=16\]"):
         pool.write(key, key[:2], [[0]], [3], [0, 3])
-    with pytest.raises(ValueError, match="copy_pages: source and destination must both have"):
+    with pytest.raises(ValueError, match=r"copy_pages: destination must have shape \[n=1\]"):
         pool.copy_pages([0], [0, 1])
     with pytest.raises(ValueError, match=r"read: a stack of \[1\] pools needs jax\.vmap"):
         jax.tree.map(lambda x: x[None], pool).read([[0]], [3])

@@ -80,7 +80,7 @@ def test_an_empty_draft_is_one_draw(implementation):
 @pytest.mark.parametrize(
     ("draft", "target", "message"),
     [
-        ((2, 3, 8), (2, 3, 8), r"target_logits must have shape \[2, 4, V\] .* got \[2, 3, 8\]"),
+        ((2, 3, 8), (2, 3, 8), r"target_logits must have shape \[2, 4, V\], got \[2, 3, 8\]"),
         ((2, 3, 9), (2, 4, 8), r"draft_logits must have shape \[2, K=3, V=8\], got \[2, 3, 9\]"),
     ],
 )
