@@ -83,4 +83,5 @@ def on_each_device(program: Any) -> Any:
             local = per_device(local, model.mesh, in_specs, (P(), states))
         return local(model, cache, held, inputs)
 
+    run.__name__ = program.__name__  # For logs and profiles.
     return run

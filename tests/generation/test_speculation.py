@@ -186,9 +186,7 @@ def test_the_draft_length_follows_acceptance_and_cost(
 
     def timed(self, program, threads, *inputs, **static):
         cost = draft_cost if threads == 1 else 1
-        clock[0] += cost * (
-            inputs[-1].max() if program is mesh.on_each_device(programs.decode) else 1.1
-        )
+        clock[0] += cost * (inputs[-1].max() if program is programs.decode else 1.1)
         return run(self, program, threads, *inputs, **static)
 
     monkeypatch.setattr(runner.Runner, "_run", timed)
