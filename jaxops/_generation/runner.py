@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._core import options
-from jaxops._generation import compiling, mesh, programs
+from jaxops._core import compiling, options
+from jaxops._generation import mesh, programs
 from jaxops._generation.sampler import Sampler
 from jaxops._generation.settings import Threads
 from jaxops._generation.stopwatch import Stopwatch

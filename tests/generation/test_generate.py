@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import compiling, engine, runner
+from jaxops._core import compiling
+from jaxops._generation import engine, runner
 from tests.generation.support import EXACT, PROMPT
 from tests.models import tiny
 

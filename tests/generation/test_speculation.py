@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._generation import compiling, mesh, programs, runner
+from jaxops._core import compiling
+from jaxops._generation import mesh, programs, runner
 from jaxops._generation.speculation import ngram, pacer
 from jaxops._generation.speculation.draft_model import ModelDrafter
 from jaxops._generation.stopwatch import Stopwatch

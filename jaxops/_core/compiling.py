@@ -1,4 +1,4 @@
-"""Keeps a bounded number of compiled programs, which replies share."""
+"""Keeps a bounded number of compiled programs, which callers share."""
 
 import collections
 import functools
