@@ -39,22 +39,25 @@ def _reference(
     eps: float,
     residual: Array | None,
     factor: float,
+    where: Array | None,
     **product: Any,
 ) -> Array:
+    if where is not None:
+        # Or NaN would reach the weights' gradients. Zeros would make it, in a norm with no eps.
+        x = jnp.where(where[..., None], x, 1)
     if activation is not None:
         x = _activated(x, activation, gated)
     if norm is not None:
         x = rms_norm(x, norm, eps=eps)
     y = linear.op(x=x, **product, implementation=None)
     scaled = factor * y.astype(checks.sum_dtype(y))
-    return (
-        scaled.astype(y.dtype) if residual is None else (residual + scaled).astype(residual.dtype)
-    )
+    y = scaled.astype(y.dtype) if residual is None else (residual + scaled).astype(residual.dtype)
+    return y if where is None else jnp.where(where[..., None], y, 0)
 
 
 _op = Op(
     "fused_linear",
-    f"x: ... i, {weights.MATRIX}, bias: o, norm: in, residual: ... o -> o",
+    f"x: ... i, {weights.MATRIX}, bias: o, norm: in, residual: ... o, where: ... -> o",
     _reference,
     split=weights.OUTPUT_ROWS,
     composed=True,
@@ -73,6 +76,7 @@ def fused_linear(
     eps: float = 1e-6,
     residual: ArrayLike | None = None,
     factor: float = 1.0,
+    where: ArrayLike | None = None,
     exact: bool = False,
     implementation: str | None = None,
 ) -> Array:
@@ -93,6 +97,8 @@ def fused_linear(
         eps: That norm's.
         residual: [..., out]. The result has its dtype, or without one, that of `x`.
         factor: A Python number.
+        where: Booleans, [...]. Rows where it is False give zeros, whatever `x` and `residual` hold
+            there, and the CPU's kernel skips them.
         exact: As for `linear`.
         implementation: "xla", "native", or None for the fastest.
     """
@@ -103,6 +109,8 @@ def fused_linear(
         raise ValueError(f"{op}: activation must be None or one of {names}, got {activation!r}")
     if gated and activation is None:
         raise ValueError(f"{op}: gated=True needs an activation, such as 'silu'")
+    if where is not None and (where := checks.array(op, "where", where)).dtype != bool:
+        raise TypeError(f"{op}: where must hold booleans, got {where.dtype}")
     out, width = matrix.shape
     linear.check_width(op, x, matrix.shape, gated=bool(gated))
     return _op(
@@ -115,6 +123,7 @@ def fused_linear(
         eps=checks.static_float(op, "eps", eps),
         residual=linear.optional_floats(op, "residual", residual, (*x.shape[:-1], out)),
         factor=checks.static_float(op, "factor", factor),
+        where=where,
         exact=bool(exact),
         implementation=implementation,
     )

@@ -58,6 +58,44 @@ def test_the_result_has_the_dtype_of_the_residual_or_else_of_x(implementation, d
     np.testing.assert_array_equal(f64(added), residual + expected)
 
 
+@pytest.mark.parametrize(("kind", "out"), [("q4_0", 48), ("float32", 9000)])
+def test_rows_that_are_left_out_give_zeros_and_change_no_other(implementation, kind, out):
+    weight, _ = weight_and_values(kind, out, 32)
+    x, residual, bias = normal(0, 2, 12, 32), normal(1, 2, 12, out), normal(2, out)
+
+    @jax.jit
+    def product(x, weight, residual, where):
+        return jaxops.fused_linear(x, weight, bias, norm=bias[:32], residual=residual, where=where)
+
+    whole = product(x, weight, residual, np.ones((2, 12), bool))
+    assert_close(whole, product(x, weight, residual, None))
+    for count in (0, 1, 3, 9, 23):
+        where = np.random.default_rng(count).permutation(24).reshape(2, 12) < count
+        spoilt, spoilt_residual = (np.where(where[..., None], a, np.nan) for a in (x, residual))
+        y = product(spoilt, weight, spoilt_residual, where)
+        np.testing.assert_array_equal(y, np.where(where[..., None], whole, 0))
+
+
+def test_rows_that_are_left_out_add_nothing_to_gradients():
+    x, where = normal(0, 3, 8), np.array([True, False, True])
+    parameters = normal(1, 4, 8), normal(2, 4), normal(3, 8)
+
+    def loss(x, weight, bias, norm, where=None):
+        y = jaxops.fused_linear(x, weight, bias, activation="silu", norm=norm, eps=0, where=where)
+        return jnp.sin(y).sum()
+
+    gradients = jax.jit(jax.grad(loss, (0, 1, 2, 3)))
+    of_x, *found = gradients(np.where(where[:, None], x, np.nan), *parameters, where)
+    np.testing.assert_array_equal(of_x[1], 0)
+    for a, b in zip([of_x[where], *found], gradients(x[where], *parameters), strict=True):
+        assert_close(a, f64(b))
+
+
+def test_where_must_hold_booleans():
+    with pytest.raises(TypeError, match="fused_linear: where must hold booleans, got int32"):
+        jaxops.fused_linear(normal(0, 2, 8), normal(1, 4, 8), where=np.int32([0, 1]))
+
+
 @pytest.mark.skipif("fused_linear" not in jaxops.info()["kernels"]["cpu"], reason="not on a CPU")
 def test_it_is_one_kernel_whatever_the_default_backend(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -75,6 +113,7 @@ def test_it_is_one_kernel_whatever_the_default_backend(monkeypatch):
         ({"norm": normal(0, 32)}, r"norm must have shape \[64\], got \[32\]"),
         ({"bias": normal(0, 3)}, r"bias must have shape \[48\], got \[3\]"),
         ({"residual": normal(0, 48)}, r"residual must have shape \[2, 48\], got \[48\]"),
+        ({"where": np.ones(3, bool)}, r"where must have shape \[2\], got \[3\]"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):

@@ -105,6 +105,7 @@ struct FusedSteps {
   float eps = 0;
   Tensor residual;  // The result is residual + factor * product.
   float factor = 1;
+  Tensor where;  // Rows where it is false give zeros.
 };
 
 inline void ReadProduct(Call& call, int64_t width, LinearArgs& args) {
@@ -136,6 +137,7 @@ inline LinearArgs ReadFusedLinearArgs(Call& call, FusedSteps& steps) {
   steps.eps = attributes.Float("eps");
   steps.residual = call.OptionalInput("residual", kFloats, {out});
   steps.factor = attributes.Float("factor");
+  steps.where = call.OptionalInput("where", DType::kBool, {});
   args.out = call.Output(steps.residual ? steps.residual.dtype : args.x.dtype, {out});
   return args;
 }

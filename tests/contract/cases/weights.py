@@ -16,6 +16,11 @@ def scaled_blocks(seed, *shape):
     return jaxops.QuantizedArray.from_ggml(data, "nvfp4", shape, global_scale=0.01 * (seed + 1))
 
 
+def gated_product(x, residual, where, *weights):
+    steps = {"activation": "gelu", "gated": True, "residual": residual, "factor": 0.5}
+    return jaxops.fused_linear(x, *weights, **steps, where=where, exact=True)
+
+
 CASES = [
     Case(
         "linear",
@@ -26,15 +31,17 @@ CASES = [
     ),
     Case(
         "fused_linear",
-        lambda x, residual, *weights: jaxops.fused_linear(
-            x, *weights, activation="gelu", gated=True, residual=residual, factor=0.5, exact=True
+        gated_product,
+        rows=lambda seed: (
+            normal(seed, BATCH, 128),
+            normal(seed, BATCH, 32),
+            (np.arange(BATCH) + seed) % 3 > 0,
         ),
-        rows=lambda seed: (normal(seed, BATCH, 128), normal(seed, BATCH, 32)),
         shared=lambda seed: (
             interleaved(random_blocks("q4_0", 32, 64, seed=seed)),
             normal(seed, 32),
         ),
-        split=(None, 1, 0, 0),
+        split=(None, 1, None, 0, 0),
     ),
     Case(
         "expert_linear",

@@ -142,6 +142,7 @@ void FusedLinear(Builder& b, const Storage& storage, int64_t tokens) {
   if (b.OneIn(2)) b.Normals("bias", kF32, {rows});
   if (exact && b.OneIn(2)) b.Normals("norm", b.FloatType(), {width});
   if (has_residual) b.Normals("residual", out, {tokens, rows});
+  if (b.OneIn(2)) b.Bools("where", {tokens});
   b.SetFloat("eps", 1e-5);
   b.SetFloat("factor", 0.25);
   b.Output("out", out, {tokens, rows});

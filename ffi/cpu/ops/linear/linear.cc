@@ -55,16 +55,22 @@ class Multiplication {
                      ? DenseProduct(weight_.rows.dtype, weight_.width, args.exact)
                  : decode_ ? DenseProduct(DType::kF32, weight_.width, true)
                            : QuantizedProduct(weight_.format, weight_.width)),
+        rows_(rows),
         order_(rows),
         outs_(rows),
         batches_(rows),
         streamed_(rows),
         prepared_(rows * product_.token_bytes) {
-    Sort(rows);
+    Sort();
     Split();
   }
 
   void Run(const Threads& threads) const {
+    const int64_t out_bytes = args_.out.row_size * SizeOf(args_.out.dtype);
+    threads.ForRanges(rows_ - token_count_, out_bytes / 32, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        std::memset(args_.out.Row(order_[token_count_ + i]), 0, out_bytes);
+    });
     threads.ForRanges(token_count_, weight_.width,
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
     const bool all_streamed = std::all_of(batches_.data(), batches_ + batch_count_,
@@ -96,14 +102,14 @@ class Multiplication {
                       Expert(row));
   }
 
-  void Sort(int64_t rows) {
-    for (int64_t row = 0; row < rows; ++row) {
-      if (Expert(row) >= 0 && Expert(row) < weight_.rows.dims[0]) {
-        order_[token_count_++] = row;
-      } else {
-        std::memset(args_.out.Row(row), 0, args_.out.row_size * SizeOf(args_.out.dtype));
-      }
-    }
+  bool IsToken(int64_t row) const {
+    if (steps_.where && !*steps_.where.Row<uint8_t>(row)) return false;
+    return Expert(row) >= 0 && Expert(row) < weight_.rows.dims[0];
+  }
+
+  void Sort() {
+    for (int64_t row = 0, skipped = rows_; row < rows_; ++row)
+      order_[IsToken(row) ? token_count_++ : --skipped] = row;
     const auto before = [&](int64_t a, int64_t b) {
       return std::pair(Key(a), a) < std::pair(Key(b), b);
     };
@@ -190,7 +196,8 @@ class Multiplication {
   const Activation activate_;
   const RowDecoder decode_;  // Set if a quantised weight is to be multiplied exactly.
   const Product product_;
-  const Scratch<int64_t> order_;  // The call's row of each sorted token.
+  const int64_t rows_;
+  const Scratch<int64_t> order_;  // The call's row of each sorted token, then those that are zeros.
   const Scratch<Sink::Token> outs_;
   const Scratch<Batch> batches_;
   const Scratch<bool> streamed_;  // Of each sorted token.
