@@ -51,7 +51,7 @@ Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, Core cor
 Call::Call(const Buffers& inputs, const Buffers& outputs, const Attributes& attributes)
     : inputs_(inputs), outputs_(outputs), attributes_(attributes) {
   const std::string_view names = attributes.String("operands");
-  Require(std::count(names.begin(), names.end(), ',') + 1 == inputs.count,
+  Require(std::count(names.begin(), names.end(), ',') + !names.empty() == inputs.count,
           "the operands do not match their names in number");
   auto start = names.begin();
   for (int i = 0; i < inputs.count; ++i) {

@@ -15,7 +15,7 @@ import numpy as np
 
 MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
 PLATFORMS = tuple(MODULES)
-_SELF_TEST = "self_test"
+_SELF_TEST, UNWRITTEN = "self_test", "unwritten"  # Handlers that are not ops.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Backend:
 
     kernels: frozenset[str] = frozenset()
     problem: str | None = None
+    has_unwritten: bool = False
 
 
 def target(kernel: str) -> str:
@@ -96,7 +97,8 @@ def _load(platform: str) -> Backend:
             stacklevel=1,
         )
         return Backend(problem=problem)
-    return Backend(frozenset(module.kernels()) - {_SELF_TEST})
+    handlers = frozenset(module.kernels())
+    return Backend(handlers - {_SELF_TEST, UNWRITTEN}, has_unwritten=UNWRITTEN in handlers)
 
 
 _backends: dict[str, Backend] = {}

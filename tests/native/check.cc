@@ -128,6 +128,7 @@ bool Check(const std::vector<Case>& cases, const std::string& folder, const std:
     if (has_new_operand) tally.Try(name, [&] { RequireMismatchesRefused(handlers, c); });
   }
   for (const auto& entry : handlers) {
+    if (entry.first == "unwritten") continue;  // It touches no memory.
     tally.Try(
         [&] { return std::string(entry.first); },
         [&] { Require(spoiled.contains(entry.first), "it has no case in tests/native/cases"); });
