@@ -109,7 +109,8 @@ def fused_linear(
         raise ValueError(f"{op}: activation must be None or one of {names}, got {activation!r}")
     if gated and activation is None:
         raise ValueError(f"{op}: gated=True needs an activation, such as 'silu'")
-    if where is not None and (where := checks.array(op, "where", where)).dtype != bool:
+    where = None if where is None else checks.array(op, "where", where)
+    if where is not None and where.dtype != bool:
         raise TypeError(f"{op}: where must hold booleans, got {where.dtype}")
     out, width = matrix.shape
     linear.check_width(op, x, matrix.shape, gated=bool(gated))

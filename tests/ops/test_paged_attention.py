@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -142,6 +143,45 @@ def test_sixteen_queries_have_the_bits_of_sixteen_steps_that_share_pages(kernel)
     pool = paged.pool(jnp.int8)
     steps = paged.table.repeat(16, axis=0), np.arange(505, 521), np.arange(17)
     jax.tree.map(assert_same_bits, attend(paged, pool), attend(paged, pool, steps))
+
+
+@ON_A_CPU
+@pytest.mark.parametrize(
+    ("dtype", "heads"), [(jnp.float16, 2), (jnp.int8, 6), (jnp.bfloat16, 4), (jnp.float32, 18)]
+)
+def test_where_a_prompt_is_cut_changes_no_bit(kernel, dtype, heads):
+    """Nor do its neighbour, the threads, what its pages held, or freeing those behind a window."""
+    total, rng = 330, np.random.default_rng(heads)
+    paged = Paged([total] * 2, [total] * 2, heads=heads, width=32)
+    paged.key[1, :150, :, 3] = paged.key[1, 90:, :, 4] = 0
+    fresh = jaxops.PagedKVCache.create(paged.pages, 16, 2, 32, dtype=dtype)
+    stale = jax.tree.map(
+        lambda x: np.full(x.nbytes, 255, "B").view(x.dtype).reshape(x.shape), fresh
+    )
+    tokens = paged.query.reshape(2, total, heads, 32), paged.key, paged.value
+
+    @jax.jit
+    def step(pool, window, query, key, value, *layout):
+        pool = pool.write(key, value, *layout)
+        return pool, jaxops.paged_attention(query, pool, *layout, local_window_size=window)
+
+    def in_pieces(pool, window, cuts):
+        outs, table = [], paged.table.copy()
+        for begin, end in itertools.pairwise([0, *cuts, total]):
+            other = rng.integers(40)
+            packed = (np.concatenate([x[0, :other], x[1, begin:end]]) for x in tokens)
+            padded = (np.resize(x, (total + 40, *x.shape[1:])) for x in packed)
+            table[1, : max(begin - window, 0) // 16] = -1
+            bounds = bounds_of([other, end - begin])
+            pool, out = step(pool, window, *padded, table.copy(), np.int32([other, end]), bounds)
+            outs.append(np.asarray(out)[bounds[1] : bounds[2]])
+        return np.concatenate(outs)
+
+    for window in 1, 110, total:
+        whole = in_pieces(fresh, window, [])
+        with jaxops.options(threads=3):
+            for cuts in [32, 64, 288], [17, 38, 101, 120, 313]:
+                assert_same_bits(in_pieces(stale, window, cuts), whole)
 
 
 def test_an_int8_pool_keeps_each_sequences_empty_channels_to_itself(implementation):

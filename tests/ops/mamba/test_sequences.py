@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable
 
@@ -146,6 +147,44 @@ def test_any_split_between_prefill_and_decode_agrees(implementation, family):
             np.add.at(y, index, np.asarray(outputs))
             done += lengths
         assert_matches((y, state), family.oracle(**inputs, state=start), start)
+
+
+ON_A_CPU = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU")
+
+
+def packed_after_another(op, inputs, state, begin, end, other):
+    """Runs tokens [begin, end) through slot 1, after `other` of a neighbour and before padding."""
+    index = np.resize(np.r_[:other, begin:end], len(inputs["x"]) + 20)
+    piece = {name: inputs[name][index] for name in inputs.keys() & PER_TOKEN}
+    bounds, slots = np.int32([0, other, other + end - begin]), np.int32([0, 1])
+    y, state = op(**inputs | piece, state=state, cu_seqlens=bounds, slots=slots)
+    return np.asarray(y)[bounds[1] : bounds[2]], state
+
+
+@ON_A_CPU
+@families
+def test_cuts_at_multiples_of_32_change_no_bit(kernel, family):
+    inputs, start = family.inputs((32 * 19 + 17,)), normal(9, 2, *family.row)
+    whole, final = packed_after_another(family.prefill, inputs, start, 0, 625, 0)
+    state = start
+    for other, (begin, end) in enumerate(itertools.pairwise([0, 32, 96, 128, 608, 625])):
+        y, state = packed_after_another(family.prefill, inputs, state, begin, end, 5 * other)
+        assert_same_bits(y, whole[begin:end])
+    assert_same_bits(state[1], final[1])
+
+
+@ON_A_CPU
+@families
+def test_up_to_8_tokens_have_the_bits_of_decoding(kernel, family):
+    inputs, start = family.inputs((625,)), normal(9, 2, *family.row)
+    state, steps = start, []
+    for t in range(8):
+        token = {name: inputs[name][t : t + 1] for name in inputs.keys() & PER_TOKEN}
+        y, state = family.update(state, **inputs | token, slots=np.int32([1]))
+        steps.append(y)
+        together, stored = packed_after_another(family.prefill, inputs, start, 0, t + 1, 20 - t)
+        assert_same_bits(together, np.concatenate(steps))
+        assert_same_bits(stored[1], state[1])
 
 
 @families

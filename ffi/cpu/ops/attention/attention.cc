@@ -34,10 +34,10 @@ void FillPadding(const AttentionArgs& args, int64_t row, int64_t begin, int64_t 
   std::fill_n(args.residual.Row<float>(row, first), count, is_lost ? NAN : -kInfinity);
 }
 
-// Queries that decode together read the same keys, which those of several segments do not.
+// It does not depend on the heads, so that all longer pieces of a prompt round alike.
 bool IsPrompt(const AttentionArgs& args, const Sequence& sequence) {
-  return !args.indices && sequence.padded_queries > kMaxLoneQueries &&
-         (sequence.segments || sequence.padded_queries * args.group > kMaxDecodedColumns);
+  const int64_t padded_queries = args.table ? sequence.end - sequence.begin : args.queries;
+  return !args.indices && padded_queries > kMaxLoneQueries;
 }
 
 void Attend(const AttentionArgs& args, Threads& threads) {
@@ -55,11 +55,10 @@ void Attend(const AttentionArgs& args, Threads& threads) {
   for (int64_t row = 0; row < args.rows; ++row) {
     int64_t done = 0;
     for (int64_t i = 0; i < args.sequences_per_row(); ++i) {
-      Sequence sequence = {args.Sequence(row, i), args.queries,
+      Sequence sequence = {args.Sequence(row, i),
                            args.query_segments ? segments + row * args.queries : nullptr};
       sequence.begin = std::max(sequence.begin, done);  // No two may write one result.
       if (sequence.begin >= sequence.end) continue;
-      if (args.table) sequence.padded_queries = sequence.end - sequence.begin;
       (IsPrompt(args, sequence) ? prompts[prompt_count++] : steps[step_count++]) = sequence;
       FillPadding(args, row, done, sequence.begin);
       done = sequence.end;

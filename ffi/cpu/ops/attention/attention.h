@@ -10,8 +10,6 @@
 
 namespace jaxops::attention {
 
-// A column is one head of one query. Those of a KV head are numbered query by query.
-constexpr int64_t kMaxDecodedColumns = 64;
 // Up to this many queries are computed one by one, so that each has the bits of a decoding step
 // and checking a draft cannot change a reply.
 constexpr int64_t kMaxLoneQueries = 16;
@@ -37,8 +35,6 @@ struct Segment {
 };
 
 struct Sequence : AttentionSequence {
-  // Its queries with their padding, by which a kernel and its arithmetic are chosen.
-  int64_t padded_queries;
   const Segment* segments;  // One for each query, or null.
 
   KeyRange Visible(int64_t query) const {
@@ -48,10 +44,11 @@ struct Sequence : AttentionSequence {
   bool SeesOtherIds(int64_t query) const { return segments && segments[query].is_mixed; }
 };
 
-// Both leave padding alone, and need a query in every sequence.
+// A column is one head of one query. Those of a KV head are numbered query by query.
+// Both kernels leave padding alone, and need a query in every sequence.
 // For many columns, which fill the lanes of a vector. Bound by arithmetic.
 void Prefill(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads);
-// For few columns, or for one query at a time. Bound by memory, if they are very few.
+// For one query at a time. Bound by memory, if its columns are very few.
 void Decode(const AttentionArgs& args, std::span<const Sequence> sequences, Threads& threads);
 
 // Writes `first`, `first + 1`... to whole vectors.

@@ -1,4 +1,4 @@
-// Attention for a few queries, or for one at a time. Each group's keys are cut into spans that
+// Attention for one query at a time. Each group's keys are cut into spans that
 // threads take separately; the cuts depend only on how many keys it has, and so does the rounding.
 #include "cpu/ops/attention/decode_span.h"
 
@@ -9,7 +9,6 @@ constexpr int64_t kSpanTokens = 256;  // Unless that makes too many.
 constexpr int64_t kMaxSpans = 32;
 // Spans are run in waves of about this much unmerged output, which bounds the memory.
 constexpr int64_t kWaveFloats = 256 << 10;
-constexpr int64_t kMinTransposingColumns = 8;
 
 // Some of a group's candidates.
 struct Span {
@@ -23,14 +22,9 @@ bool HasSmallPages(const AttentionArgs& args) {
   return args.table && args.table.page_size < kSpanTokens;
 }
 
-// With `kv_indices`, each query lists keys of its own.
-int64_t QueriesPerGroup(const AttentionArgs& args, const Sequence& sequence) {
-  return args.indices || sequence.padded_queries <= kMaxLoneQueries ? 1 : sequence.padded_queries;
-}
-
 KeyList ListKeys(const AttentionArgs& args, const Span& span, int32_t* keys, int32_t* paged_slots) {
   const Sequence& sequence = *span.group->sequence;
-  const int64_t query = span.group->first_query;
+  const int64_t query = span.group->query;
   int32_t* const slots = args.table ? paged_slots : keys;
   int64_t count = span.high - span.low;
   bool is_run = true;
@@ -77,17 +71,14 @@ JAXOPS_INLINE void TouchPages(const Tokens& tokens, const KeyList& listed) {
 void AttendSpans(const AttentionArgs& args, std::span<const Span> spans, Softmax* results,
                  float* weighted) {
   if (spans.empty()) return;
-  int64_t room = 0, columns = 0;
-  for (const Span& span : spans) {
-    room = std::max(room, span.high - span.low);
-    columns = std::max(columns, span.group->columns);
-  }
+  int64_t room = 0;
+  for (const Span& span : spans) room = std::max(room, span.high - span.low);
   room = Padded(room) + kTileTokens;
   const Scratch<int32_t> lists(4 * room);
   const auto list = [&](size_t i) {
     return ListKeys(args, spans[i], lists + i % 2 * room, lists + (2 + i % 2) * room);
   };
-  SpanKernel kernel(args, columns);
+  SpanKernel kernel(args);
   KeyList upcoming = list(0);
   for (size_t i = 0; i < spans.size(); ++i) {
     const KeyList listed = upcoming;
@@ -106,9 +97,10 @@ void AttendSpans(const AttentionArgs& args, std::span<const Span> spans, Softmax
   }
 }
 
-// Combines one column of `spans` spans, which lie `step` columns apart, and stores its results.
-void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
-           const Softmax* softmax, const float* weighted) {
+// Combines one column of `spans` spans, and stores its results.
+void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, const Softmax* softmax,
+           const float* weighted) {
+  const int64_t step = args.group;
   float peak = -kInfinity, total = 0, shares[kMaxSpans] = {};
   for (int64_t i = 0; i < spans; ++i) peak = std::max(peak, shares[i] = softmax[i * step].peak);
   for (int64_t i = 0; i < spans; i += kLanes) {
@@ -130,13 +122,10 @@ void Merge(const AttentionArgs& args, QueryHead at, int64_t spans, int64_t step,
 
 void MergeGroups(const AttentionArgs& args, std::span<const Group> groups, const Softmax* softmax,
                  const float* weighted) {
-  const Scratch<QueryHead> at(std::max(args.group, kMaxDecodedColumns));
   for (const Group& group : groups) {
-    ListColumns(args, group.sequence->row, group.kv_head, group.first_query * args.group,
-                group.columns, at);
-    for (int64_t c = 0; c < group.columns; ++c) {
+    for (int64_t c = 0; c < args.group; ++c) {
       const int64_t first = group.first_column + c;
-      Merge(args, at[c], group.spans, group.columns, softmax + first,
+      Merge(args, group.Column(args, c), group.spans, softmax + first,
             weighted + first * Padded(args.value_dim));
     }
   }
@@ -154,25 +143,18 @@ class Wave {
         spans_(std::min(all_groups * kMaxSpans, most_spans())) {}
 
   // Adds a group with at least one span, which may be empty.
-  void Add(const Sequence& sequence, int64_t kv_head, int64_t first_query) {
-    const int64_t padded = QueriesPerGroup(args_, sequence);
-    const int64_t queries = std::min(padded, sequence.end - first_query);
-    KeyRange visible = {};
-    for (int64_t i = 0; i < queries; ++i)
-      visible = Hull(visible, sequence.Visible(first_query + i));
-
+  void Add(const Sequence& sequence, int64_t kv_head, int64_t query) {
+    const KeyRange visible = sequence.Visible(query);
     const bool listed = args_.indices && visible.low < visible.high;
     const auto [low, high] = listed ? KeyRange{0, args_.indices.dims[1]} : visible;
-    const int64_t tokens = std::max<int64_t>(high - low, 0), columns = queries * args_.group;
+    const int64_t tokens = std::max<int64_t>(high - low, 0);
     const int64_t most = std::max(kSpanTokens, RoundUp(CeilDiv(tokens, kMaxSpans), kTileTokens));
-    const bool transposes = padded * args_.group >= kMinTransposingColumns;
-    const int64_t size = PartSize(tokens, most, transposes);
+    const int64_t size = PartSize(args_, tokens, most);
     const int64_t count = tokens ? CeilDiv(tokens, size) : 1;
-    groups_[group_count_++] = {&sequence,  kv_head, first_query,         columns,
-                               transposes, visible, {low, low + tokens}, size,
-                               count,      columns_};
+    groups_[group_count_++] = {&sequence,           kv_head, query, visible,
+                               {low, low + tokens}, size,    count, columns_};
     span_count_ += count;
-    columns_ += count * columns;
+    columns_ += count * args_.group;
     if (span_count_ >= least_spans_ && columns_ * column_floats_ >= kWaveFloats) Run();
   }
 
@@ -215,9 +197,9 @@ class Wave {
           if (i >= group->spans) continue;
           const int64_t low = group->candidates.low + i * group->span_size;
           const int64_t high = std::min(low + group->span_size, group->candidates.high);
-          *span++ = {group, low, high, group->first_column + i * group->columns, work};
-          work += group->columns *
-                  ((high - low) * (args_.key_dim + args_.value_dim) / 8 + column_floats_);
+          *span++ = {group, low, high, group->first_column + i * args_.group, work};
+          work +=
+              args_.group * ((high - low) * (args_.key_dim + args_.value_dim) / 8 + column_floats_);
         }
       }
     }
@@ -242,9 +224,8 @@ void Decode(const AttentionArgs& args, std::span<const Sequence> sequences, Thre
   Wave wave(args, args.rows * args.kv_heads * args.queries, threads);
   for (const Sequence& sequence : sequences) {
     // The groups of a KV head are neighbours, so that they find each other's keys in the cache.
-    const int64_t step = QueriesPerGroup(args, sequence);
     for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head) {
-      for (int64_t query = sequence.begin; query < sequence.end; query += step) {
+      for (int64_t query = sequence.begin; query < sequence.end; ++query) {
         wave.Add(sequence, kv_head, query);
       }
     }

@@ -5,16 +5,22 @@
 
 namespace jaxops::attention {
 
-// The columns that go through a KV head's keys together, so that each key is read once.
+// The columns of one query and KV head. They go through its keys together, so each is read once.
 struct Group {
   const Sequence* sequence;
-  int64_t kv_head, first_query, columns;
-  bool transposes;      // Whether keys are transposed before they are scored.
-  KeyRange visible;     // To any of its columns.
+  int64_t kv_head, query;
+  KeyRange visible;
   KeyRange candidates;  // Those keys or, with `kv_indices`, the entries of its indices.
   int64_t span_size, spans;
   int64_t first_column;  // Of its spans' results, among those of its wave.
+
+  QueryHead Column(const AttentionArgs& args, int64_t index) const {
+    return {sequence->row, query, kv_head * args.group + index};
+  }
 };
+
+// Whether keys are transposed before they are scored.
+inline bool Transposes(const AttentionArgs& args) { return args.group >= 8; }
 
 // Some keys, and the slots where they lie, of which the last is repeated to the end of its tile.
 struct KeyList {
@@ -110,40 +116,38 @@ void ForEachShare(int64_t columns, F f) {
 }
 
 // The size of the fewest even parts of at most `most` keys, rounded up to what is scored at once.
-inline int64_t PartSize(int64_t keys, int64_t most, bool transposes) {
+inline int64_t PartSize(const AttentionArgs& args, int64_t keys, int64_t most) {
   const int64_t size = keys <= most ? keys : CeilDiv(keys, CeilDiv(keys, most));
-  return transposes ? RoundUp(size, kKeysPerBlock) : Padded(size);
+  return Transposes(args) ? RoundUp(size, kKeysPerBlock) : Padded(size);
 }
 
-// One thread's working memory, for groups of up to `columns`.
+// One thread's working memory.
 class SpanKernel {
  public:
-  SpanKernel(const AttentionArgs& args, int64_t columns)
+  explicit SpanKernel(const AttentionArgs& args)
       : args_(args),
         scale_step_(args.indices || (args.table && args.table.page_size < kLanes) ? 1 : kLanes),
         keys_(KeysOf(args, 0, 0)),
         values_(ValuesOf(args, 0, 0)),
-        at_(columns),
-        visible_(columns),
-        queries_(columns * keys_.width()),
-        scores_(columns * kTileTokens),
+        queries_(columns_ * keys_.width()),
+        scores_(columns_ * kTileTokens),
         transposed_(keys_.width() * kKeysPerBlock),
-        peaks_(Padded(columns)),
-        decays_(Padded(columns)),
-        query_scales_(columns),
-        remainder_scales_(columns),
-        weight_scales_(columns),
-        totals_(columns),
-        rounded_queries_(columns * keys_.width()),
-        rounded_remainders_(columns * keys_.width()),
-        rounded_weights_(columns * kTileTokens) {}
+        peaks_(Padded(columns_)),
+        decays_(Padded(columns_)),
+        query_scales_(columns_),
+        remainder_scales_(columns_),
+        weight_scales_(columns_),
+        totals_(columns_),
+        rounded_queries_(columns_ * keys_.width()),
+        rounded_remainders_(columns_ * keys_.width()),
+        rounded_weights_(columns_ * kTileTokens) {}
 
   // Leaves each column's softmax over the listed keys in `result`, and its sum of values in
   // `weighted`. `upcoming` are the keys that this thread will read next.
   void Run(const Group& group, KeyList listed, const Addresses& upcoming, Softmax* result,
            float* weighted) {
     if (&group != group_) Start(group);
-    const int64_t tile = PartSize(listed.count, kTileTokens, transposes_);
+    const int64_t tile = PartSize(args_, listed.count, kTileTokens);
     keys_.Locate(listed.slots, tile);
     std::fill_n(peaks_.data(), Padded(columns_), -kInfinity);
     std::fill_n(totals_.data(), columns_, Floats{});
@@ -182,22 +186,19 @@ class SpanKernel {
     const Sequence& sequence = *group.sequence;
     const int64_t row = sequence.row;
     group_ = &group;
-    columns_ = group.columns;
-    transposes_ = group.transposes;
     keys_.Select(KeysOf(args_, row, group.kv_head));
     values_.Select(ValuesOf(args_, row, group.kv_head));
-    ListColumns(args_, row, group.kv_head, group.first_query * args_.group, columns_, at_);
     const int64_t width = keys_.width();
     for (int64_t c = 0; c < columns_; ++c) {
-      visible_[c] = sequence.Visible(at_[c].query);
+      const int64_t index = group.Column(args_, c).Index(args_);
       WithFloat(args_.query.dtype, [&]<typename T>(T*) {
-        const T* query = args_.query.Row<T>(row, at_[c].Index(args_) * args_.key_dim);
+        const T* query = args_.query.Row<T>(row, index * args_.key_dim);
         WidenPadded(query, args_.key_dim, sequence.scale, queries_ + c * width);
       });
       if (rounds_queries()) {
         RoundQuery(c);
       } else if (keeps_halves()) {
-        const void* query = args_.query.Row(row, at_[c].Index(args_) * width);
+        const void* query = args_.query.Row(row, index * width);
         std::memcpy(rounded_queries_ + c * width, query, width * sizeof(Half));
         query_scales_[c] = sequence.scale;
       }
@@ -268,7 +269,7 @@ class SpanKernel {
   void Adjust(int64_t column, const KeyList& listed) {
     const int32_t* const keys = listed.keys;
     const int64_t count = listed.count;
-    const QueryHead at = at_[column];
+    const QueryHead at = group_->Column(args_, column);
     const auto each_vector = [count, scores = ScoresOf(column)](auto adjust) {
       for (int64_t i = 0; i < count; i += kLanes) Store(adjust(Load(scores + i), i), scores + i);
     };
@@ -291,13 +292,9 @@ class SpanKernel {
                     : GatherTerms(args_, at, keys, count, terms);
       each_vector([&](Floats x, int64_t i) { return WithTerms(x, Load(terms + i)); });
     }
-    // One query sees all that is listed for it. The keys of several are in ascending order.
-    const int32_t low = visible_[column].low, high = visible_[column].high;
-    if (keys[0] < low || keys[count - 1] >= high || count < Padded(count)) {
-      each_vector([=](Floats x, int i) {
-        const Ints key = LoadBits<Ints>(keys + i);
-        return ((key >= low) & (key < high) & (Iota() < int(count) - i)) ? x : -kInfinity;
-      });
+    if (const int rest = count % kLanes) {
+      float* const last = ScoresOf(column) + count - rest;
+      Store(Iota() < rest ? Load(last) : -kInfinity, last);
     }
   }
 
@@ -353,11 +350,9 @@ class SpanKernel {
   const AttentionArgs& args_;
   const int64_t scale_step_;  // Slots are likely to be consecutive for this long.
   const Group* group_ = nullptr;
-  int64_t columns_ = 0;
-  bool transposes_ = false;
+  const int64_t columns_ = args_.group;
+  const bool transposes_ = Transposes(args_);
   Source keys_, values_;
-  const Scratch<QueryHead> at_;
-  const Scratch<KeyRange> visible_;
   const Scratch<float> queries_, scores_, transposed_;
   const Scratch<float> peaks_, decays_, query_scales_, remainder_scales_, weight_scales_;
   const Scratch<Floats> totals_;

@@ -77,13 +77,17 @@ class ChunkedScan {
   }
 
  private:
-  static constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
+  static constexpr int kTileRows = kRegisters >= 32 ? 8 : 6, kShortTileRows = 4;
   static constexpr int kTileVectors = 2;
   static constexpr int kStrip = kTileVectors * kLanes;
-  // Longer chunks spend more on the triangle, and shorter ones on loading and storing S.
-  static constexpr int kChunk = kRegisters >= 32 ? 16 : 24;
+  // Longer chunks spend more on the triangle, and shorter ones on loading and storing S. It divides
+  // 32 everywhere, since cutting a sequence at multiples of that must change no bit.
+  static constexpr int kChunk = kRegisters >= 32 ? 16 : 32;
   static constexpr int kScoreRows = 8;
-  static_assert(kChunk % kLanes == 0 && kChunk % kTileRows == 0 && kChunk % kScoreRows == 0);
+  // The first tokens go in short tiles, which leaves the others whole ones.
+  static constexpr int kInShortTiles = kChunk % kTileRows ? 2 * kShortTileRows : 0;
+  static_assert(kChunk % kLanes == 0 && kChunk % kScoreRows == 0);
+  static_assert((kChunk - kInShortTiles) % kTileRows == 0);
 
   // A transposed state is a series of strips [state_pitch_, width], each contiguous.
   template <typename F>
@@ -186,19 +190,22 @@ class ChunkedScan {
     }
     ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
       WithConstant<kTileVectors>(width / kLanes, [&](auto vectors) {
-        ComputeOutputs<vectors>(strip, p);
+        if constexpr (kInShortTiles > 0)
+          ComputeOutputs<kShortTileRows, vectors>(strip, p, 0, kInShortTiles);
+        ComputeOutputs<kTileRows, vectors>(strip, p, kInShortTiles, tokens_);
         UpdateState<vectors>(strip, p);
       });
     });
     output_.Write(head, position_, tokens_, sums_, x_);
   }
 
-  template <int kVectors>
-  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p) const {
+  template <int kRows, int kVectors>
+  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p, int64_t begin,
+                                        int64_t end) const {
     const int64_t size = a_.state_size, pitch = pitch_;
     const float* x = inputs_ + p;
-    for (int64_t i = 0; i < tokens_; i += kTileRows) {
-      Tile<kTileRows, kVectors> tile = {};
+    for (int64_t i = begin; i < end; i += kRows) {
+      Tile<kRows, kVectors> tile = {};
       const float* C = C_transposed_ + i;
       for (int64_t n = 0; n < size; ++n) {
         tile.AddOuter(C + n * kChunk, 1, strip + n * kVectors * kLanes);
@@ -208,7 +215,7 @@ class ChunkedScan {
       for (int64_t j = 0; j < i; ++j) tile.AddOuter(mixing + j, kChunk, x + j * pitch);
       // Later tokens are left out, not multiplied by zero: they may be NaN.
       JAXOPS_UNROLL
-      for (int j = 0; j < kTileRows; ++j) {
+      for (int j = 0; j < kRows; ++j) {
         tile.AddOuter(mixing + i + j, kChunk, x + (i + j) * pitch, j);
       }
       float* sums = sums_ + i * pitch + p;
