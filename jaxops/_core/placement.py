@@ -1,6 +1,5 @@
 """Makes and rearranges state, such as a cache, that is sharded on its leading axes."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxops._core.sharding import mesh_of
+from jaxops._core.sharding import mesh_of, shard_count
 
 Sharding = NamedSharding | P | None
 Types = tuple[jax.ShapeDtypeStruct, ...]
@@ -37,7 +36,7 @@ def checked(op: str, sharding: Sharding, axes: Mapping[str, int]) -> NamedShardi
         names = jax.tree.leaves(entry)
         if not set(names) <= {*mesh.explicit_axes, *mesh.auto_axes}:
             raise ValueError(f"{op}: {entry!r} is not among the mesh's Explicit and Auto axes")
-        if size % (devices := _devices(mesh, entry)):
+        if size % (devices := shard_count(mesh, entry)):
             raise ValueError(
                 f"{op}: {axis} must be a multiple of the {devices} devices of {entry!r}, got {size}"
             )
@@ -83,7 +82,7 @@ def rearranged(function: Callable[..., Any], state: Any, *others: Array) -> Any:
 
     def like(old: Array, new: jax.ShapeDtypeStruct) -> NamedSharding:
         first, *rest = jax.typeof(old).sharding.spec
-        first = None if new.shape[0] % _devices(mesh, first) else first
+        first = None if new.shape[0] % shard_count(mesh, first) else first
         return NamedSharding(mesh, P(first, *rest))
 
     def hidden(shardings: Any) -> Callable[..., Any]:
@@ -92,10 +91,6 @@ def rearranged(function: Callable[..., Any], state: Any, *others: Array) -> Any:
     with jax.sharding.use_abstract_mesh(mesh):
         shapes = jax.eval_shape(hidden(NamedSharding(mesh, P())), state, *others)
         return hidden(jax.tree.map(like, state, shapes))(state, *others)
-
-
-def _devices(mesh: Any, entry: Any) -> int:
-    return math.prod(mesh.shape[name] for name in jax.tree.leaves(entry))
 
 
 def _only(spec: Sequence[Any], names: Sequence[Any]) -> P:

@@ -55,7 +55,7 @@ class Layout:
                 names = set(jax.tree.leaves(entry))
                 if dim is None or dim in axes or not names or names & _names(axes):
                     continue
-                if dim != SPLIT or self.pieces % math.prod(mesh.shape[n] for n in names) == 0:
+                if dim != SPLIT or self.pieces % shard_count(mesh, entry) == 0:
                     axes[dim] = entry
         return axes
 
@@ -94,8 +94,13 @@ def _specs(arrays: Sequence[Dims], axes: Axes) -> tuple[P, ...]:
     return tuple(P(*(None if dim is None else axes.get(dim) for dim in dims)) for dims in arrays)
 
 
-def _shardings(mesh: Any, specs: Sequence[P]) -> tuple[NamedSharding, ...]:
-    return tuple(NamedSharding(mesh, spec) for spec in specs)
+def _shardings(mesh: Any, arrays: Sequence[Dims], axes: Axes) -> tuple[NamedSharding, ...]:
+    return tuple(NamedSharding(mesh, spec) for spec in _specs(arrays, axes))
+
+
+def shard_count(mesh: Any, entry: Any) -> int:
+    """Into how many parts one entry of a `PartitionSpec` cuts its dimension."""
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(entry))
 
 
 def mesh_of(arrays: Sequence[Array]) -> AbstractMesh:
@@ -123,8 +128,7 @@ def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return tuple(arrays)
-    specs = _specs(layout.operands, _typed_axes(layout, arrays))
-    return jax.reshard(arrays, _shardings(mesh, specs))
+    return jax.reshard(arrays, _shardings(mesh, layout.operands, _typed_axes(layout, arrays)))
 
 
 def _without_explicit_axes(
@@ -137,7 +141,7 @@ def _without_explicit_axes(
         axes = tuple(name for name in mesh.explicit_axes if name not in but)
         if not axes:
             return function(*arrays)
-        results = _shardings(mesh, _specs(layout.results, _typed_axes(layout, arrays)))
+        results = _shardings(mesh, layout.results, _typed_axes(layout, arrays))
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=results)(*arrays)
 
@@ -153,7 +157,7 @@ def per_device(kernel: Function, reference: Function, layout: Layout, devices: i
             # Inside a partial shard_map, custom_partitioning is not told the operands' specs.
             return reference(*arrays)
         if mesh.auto_axes or (mesh.empty and devices > 1):
-            return _without_explicit_axes(_partitioned(kernel, layout), layout)(*arrays)
+            return _without_explicit_axes(_on_auto_axes(kernel, layout), layout)(*arrays)
         if not _typed_axes(layout, arrays):
             return kernel(*arrays)
         return reference(*arrays) if layout.is_symbolic else _on_own_parts(kernel, layout, arrays)
@@ -190,25 +194,24 @@ def _on_own_parts(
         )(*arrays)
 
 
-def _partitioned(kernel: Function, layout: Layout) -> Function:
-    """For Auto axes, whose shardings are known only while compiling."""
+def _on_auto_axes(kernel: Function, layout: Layout) -> Function:
+    """Their shardings are known only while compiling."""
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         axes = layout.axes(mesh, [_spec_on(mesh, x) for x in operands])
-        in_specs, out_specs = _specs(layout.operands, axes), _specs(layout.results, axes)
-        return mesh, kernel, _shardings(mesh, out_specs), _shardings(mesh, in_specs)
+        inputs, outputs = (_shardings(mesh, x, axes) for x in (layout.operands, layout.results))
+        return mesh, kernel, outputs, inputs
 
-    def call(*arrays: Array) -> tuple[Array, ...]:
-        return kernel(*arrays)
+    return partitioned(kernel, partition, decode_shardings=False, **_sharding_rule(layout))
 
-    partitioned = custom_partitioning(call)
-    partitioned.def_partition(
-        partition=partition,
-        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-        decode_shardings=False,
-        **_sharding_rule(layout),
+
+def partitioned(function: Function, partition: Callable[..., Any], **settings: Any) -> Function:
+    """`function`, which XLA cuts as `partition` says. Both are as for `custom_partitioning`."""
+    result = custom_partitioning(lambda *arrays: function(*arrays))
+    result.def_partition(
+        partition, infer_sharding_from_operands=lambda *given: partition(*given)[2], **settings
     )
-    return partitioned
+    return result
 
 
 def _spec_on(mesh: Mesh, x: jax.ShapeDtypeStruct) -> P:

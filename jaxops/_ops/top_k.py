@@ -19,10 +19,6 @@ _KERNEL_DTYPES = {"float32", "bfloat16", "float16"} | {
 }
 
 
-def _signed_bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
-
-
 def _flip_negatives(bits: Array) -> Array:
     """Maps a float's bits to an integer of the same order, and back."""
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
@@ -33,7 +29,7 @@ def order_keys(x: Array) -> Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     if x.dtype.name not in _KERNEL_DTYPES and x.dtype.itemsize == 1:
         x = x.astype(jnp.float32 if is_float else jnp.int8)
-    bits = _signed_bits(x)
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
     if is_float:
         return _flip_negatives(bits)
     return bits ^ jnp.iinfo(bits.dtype).min if jnp.issubdtype(x.dtype, np.unsignedinteger) else bits

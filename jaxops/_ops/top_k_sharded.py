@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,6 +16,7 @@ from jaxops._core import options
 from jaxops._core.export import is_symbolic, unless_exported
 from jaxops._core.op import Op, differentiable_like
 from jaxops._core.options import Options
+from jaxops._core.sharding import partitioned, shard_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,19 +88,11 @@ def _over_auto_axes(selection: _Selection, x: Array, *lengths: Array) -> tuple[A
         local = functools.partial(_merged, selection, axes) if axes else selection
         return mesh, local, (rows, rows), inputs
 
-    def whole(*arrays: Array) -> tuple[Array, ...]:
-        return selection(*arrays)
-
     rows = " ".join(f"row{i}" for i in range(x.ndim - 1))
-    partitioned = custom_partitioning(whole)
-    partitioned.def_partition(
-        partition=partition,
-        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-        sharding_rule=f"{rows} n{f', {rows}' * len(lengths)} -> {rows} k, {rows} k",
-        need_replication_factors=("k",),
-    )
+    rule = f"{rows} n{f', {rows}' * len(lengths)} -> {rows} k, {rows} k"
+    sharded = partitioned(selection, partition, sharding_rule=rule, need_replication_factors=("k",))
     # `jax.export` cannot hold the callback that partitions it.
-    return unless_exported(partitioned, whole, x, *lengths)
+    return unless_exported(sharded, selection, x, *lengths)
 
 
 def _merged(selection: _Selection, axes: Any, x: Array, *lengths: Array) -> tuple[Array, ...]:
@@ -113,7 +104,7 @@ def _merged(selection: _Selection, axes: Any, x: Array, *lengths: Array) -> tupl
         order = jnp.argsort(indices.astype(jnp.uint32))
         values, indices = (_pick(y, order) for y in (values, indices))
     indices = jnp.where(indices < 0, -1, indices + first)
-    values, indices = (_gather(y, axes) for y in (values, indices))
+    values, indices = lax.all_gather((values, indices), axes, axis=x.ndim - 1, tiled=True)
     # Places that were left over all come after the real candidates.
     real = (jnp.sum(indices >= 0, axis=-1, dtype=jnp.int32) for _ in lengths)
     values, places = selection(values, *real)
@@ -124,10 +115,6 @@ def _pick(x: Array, places: Array) -> Array:
     return jnp.take_along_axis(x, places, axis=-1, mode="clip")
 
 
-def _gather(x: Array, axes: Any) -> Array:
-    return lax.all_gather(x, axes, axis=x.ndim - 1, tiled=True)
-
-
 def _spec(x: Any) -> tuple[Any, ...]:
     return (*x.sharding.spec, *[None] * x.ndim)[: x.ndim]
 
@@ -135,5 +122,5 @@ def _spec(x: Any) -> tuple[Any, ...]:
 def _split_axes(x: Any, k: int) -> Any:
     """The mesh axes that split the last axis of `x` into equal runs of more than k, or None."""
     axes = _spec(x)[-1]
-    count = math.prod(x.sharding.mesh.shape[name] for name in jax.tree.leaves(axes))
+    count = shard_count(x.sharding.mesh, axes)
     return axes if count > 1 and x.shape[-1] % count == 0 and 0 < k < x.shape[-1] // count else None
