@@ -47,6 +47,11 @@ def floats(op: str, name: str, value: Any) -> Array:
     return x
 
 
+def given_floats(op: str, **values: Any) -> dict[str, Array]:
+    """Those that are not None, by their names."""
+    return {name: floats(op, name, x) for name, x in values.items() if x is not None}
+
+
 def integers(op: str, name: str, value: Any) -> Array:
     """`value` as int32, saturating: a plain cast would wrap a huge index onto a valid one."""
     x: Any

@@ -21,6 +21,11 @@ def for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     return function if rank == 0 else jax.vmap(for_each(function, rank - 1))
 
 
+def where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
+    """`jnp.where`, for a condition on the leading axes."""
+    return jnp.where(lax.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
+
+
 def checked(op: str, rows: Any, lengths: Array) -> Array:
     """A user's choice among the rows of a cache, which have these `lengths`."""
     rows = checks.integers(op, "rows", rows)
@@ -38,7 +43,7 @@ def picked(x: Array, rows: Array, missing: int = 0) -> Array:
     if new.shape != x.shape:
         return new
     # Alone, a gather would lose the Auto sharding of the rows.
-    return jnp.where(lax.expand_dims(_moves(rows), range(1, x.ndim)), new, x)
+    return where(_moves(rows), new, x)
 
 
 def _moves(rows: Array) -> Array:

@@ -75,16 +75,10 @@ class Fields:
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            self.refuse(key, "true or false")
-        return value
+        return self._typed(key, default, bool, "true or false")
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self.get(key, default)
-        if not isinstance(value, str):
-            self.refuse(key, "text")
-        return value
+        return self._typed(key, default, str, "text")
 
     def items(self, key: str, *kinds: type, default: list | None = None) -> list:
         values = self.get(key, default)
@@ -93,7 +87,10 @@ class Fields:
         return values
 
     def section(self, key: str) -> "Fields":
-        value = self.get(key, {})
-        if not isinstance(value, dict):
-            self.refuse(key, "an object")
-        return Fields(value, f"{self.origin}'s {key}")
+        return Fields(self._typed(key, {}, dict, "an object"), f"{self.origin}'s {key}")
+
+    def _typed(self, key: str, default: Any, kind: type, expected: str) -> Any:
+        value = self.get(key, default)
+        if not isinstance(value, kind):
+            self.refuse(key, expected)
+        return value

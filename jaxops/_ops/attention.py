@@ -1,5 +1,6 @@
 """Scaled dot-product attention, on arrays or on a cache."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -121,21 +122,15 @@ def attention(
     arguments |= _segments(segment_ids, query, keys)
     if implementation == "cudnn":
         attention_cudnn.check(**arguments)
-    if isinstance(key, KVCache):
-        return _on_cache(key, arguments, implementation)
-    return _op(**arguments, implementation=implementation)
-
-
-def _on_cache(cache: KVCache, arguments: dict[str, Any], implementation: str | None) -> Any:
-    query, channels = arguments["query"], cache._key_channels
-    if channels is not None:
-        turned = kv_int8.turned(kv_int8.within(query, channels), implementation)
-        arguments = arguments | {"query": turned}
-    results = _op(**arguments, implementation=implementation)
-    cache._check_whole("attention", results[0] if arguments["residual"] else results)
-    if channels is None:
-        return results
-    return kv_int8.turned_back(results, query.dtype, implementation)
+    attend = functools.partial(_op, **arguments, implementation=implementation)
+    if not isinstance(key, KVCache):
+        return attend()
+    if key._key_channels is None:
+        results = attend()
+    else:
+        results = kv_int8.attended(attend, kv_int8.within(query, key._key_channels), implementation)
+    key._check_whole("attention", results[0] if return_residual else results)
+    return results
 
 
 def _keys_and_values(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import native
+from jaxops._core.rows import where
 from jaxops._ops.attention_reference import reference
 
 _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
@@ -148,5 +149,4 @@ def _clamped(lengths: Array | None, x: Array) -> Array:
 
 
 def _without_padding(x: Array, lengths: Array) -> Array:
-    real = jnp.arange(x.shape[-3]) < lengths[..., None]
-    return jnp.where(real[..., None, None], x, 0)
+    return where(jnp.arange(x.shape[-3]) < lengths[..., None], x)

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
+from jaxops._core.rows import where
 from jaxops._ops import sequence_arguments as arguments
 from jaxops._ops.sequence_arguments import SequenceKeywords
-from jaxops._ops.sequences import Sequences, reference, where
+from jaxops._ops.sequences import Sequences, reference
 
 
 def _convolve(
@@ -141,7 +142,7 @@ def _call(
     if activation not in (None, "silu"):
         raise ValueError(f"{op.name}: activation must be None or 'silu', got {activation!r}")
     x, weight = checks.floats(op.name, "x", x), checks.floats(op.name, "weight", weight)
-    arrays = {"x": x, "weight": weight} | arguments.optional_floats(op.name, bias=bias, state=state)
+    arrays = {"x": x, "weight": weight} | checks.given_floats(op.name, bias=bias, state=state)
     axes = arguments.token_axes(keywords, one_token=op is _update and x.ndim == 2)
     shapes = f"x: {axes} C, weight: C W, bias: C, state: slots columns C"
     arguments.check_shapes(op.name, shapes, arrays)

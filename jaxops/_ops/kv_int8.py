@@ -10,6 +10,7 @@ may therefore be huge. So the cache notes which channels its keys use, and queri
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,10 +48,11 @@ def turned(x: Array, implementation: str | None = None, *, back: bool = False) -
     return linear(x, matrix.T if back else matrix, exact=True, implementation=implementation)
 
 
-def turned_back(results: Any, dtype: np.dtype, implementation: str | None) -> Any:
-    """Attention's output, in the query's own basis and `dtype`, with its residual if it has one."""
+def attended(attend: Callable[..., Any], query: Array, implementation: str | None) -> Any:
+    """`attend(query=query)` on a cache of int8, with the output in the query's basis and dtype."""
+    results = attend(query=turned(query, implementation))
     out, *residual = results if isinstance(results, tuple) else (results,)
-    out = turned(out, implementation, back=True).astype(dtype)
+    out = turned(out, implementation, back=True).astype(query.dtype)
     return (out, *residual) if residual else out
 
 

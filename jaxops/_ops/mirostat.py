@@ -81,10 +81,8 @@ def mirostat(
         implementation: "xla", "native", or None for the fastest.
     """
     op = "mirostat"
-    logits, version = (
-        common.checked(op, "logits", logits),
-        checks.static_int(op, "version", version),
-    )
+    logits = common.checked(op, "logits", logits)
+    version = checks.static_int(op, "version", version)
     if version not in (1, 2):
         raise ValueError(f"{op}: version must be 1 or 2, got {version}")
     return _op(

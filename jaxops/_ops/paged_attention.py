@@ -1,5 +1,6 @@
 """Causal attention of packed sequences to a pool of pages."""
 
+import functools
 from typing import Any
 
 from jax.typing import ArrayLike
@@ -65,16 +66,16 @@ def paged_attention(
             f"{op}: the pool's heads must divide the query's {heads}, got {pool.kv_heads}"
         )
     table = pages.operands(op, pool._rows, page_indices, kv_lengths, cu_seqlens)
-    arguments = {
+    attend = functools.partial(
+        _op,
         **pool._operands(),
         **table,
         **attention_settings.of_scores(op, query, scale, softcap, alibi_slopes, sinks),
         **attention_settings.of_window(op, local_window_size)[0],
-        "residual": bool(return_residual),
-        "implementation": implementation,
-    }
+        residual=bool(return_residual),
+        implementation=implementation,
+    )
     if pool._key_channels is None:
-        return _op(query=query, **arguments)
+        return attend(query=query)
     within = paged_channels.within(query, pool._key_channels, **table)
-    results = _op(query=kv_int8.turned(within, implementation), **arguments)
-    return kv_int8.turned_back(results, query.dtype, implementation)
+    return kv_int8.attended(attend, within, implementation)

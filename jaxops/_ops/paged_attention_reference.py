@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 
 from jaxops._core import export
-from jaxops._core.rows import for_each
+from jaxops._core.rows import for_each, where
 from jaxops._ops import attention_settings, pages
 from jaxops._ops.attention_reference import Problem, Tile
 from jaxops._ops.kv_storage import values_of
@@ -77,8 +77,8 @@ def _attend(
     **scores: Any,
 ) -> Array | tuple[Array, Array]:
     tokens, count = query.shape[0], kv_lengths.size
-    table = pages.Table.of(page_indices, cached_key)
-    sequences = pages.NewTokens.of(tokens, kv_lengths, cu_seqlens)
+    table = pages.Table(page_indices, cached_key)
+    sequences = pages.NewTokens(tokens, kv_lengths, cu_seqlens)
     reach = attention_settings.reach(left, traced_left)
 
     def solve(
@@ -152,8 +152,7 @@ def _in_tiles(
 
     def merged(old: Array, new: Array) -> Array:
         new = new.at[starts[owner] + index // size, index % size].get(mode="clip")
-        is_chosen = lax.expand_dims(tiles[owner] > 0, range(1, old.ndim))
-        return jnp.where(is_chosen, new.astype(old.dtype), old)
+        return where(tiles[owner] > 0, new.astype(old.dtype), old)
 
     return jax.tree.map(merged, results, solved)
 

@@ -62,8 +62,8 @@ def within(
     """`query` [..., T, N, D] with zeros outside the channels that each one's keys use."""
 
     def of_queries(pool: Array, page_indices: Array, *lengths: Array) -> Array:
-        sequences = pages.NewTokens.of(query.shape[-3], *lengths)
-        return _noted(pool, *sequences.locate(pages.Table.of(page_indices, pool)))[:, :, None]
+        sequences = pages.NewTokens(query.shape[-3], *lengths)
+        return _noted(pool, *sequences.locate(pages.Table(page_indices, pool)))[:, :, None]
 
     gather = for_each(of_queries, query.ndim - 3)
     bits = placement.rearranged(gather, pool, page_indices, kv_lengths, cu_seqlens)[..., 0, :]

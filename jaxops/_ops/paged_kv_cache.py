@@ -27,8 +27,8 @@ def _write_row(
     kv_lengths: Array,
     cu_seqlens: Array,
 ) -> tuple[Array, ...]:
-    table = pages.Table.of(page_indices, cached_key)
-    sequences = pages.NewTokens.of(key.shape[0], kv_lengths, cu_seqlens)
+    table = pages.Table(page_indices, cached_key)
+    sequences = pages.NewTokens(key.shape[0], kv_lengths, cu_seqlens)
     page, offset = sequences.locate(table)
     offset = jnp.broadcast_to(kv_storage.after(offset, key, value), key.shape[:2])
 
@@ -218,7 +218,7 @@ def _copy_pages(pool: PagedKVCache, source: Array, destination: Array) -> PagedK
 @jax.jit
 def _read(pool: PagedKVCache, page_indices: Array, kv_lengths: Array) -> tuple[Array, Array]:
     def gather(pool: PagedKVCache, page_indices: Array, kv_lengths: Array) -> PagedKVCache:
-        table = pages.Table.of(page_indices, pool._key)
+        table = pages.Table(page_indices, pool._key)
         positions = jnp.arange(table.capacity, dtype=jnp.int32)
         positions = jnp.where(positions < kv_lengths[:, None], positions, -1)
         page, offset = table.locate(jnp.arange(kv_lengths.size)[:, None], positions)

@@ -3,8 +3,6 @@
 ffi/common/ops/pages.h says the same for the kernels.
 """
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -41,22 +39,14 @@ def count_at_most(bounds: Array, x: Array) -> Array:
     return jnp.sum(bounds <= x[..., None], axis=-1, dtype=jnp.int32)
 
 
-@dataclasses.dataclass(frozen=True)
 class Table:
     """The pages of R sequences, and of one more with none."""
 
-    lines: Array  # Each ends in a page outside the pool.
-    pages: int
-    page_size: int
-
-    @classmethod
-    def of(cls, page_indices: Array, pool: Array) -> "Table":
-        lines = jnp.pad(page_indices, (0, 1), constant_values=-1)
-        return cls(lines, pool.shape[0], pool.shape[2])
-
-    @property
-    def capacity(self) -> int:
-        return (self.lines.shape[1] - 1) * self.page_size
+    def __init__(self, page_indices: Array, pool: Array) -> None:
+        # Each ends in a page outside the pool.
+        self.lines = jnp.pad(page_indices, (0, 1), constant_values=-1)
+        self.pages, self.page_size = pool.shape[0], pool.shape[2]
+        self.capacity = page_indices.shape[1] * self.page_size
 
     def locate(self, sequence: Array, position: Array) -> tuple[Array, Array]:
         """A token's page and its offset there. The page is `pages` if it is outside the pool."""
@@ -65,20 +55,15 @@ class Table:
         return jnp.where(exists, page, self.pages), position % self.page_size
 
 
-@dataclasses.dataclass(frozen=True)
 class NewTokens:
     """The new tokens of R sequences, and of one more that owns the padding and has no length."""
 
-    tokens: int
-    begin: Array
-    count: Array
-    length: Array  # Of all its tokens, of which the new ones are the last.
-
-    @classmethod
-    def of(cls, tokens: int, kv_lengths: Array, cu_seqlens: Array) -> "NewTokens":
-        bounds = cu_seqlens.clip(0, tokens)
-        count, length = (jnp.pad(x, (0, 1)) for x in (bounds[1:] - bounds[:-1], kv_lengths.clip(0)))
-        return cls(tokens, bounds, count, length)
+    def __init__(self, tokens: int, kv_lengths: Array, cu_seqlens: Array) -> None:
+        self.tokens = tokens
+        self.begin = cu_seqlens.clip(0, tokens)
+        self.count = jnp.pad(self.begin[1:] - self.begin[:-1], (0, 1))
+        # Of all its tokens, of which the new ones are the last.
+        self.length = jnp.pad(kv_lengths.clip(0), (0, 1))
 
     @property
     def first_position(self) -> Array:

@@ -127,10 +127,9 @@ def rope_qkv(
         raise ValueError(
             f"{op}: x {list(shape)} cannot have {kv_heads} heads of keys and of values"
         )
-    norms = {"query_norm": query_norm, "key_norm": key_norm}
     return _qkv_op(
         **operands,
-        **{name: checks.floats(op, name, x) for name, x in norms.items() if x is not None},
+        **checks.given_floats(op, query_norm=query_norm, key_norm=key_norm),
         eps=checks.static_float(op, "eps", eps),
         kv_heads=kv_heads,
         interleaved=bool(interleaved),

@@ -44,10 +44,6 @@ def check_shapes(op: str, shapes: str, arrays: Mapping[str, Array | None]) -> No
     signature.check(op, {operand: x for operand, x in pairs if x is not None})
 
 
-def optional_floats(op: str, **values: Any) -> dict[str, Array]:
-    return {name: checks.floats(op, name, x) for name, x in values.items() if x is not None}
-
-
 def token_axes(keywords: SequenceKeywords, *, one_token: bool) -> str:
     """The names of the axes that the caller's tokens start with."""
     if keywords.get("cu_seqlens") is not None:

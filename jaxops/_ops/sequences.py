@@ -13,16 +13,11 @@ from jax import Array, lax
 
 from jaxops._core import signature
 from jaxops._core.export import positive
-from jaxops._core.rows import for_each
+from jaxops._core.rows import for_each, where
 from jaxops._ops import sequence_arguments
 from jaxops._ops.pages import count_at_most
 
 _KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
-
-
-def where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
-    """`jnp.where`, for a condition on the leading axes."""
-    return jnp.where(lax.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
 
 
 def _flat(x: Array) -> Array:

@@ -95,8 +95,6 @@ def speculative_verify(
         target_logits=target,
         uniform=common.uniforms(op, key, rows, places),
         draft_tokens=tokens,
-        draft_logits=None
-        if draft_logits is None
-        else checks.floats(op, "draft_logits", draft_logits),
+        **checks.given_floats(op, draft_logits=draft_logits),
         implementation=implementation,
     )

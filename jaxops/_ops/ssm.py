@@ -190,7 +190,7 @@ def _call(
     **settings: Any,
 ) -> tuple[Array, Array]:
     arrays = {name: checks.floats(op.name, name, value) for name, value in required.items()}
-    arrays |= arguments.optional_floats(op.name, **optional)
+    arrays |= checks.given_floats(op.name, **optional)
     x, state = arrays["x"], arrays.get("state")
     axes = arguments.token_axes(keywords, one_token=op is _update and x.ndim == 3)
     per_head = _per_head(op, arrays)

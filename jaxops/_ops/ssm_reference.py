@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxops._core import checks
 from jaxops._core.export import positive
+from jaxops._core.rows import where
 from jaxops._ops import products
-from jaxops._ops.sequences import Sequences, where
+from jaxops._ops.sequences import Sequences
 
 _DEFAULT_CHUNK = 64
 _Stepped = tuple[Array, tuple[Array, Array | None]]  # The state; y, and the state if it is kept.

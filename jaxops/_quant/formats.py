@@ -66,14 +66,10 @@ def _iq4(codes: Array) -> Array:
     return jnp.asarray(encoders.IQ4_LEVELS)[codes]
 
 
-def _choose_q5_0(x: Array) -> Sequence[Array]:
-    d, codes = encoders.centred(x, 16)
-    return d, codes >> 4, codes
-
-
-def _choose_q5_1(x: Array) -> Sequence[Array]:
-    d, low, codes = encoders.offset(x, 31)
-    return d, low, codes >> 4, codes
+def _with_fifth_bits(fields: Sequence[Array]) -> Sequence[Array]:
+    """Codes of five bits are two fields: their top bits, and then their nibbles."""
+    *header, codes = fields
+    return *header, codes >> 4, codes
 
 
 def _q2_k(pairs: Array, codes: Array, d: Array, dmin: Array) -> Array:
@@ -101,11 +97,6 @@ def _q4_k(d: Array, dmin: Array, pairs: Array, codes: Array) -> Array:
 def _choose_q4_k(x: Array, top: int = 15) -> Sequence[Array]:
     d, dmin, scales, minimums, codes = encoders.affine(x, 32, top, 63)
     return d, dmin, jnp.concatenate([scales, minimums], axis=-1), codes
-
-
-def _choose_q5_k(x: Array) -> Sequence[Array]:
-    *header, codes = _choose_q4_k(x, 31)
-    return *header, codes >> 4, codes
 
 
 def _q6_k(low: Array, high: Array, scales: Array, d: Array) -> Array:
@@ -155,9 +146,8 @@ def _mxfp4(exponent: Array, codes: Array) -> Array:
 
 
 def _nvfp4(scales: Array, codes: Array) -> Array:
-    return _each(jnp.where(scales == 0x7F, 0, floats.from_e4m3(scales)), 16) * floats.from_e2m1(
-        codes
-    )
+    steps = jnp.where(scales == 0x7F, 0, floats.from_e4m3(scales))
+    return _each(steps, 16) * floats.from_e2m1(codes)
 
 
 _D, _NIBBLES, _FIFTH_BITS = Half(), Bits(32, 4, span=16), Bits(32, 1)
@@ -173,14 +163,14 @@ _ALL = [
         32,
         [_D, _FIFTH_BITS, _NIBBLES],
         lambda d, high, low: d * (low + 16 * high - 16),
-        _choose_q5_0,
+        lambda x: _with_fifth_bits(encoders.centred(x, 16)),
     ),
     Format(
         "q5_1",
         32,
         [_D, _D, _FIFTH_BITS, _NIBBLES],
         lambda d, m, high, low: d * (low + 16 * high) + m,
-        _choose_q5_1,
+        lambda x: _with_fifth_bits(encoders.offset(x, 31)),
     ),
     Format("q8_0", 32, [_D, Bits(32)], lambda d, q: d * _signed(q), encoders.signed_bytes),
     Format("q2_k", 256, [Bits(16), _K_PAIRS, _D, _D], _q2_k, _choose_q2_k),
@@ -197,7 +187,7 @@ _ALL = [
         256,
         [_D, _D, SixBitPairs(), _K_BITS, _K_NIBBLES],
         lambda d, dmin, pairs, high, low: _q4_k(d, dmin, pairs, low + 16 * high),
-        _choose_q5_k,
+        lambda x: _with_fifth_bits(_choose_q4_k(x, 31)),
     ),
     Format("q6_k", 256, [Bits(256, 4, span=64), _K_PAIRS, Bits(16), _D], _q6_k, _choose_q6_k),
     Format("iq4_nl", 32, [_D, _NIBBLES], lambda d, q: d * _iq4(q), encoders.iq4_nl),

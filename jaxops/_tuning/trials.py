@@ -243,8 +243,8 @@ def _mamba() -> Iterator[Trial]:
 
 
 def _decoding() -> Iterator[Trial]:
-    def formats(*more: Any) -> tuple[Any, ...]:
-        return tuple((weight(format, 8, 256), *more) for format in FORMATS)
+    def formats() -> tuple[Any, ...]:
+        return tuple((weight(format, 8, 256),) for format in FORMATS)
 
     def table() -> tuple[Any, ...]:
         return weight("q6_k", 8192, 4096), integers(8192, 256)
