@@ -46,7 +46,7 @@ def test_a_row_that_does_not_exist_gives_nan_or_raises():
     assert np.isnan(out[:3]).all() and np.isfinite(out[3]).all()
     with pytest.raises(ValueError, match="take: a cache of 4 rows has no row -1"):
         cache.take([0, -1])
-    with pytest.raises(ValueError, match=r"take: rows .* one axis each, got \[\]"):
+    with pytest.raises(ValueError, match=r"take: rows must have shape \[B'\], got \[\]"):
         cache.take(0)
 
 
