@@ -15,7 +15,8 @@ import numpy as np
 
 MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
 PLATFORMS = tuple(MODULES)
-_SELF_TEST, UNWRITTEN = "self_test", "unwritten"  # Handlers that are not ops.
+# Handlers that are not ops.
+_SELF_TEST, UNWRITTEN, DRAW_TOKENS = "self_test", "unwritten", "draw_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Backend:
 
     kernels: frozenset[str] = frozenset()
     problem: str | None = None
-    has_unwritten: bool = False
+    helpers: frozenset[str] = frozenset()
 
 
 def target(kernel: str) -> str:
@@ -97,8 +98,8 @@ def _load(platform: str) -> Backend:
             stacklevel=1,
         )
         return Backend(problem=problem)
-    handlers = frozenset(module.kernels())
-    return Backend(handlers - {_SELF_TEST, UNWRITTEN}, has_unwritten=UNWRITTEN in handlers)
+    handlers, helpers = frozenset(module.kernels()), {UNWRITTEN, DRAW_TOKENS}
+    return Backend(handlers - helpers - {_SELF_TEST}, helpers=handlers & helpers)
 
 
 _backends: dict[str, Backend] = {}

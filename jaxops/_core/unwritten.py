@@ -21,7 +21,8 @@ def unwritten(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _unwritten(result: jax.ShapeDtypeStruct) -> Array:
     zeros = functools.partial(jnp.zeros, result.shape, result.dtype)
-    if options.current().implementation == "xla" or not native.backend("cpu").has_unwritten:
+    is_plain = options.current().implementation == "xla"
+    if is_plain or native.UNWRITTEN not in native.backend("cpu").helpers:
         return zeros()
     # XLA merges equal calls only if they have operands.
     call = jax.ffi.ffi_call(native.target(native.UNWRITTEN), result)

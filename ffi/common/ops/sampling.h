@@ -21,21 +21,9 @@ struct Filters {
   float typical_p;     // Off at 1.
   float top_p;         // Off at 1.
   float min_p;         // Off at 0.
-};
 
-struct SamplingArgs {
-  Tensor logits;                                       // [vocabulary]
-  Tensor uniform;                                      // float32 [] in [0, 1); sample only
-  Tensor temperature, top_k, typical_p, top_p, min_p;  // []; top_k is int32, the others float32
-  Tensor out;  // float32 [vocabulary] for filter_logits, int32 [] for sample
-  int64_t rows, vocabulary;
-  bool temperature_last;
-
-  JAXOPS_HOST_DEVICE Filters FiltersOf(int64_t row) const {
-    const float t = *temperature.Row<float>(row);
-    const int64_t k = *top_k.Row<int32_t>(row);
-    const float typical = *typical_p.Row<float>(row), top = *top_p.Row<float>(row);
-    const float least = *min_p.Row<float>(row);
+  JAXOPS_HOST_DEVICE static Filters Of(float t, int64_t k, float typical, float top, float least,
+                                       bool temperature_last, int64_t vocabulary) {
     const bool greedy = !(t > 0);
     Filters filters;
     filters.temperature = greedy ? 1 : t < FLT_MAX ? t : FLT_MAX;
@@ -47,6 +35,21 @@ struct SamplingArgs {
     filters.top_p = top < 1 ? top : 1;
     filters.min_p = least > 1 ? 1 : least > 0 ? least : 0;
     return filters;
+  }
+};
+
+struct SamplingArgs {
+  Tensor logits;                                       // [vocabulary]
+  Tensor uniform;                                      // float32 [] in [0, 1); sample only
+  Tensor temperature, top_k, typical_p, top_p, min_p;  // []; top_k is int32, the others float32
+  Tensor out;  // float32 [vocabulary] for filter_logits, int32 [] for sample
+  int64_t rows, vocabulary;
+  bool temperature_last;
+
+  JAXOPS_HOST_DEVICE Filters FiltersOf(int64_t row) const {
+    return Filters::Of(*temperature.Row<float>(row), *top_k.Row<int32_t>(row),
+                       *typical_p.Row<float>(row), *top_p.Row<float>(row), *min_p.Row<float>(row),
+                       temperature_last, vocabulary);
   }
 };
 

@@ -1,4 +1,5 @@
 // top_k and the sampling ops.
+#include <bit>
 #include <cstring>
 
 #include "cases/suite.h"
@@ -95,6 +96,41 @@ void Verify(Builder& b, DType dtype, int64_t rows, int64_t vocabulary) {
   b.Output("count", kS32, {rows});
 }
 
+void DrawTokens(Builder& b, DType, int64_t rows, int64_t vocabulary) {
+  const int64_t lines = 5, tables = 2, most = 3, top = std::min<int64_t>(vocabulary, 4);
+  std::vector<int32_t> words;
+  const auto number = [&](float low, float high, float off) {
+    words.push_back(std::bit_cast<int32_t>(b.OneIn(2) ? off : b.Uniform(low, high)));
+  };
+  const auto integers = [&](int count, int32_t limit) {
+    while (count--) words.push_back(b.Wild(limit));
+  };
+  for (int64_t row = 0; row < rows; ++row) {
+    number(0.5f, 2, 0), integers(1, vocabulary);                           // temperature, top_k
+    number(0.3f, 1, 1), number(0.3f, 1, 1), number(0, 0.2f, 0);            // The other filters.
+    integers(1, 1), number(0.5f, 2, 1), number(0, 1, 0), number(0, 1, 0);  // Order; penalties.
+    integers(3, 2), number(2, 6, 5), number(0.05f, 0.3f, 0);   // Window, logprobs; mirostat.
+    number(-1, 3, 1), integers(2, 1 << 30), number(1, 10, 5);  // Guidance, seed, mu.
+    integers(2, 9), integers(2, tables);                       // Lengths, and lines of the tables.
+  }
+  b.Ints("controls", {rows, 22}, [&, next = words.begin()]() mutable { return *next++; });
+  b.Ints("firsts", {rows}, [&] { return b.Wild(lines); });
+  b.Ints("spans", {rows}, [&] { return b.Wild(most); });
+  b.Normals("logits", kF32, {lines, vocabulary + b.Between(vocabulary > 1 ? -1 : 0, 1)}, 3)
+      .free_axis = 1;
+  b.Ints("ids", {lines}, [&] { return b.Wild(1); });
+  b.Normals("biases", kF32, {tables, vocabulary}).free_axis = 1;
+  b.Ints("histories", {tables, 9}, [&] { return b.Wild(vocabulary); }).free_axis = 1;
+  b.Ints("counts", {rows}, [&] { return b.Wild(1); });
+  b.Ints("tokens", {rows, most}, [&] { return b.Wild(vocabulary); });
+  b.Floats("mu", kF32, {rows, most}, [&] { return b.Uniform(1, 10); });
+  b.Normals("logprobs", kF32, {rows, most});
+  b.Ints("top_tokens", {rows, most, top}, [] { return 0; });
+  b.Normals("top_logprobs", kF32, {rows, most, top});
+  for (const char* name : {"counts", "tokens", "mu", "logprobs", "top_tokens", "top_logprobs"})
+    b.AliasedOutput(name);
+}
+
 void AddSampling(Suite& suite, const std::string& kernel,
                  void (*build)(Builder&, DType, int64_t rows, int64_t vocabulary)) {
   for (const DType dtype : kFloatTypes) {
@@ -129,6 +165,7 @@ void AddSelectionCases(Suite& suite) {
   AddSampling(suite, "apply_guidance", Guidance);
   AddSampling(suite, "apply_penalties", Penalties);
   AddSampling(suite, "speculative_verify", Verify);
+  AddSampling(suite, "draw_tokens", DrawTokens);
 }
 
 }  // namespace jaxops::test

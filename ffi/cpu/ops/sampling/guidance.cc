@@ -1,5 +1,6 @@
 #include "common/ops/guidance.h"
 
+#include "cpu/ops/sampling/steps.h"
 #include "cpu/ops/sampling/weights.h"
 
 namespace jaxops {
@@ -13,6 +14,8 @@ auto LogSoftmax(const float* logits, int64_t count) {
   };
 }
 
+}  // namespace
+
 void Guide(const float* logits, const float* guidance, int64_t count, float scale, float* out) {
   const auto conditional = LogSoftmax(logits, count), unconditional = LogSoftmax(guidance, count);
   ForEachVector(count, [&](int64_t i, auto lanes) {
@@ -22,6 +25,8 @@ void Guide(const float* logits, const float* guidance, int64_t count, float scal
     Store(Min(c, u) > -kInfinity ? guided : c, out + i, lanes);
   });
 }
+
+namespace {
 
 void ApplyGuidance(Call& call, Threads& threads) {
   const GuidanceArgs args = ReadGuidanceArgs(call);

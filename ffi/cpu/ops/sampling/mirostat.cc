@@ -1,7 +1,9 @@
 #include "common/ops/mirostat.h"
 
 #include <numbers>
+#include <tuple>
 
+#include "cpu/ops/sampling/steps.h"
 #include "cpu/ops/sampling/survivors.h"
 
 namespace jaxops {
@@ -17,7 +19,8 @@ int64_t ZipfCount(const float* logits, int64_t vocabulary, float mu) {
   constexpr int64_t kFittedTokens = 100;
   const int64_t fitted = std::min(kFittedTokens, vocabulary);
   float best[kFittedTokens];
-  BestLogits(logits, vocabulary, fitted, best);
+  int32_t tokens[kFittedTokens];
+  BestLogits(logits, vocabulary, fitted, best, tokens);
   double products = 0, squares = 0;
   for (int64_t i = 1; i < fitted && Below(best[0], best[i]) >= -FLT_MAX; ++i) {
     const double step = std::log1p(1.0 / i);
@@ -30,37 +33,40 @@ int64_t ZipfCount(const float* logits, int64_t vocabulary, float mu) {
   return count > 1 ? std::min<double>(count, vocabulary) : 1;
 }
 
-void MirostatRow(const MirostatArgs& args, int64_t row, const float* logits) {
-  const float mu = *args.mu.Row<float>(row);
-  // Version 2 keeps the weights whose logarithm reaches this, or else only the best token.
-  const float least =
-      args.version == 2 ? std::log(Softmax(logits, args.vocabulary).total) - mu * ln2 : 0;
-  const int64_t top_k = args.version == 1 ? ZipfCount(logits, args.vocabulary, mu)
-                        : least <= 0      ? args.vocabulary
-                                          : 1;
-  Survivors kept(logits, args.vocabulary, top_k);
-  if (args.version == 2 && least <= 0) kept.KeepAtLeast(least);
+void RunMirostat(Call& call, Threads& threads) {
+  const MirostatArgs args = ReadMirostatArgs(call);
+  threads.ForRanges(args.rows, args.vocabulary, [&](int64_t begin, int64_t end) {
+    const Scratch<float> wide(args.vocabulary);
+    for (int64_t row = begin; row < end; ++row) {
+      const Mirostat own = {static_cast<int>(args.version), *args.tau.Row<float>(row),
+                            *args.eta.Row<float>(row)};
+      std::tie(*args.token.Row<int32_t>(row), *args.next_mu.Row<float>(row)) =
+          own.Draw(LogitsOf(args.logits, row, wide), args.vocabulary, *args.mu.Row<float>(row),
+                   *args.uniform.Row<float>(row));
+    }
+  });
+}
 
-  const int32_t token = kept.Draw(*args.uniform.Row<float>(row));
+JAXOPS_HANDLER("mirostat", RunMirostat);
+
+}  // namespace
+
+std::pair<int32_t, float> Mirostat::Draw(const float* logits, int64_t vocabulary, float mu,
+                                         float uniform) const {
+  // Version 2 keeps the weights whose logarithm reaches this, or else only the best token.
+  const float least = version == 2 ? std::log(Softmax(logits, vocabulary).total) - mu * ln2 : 0;
+  const int64_t top_k = version == 1 ? ZipfCount(logits, vocabulary, mu)
+                        : least <= 0 ? vocabulary
+                                     : 1;
+  Survivors kept(logits, vocabulary, top_k);
+  if (version == 2 && least <= 0) kept.KeepAtLeast(least);
+
+  const int32_t token = kept.Draw(uniform);
   const Softmax softmax(kept.logits(), kept.count());
   const double surprise =
       kept.count() ? (std::log(softmax.total) - Below(softmax.weights.maximum, logits[token])) / ln2
                    : 0;
-  *args.token.Row<int32_t>(row) = token;
-  *args.next_mu.Row<float>(row) =
-      mu - *args.eta.Row<float>(row) * (surprise - *args.tau.Row<float>(row));
+  return {token, mu - eta * (surprise - tau)};
 }
 
-void Mirostat(Call& call, Threads& threads) {
-  const MirostatArgs args = ReadMirostatArgs(call);
-  threads.ForRanges(args.rows, args.vocabulary, [&](int64_t begin, int64_t end) {
-    const Scratch<float> wide(args.vocabulary);
-    for (int64_t row = begin; row < end; ++row)
-      MirostatRow(args, row, LogitsOf(args.logits, row, wide));
-  });
-}
-
-JAXOPS_HANDLER("mirostat", Mirostat);
-
-}  // namespace
 }  // namespace jaxops

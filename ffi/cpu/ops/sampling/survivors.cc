@@ -253,10 +253,10 @@ void Survivors::Write(float temperature, float* out) const {
   });
 }
 
-void BestLogits(const float* row, int64_t vocabulary, int64_t k, float* out) {
+void BestLogits(const float* row, int64_t vocabulary, int64_t k, float* out, int32_t* tokens) {
   Selector selector(vocabulary);
   selector.Scan(LogitsRow{row}, vocabulary, k);
-  const int32_t* tokens = selector.Sorted(k);
+  std::copy_n(selector.Sorted(k), k, tokens);
   for (int64_t i = 0; i < k; ++i) out[i] = Max(row[tokens[i]], -kInfinity);
 }
 

@@ -46,7 +46,7 @@ class Survivors {
   Weights weights_;
 };
 
-// The logits of the best `k` tokens, best first.
-void BestLogits(const float* row, int64_t vocabulary, int64_t k, float* out);
+// The best `k` tokens and their logits, best first.
+void BestLogits(const float* row, int64_t vocabulary, int64_t k, float* out, int32_t* tokens);
 
 }  // namespace jaxops
