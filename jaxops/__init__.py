@@ -42,9 +42,11 @@ from jaxops._quant.array import QuantizedArray
 from jaxops._tuning import tune
 
 if TYPE_CHECKING:
-    from jaxops._generation.api import generate as generate
-    from jaxops._generation.api import stream as stream
-    from jaxops._generation.reply import Completion as Completion
+    from jaxops._engine.api import generate as generate
+    from jaxops._engine.api import score as score
+    from jaxops._engine.api import stream as stream
+    from jaxops._engine.engine import Engine as Engine
+    from jaxops._engine.reply import Completion as Completion
     from jaxops._models import Model as Model
     from jaxops._models import load as load
 
@@ -91,9 +93,11 @@ __all__ = [
 _RUNNER = {
     "load": "_models",
     "Model": "_models",
-    "generate": "_generation.api",
-    "stream": "_generation.api",
-    "Completion": "_generation.reply",
+    "generate": "_engine.api",
+    "stream": "_engine.api",
+    "score": "_engine.api",
+    "Engine": "_engine.engine",
+    "Completion": "_engine.reply",
 }
 
 

@@ -8,7 +8,7 @@ import jaxops
 
 ROOT = Path(jaxops.__file__).parent
 # Each imports only those before it.
-ORDER = ["_text", "_core", "_quant", "_ops", "_tuning", "_files", "_models", "_generation", "_cli"]
+ORDER = ["_text", "_core", "_quant", "_ops", "_tuning", "_files", "_models", "_engine", "_cli"]
 
 
 def imports(folder):
@@ -36,8 +36,12 @@ def test_text_knows_no_jax():
     assert not matching("_text", r"jax\b|jaxops(?!\._text\.)")
 
 
-def test_models_use_only_the_public_ops():
-    assert not matching("_models", r"jaxops\._ops")
+def test_the_scheduler_knows_no_jax():
+    assert not matching("_engine/scheduling", r"jax\b|numpy|jaxops(?!\._engine\.scheduling\.)")
+
+
+def test_the_runner_uses_only_the_public_ops():
+    assert not matching("_models", r"jaxops\._ops") + matching("_engine", r"jaxops\._ops")
 
 
 def test_blocks_know_no_files_and_no_families():

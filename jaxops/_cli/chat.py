@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jaxops._cli import generate, output, prompt_text, text_file
 
 if TYPE_CHECKING:
-    from jaxops._generation.conversation import Conversation
+    from jaxops._engine.conversation import Conversation
 
 _EXITS, _CLEAR = ("/exit", "/quit"), "/clear"
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxops._generation.conversation import Conversation
+    from jaxops._engine.conversation import Conversation
 
     system = prompt_text.join(arguments.system, arguments.escape)
     model, settings = generate.prepare(arguments)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jaxops
 from jaxops._cli import loading, output, prompt_text, setting_flags, text_file
-from jaxops._generation.settings import Settings
+from jaxops._engine.settings import Settings
 
 if TYPE_CHECKING:
     from jaxops._models import Model
@@ -88,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.json:
         completion = jaxops.generate(model, prompt, **chosen)
-        print(json.dumps(dataclasses.asdict(completion)), flush=True)
+        fields = {name: x for name, x in dataclasses.asdict(completion).items() if x is not None}
+        print(json.dumps(fields), flush=True)
     else:
         pieces = jaxops.stream(model, prompt, **chosen)
         output.show_reply(pieces)

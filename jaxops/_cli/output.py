@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxops._generation.reply import Completion
+    from jaxops._engine.reply import Completion
     from jaxops._models import Model
 
 
@@ -47,6 +47,7 @@ def _speed(stats: dict[str, float], has_draft: bool) -> str:
     parts = []
     for phase in "prompt", "decode":
         tokens, seconds = stats[f"{phase}_tokens"], stats[f"{phase}_seconds"]
+        tokens -= stats["cached_tokens"] * (phase == "prompt")
         speed = f", {tokens / seconds:.1f} tokens/s" if seconds else ""
         parts.append(f"{phase}: {tokens} tokens{speed}")
     if has_draft:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jaxops
 from jaxops._cli import loading, progress, prompt_text, setting_flags
-from jaxops._generation.settings import Settings
+from jaxops._engine.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxops._cli import prompt_text
-from jaxops._generation.declaration import Flag, declared
-from jaxops._generation.settings import Settings
+from jaxops._engine.declaration import Flag, declared
+from jaxops._engine.settings import Settings
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "FILE"}
 

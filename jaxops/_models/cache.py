@@ -1,7 +1,6 @@
 """What a model keeps of the tokens that it has read."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxops._core.export import exportable
 from jaxops._core.op import public
 from jaxops._models import parallel
 from jaxops._models.blocks.key_values import KeyValues
-from jaxops._models.blocks.state import UNLIMITED, State
+from jaxops._models.blocks.state import UNLIMITED
 from jaxops._models.parallel import DATA, MODEL
 
 
@@ -50,40 +49,16 @@ class Cache:
 def _take(cache: Cache, rows: Array) -> Cache:
     def take(cache: Cache, rows: Array) -> Cache:
         lengths = picking.picked(cache.lengths, rows, missing=-UNLIMITED)
-        return Cache(_changed(cache, lambda state: state.take(rows, lengths)), lengths)
+        return Cache(tuple(state and state.take(rows, lengths) for state in cache.states), lengths)
 
     return placement.rearranged(take, cache, rows)
-
-
-def _changed(cache: Cache, change: Callable[[State], Any]) -> tuple[Any, ...]:
-    return tuple(state and change(state) for state in cache.states)
 
 
 def limit(cache: Cache) -> int:
     return next((x.capacity for x in cache.states if isinstance(x, KeyValues)), UNLIMITED)
 
 
-def reach(cache: Cache) -> int:
-    """By how much `lengths` may be cut, from the most tokens that a row ever had."""
-    return min((state.reach for state in cache.states if state), default=UNLIMITED)
-
-
-def restored(cache: Cache, earlier: Cache) -> Cache:
-    """Takes back what it has read since it was `earlier`, whatever its `reach`."""
-    pairs = zip(cache.states, earlier.states, strict=True)
-    return Cache(tuple(new if new and new.reach else old for new, old in pairs), earlier.lengths)
-
-
-def accepting(cache: Cache, held: Array, lengths: Array) -> Cache:
-    """After drafts that followed `held` tokens, keeps `lengths` in all."""
-    return Cache(_changed(cache, lambda state: state.accepting(lengths - held)), lengths)
-
-
-def grown(cache: Cache, to: int) -> Cache:
-    return Cache(_changed(cache, lambda state: state.grown(to)), cache.lengths)
-
-
-def specs(cache: Cache, mesh: Mesh) -> Any:
+def specs(states: tuple[Any, ...], mesh: Mesh) -> Any:
     """Rows are split over the data, and each state as it declares."""
 
     def of_state(state: Any) -> Any:
@@ -94,5 +69,5 @@ def specs(cache: Cache, mesh: Mesh) -> Any:
         split = {name: of_field(name, axis) for name, axis in state.split_axes.items()}
         return dataclasses.replace(jax.tree.map(lambda _: rows, state), **split)
 
-    rows: Any = parallel.spec(mesh, DATA)
-    return Cache(_changed(cache, of_state), rows)
+    rows = parallel.spec(mesh, DATA)
+    return tuple(state and of_state(state) for state in states)

@@ -107,10 +107,14 @@ def _residual(
     if all(x.split_axis is None for x in jax.tree.leaves(block.parameters(h.shape[1]))):
         shards = Shards()  # Every device computes all of it.
     norm_weights, own = weights
-    return block(own, Stream(h, block.norm, norm_weights, factor, shards), state, tokens)
+    stream = Stream(h, block.norm, norm_weights, factor, shards, tokens.is_real)
+    return block(own, stream, state, tokens)
 
 
-def logits(config: Config, weights: Weights, h: Array, shards: Shards) -> Array:
+def logits(
+    config: Config, weights: Weights, h: Array, shards: Shards, where: Array | None = None
+) -> Array:
     head = weights.embedding if weights.head is None else weights.head
-    own = jaxops.linear(config.norm(weights.norm, h), head)
-    return shards.whole_units(own, config.vocabulary) / config.logits_scaling
+    x, factor = config.norm(weights.norm, h), 1 / config.logits_scaling
+    own = jaxops.fused_linear(x, head, factor=factor, where=where)
+    return shards.whole_units(own, config.vocabulary)

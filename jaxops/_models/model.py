@@ -55,7 +55,7 @@ class Model:
         if at_most(batch, -1) or at_most(capacity, -1):
             raise ValueError(f"init_cache: the sizes must not be negative, got {sizes}")
         dtype = jnp.float16 if dtype is None else dtype
-        return empty_cache(self.config, self.mesh, Room(batch, capacity, dtype))
+        return _empty_cache(self.config, self.mesh, Room(batch, capacity, dtype))
 
     @public
     def __call__(
@@ -119,7 +119,7 @@ def _is_real(lengths: Array, length: int) -> Array:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def empty_cache(config: Config, mesh: Mesh | None, room: Room) -> Cache:
+def _empty_cache(config: Config, mesh: Mesh | None, room: Room) -> Cache:
     if mesh is None:
         states = tuple(block.empty_state(room) for block in config.blocks)
         return Cache(states, jnp.zeros(room.rows, jnp.int32))
@@ -130,8 +130,13 @@ def empty_cache(config: Config, mesh: Mesh | None, room: Room) -> Cache:
             f"the batch can be {count}, {2 * count}, {3 * count}, ..."
         )
     own = dataclasses.replace(room, rows=room.rows // count, shards=shards_of(mesh))
-    empty = functools.partial(empty_cache, config, None, own)
-    return parallel.per_device(empty, mesh, (), caches.specs(jax.eval_shape(empty), mesh))()
+    empty = functools.partial(_empty_cache, config, None, own)
+    return parallel.per_device(empty, mesh, (), _cache_specs(jax.eval_shape(empty), mesh))()
+
+
+def _cache_specs(cache: Cache, mesh: Mesh) -> Any:
+    rows: Any = parallel.spec(mesh, DATA)
+    return Cache(caches.specs(cache.states, mesh), rows)
 
 
 def shards_of(mesh: Mesh | None) -> Shards:
@@ -143,14 +148,8 @@ def specs(model: Model, mesh: Mesh) -> Any:
     return dataclasses.replace(model, weights=weights)
 
 
-def read_locally(
-    model: Model,
-    ids: Array,
-    cache: Cache,
-    lengths: Array,
-    *,
-    last_only: bool = False,
-    are_drafts: bool = False,
+def _read_locally(
+    model: Model, ids: Array, cache: Cache, lengths: Array, last_only: bool
 ) -> tuple[Array, Cache]:
     """`model(...)` with no checks. On a mesh, it takes one device's shard and rows."""
     (batch, length), shards = ids.shape, shards_of(model.mesh)
@@ -168,7 +167,7 @@ def read_locally(
 
     positions = packed(cache.lengths[:, None] + steps)
     kv_lengths = jnp.where(lengths > 0, cache.lengths + lengths, 0)
-    tokens = Tokens(bounds, lengths, kv_lengths, positions, length, are_drafts)
+    tokens = Tokens(bounds, lengths, kv_lengths, positions, None, None, length)
     config, weights = model.config, model.weights
     h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
     if last_only and length not in (0, 1):
@@ -185,10 +184,10 @@ def read_locally(
 def _read(
     model: Model, ids: Array, cache: Cache, lengths: Array, last_only: bool
 ) -> tuple[Array, Cache]:
-    read, mesh = functools.partial(read_locally, last_only=last_only), model.mesh
+    read, mesh = functools.partial(_read_locally, last_only=last_only), model.mesh
     if mesh is None:
         return read(model, ids, cache, lengths)
-    rows, states = parallel.spec(mesh, DATA), caches.specs(cache, mesh)
+    rows, states = parallel.spec(mesh, DATA), _cache_specs(cache, mesh)
     shardings = jax.tree.map(functools.partial(NamedSharding, mesh), (rows, states, rows))
     inputs = jax.device_put((ids, cache, lengths), shardings)
     in_specs = specs(model, mesh), rows, states, rows

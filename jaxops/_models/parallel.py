@@ -170,16 +170,21 @@ def per_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: A
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def own_rows(x: Array, count: int) -> Array:
-    """Inside `per_device`, this device's `count` rows of `x`. Any past its end are zeros."""
+def own_rows(x: Array) -> Array:
+    """Inside `per_device`, this device's part of `x`, if the data axis divides its rows."""
     if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
         return x
-    rows = lax.axis_index(DATA) * count + jnp.arange(count)
-    return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)
+    return x.reshape(lax.axis_size(DATA), -1, *x.shape[1:])[lax.axis_index(DATA)]
 
 
-def all_rows(x: Array, count: int) -> Array:
+def all_rows(x: Array) -> Array:
     """Undoes `own_rows`."""
     mesh = jax.sharding.get_abstract_mesh()
     is_split = DATA in mesh.manual_axes and mesh.shape[DATA] > 1
-    return lax.all_gather(x, DATA, tiled=True)[:count] if is_split else x
+    return lax.all_gather(x, DATA, tiled=True) if is_split else x
+
+
+def of_first_shard(x: Array) -> Array:
+    """Inside `per_device`, the integers of the first device that has the same rows."""
+    axes = tuple(name for name in jax.sharding.get_abstract_mesh().manual_axes if name != DATA)
+    return lax.psum(jnp.where(lax.axis_index(axes) == 0, x, 0), axes) if axes else x

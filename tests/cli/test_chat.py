@@ -20,15 +20,15 @@ def test_each_line_is_answered_and_the_cache_is_kept(run, folder, pipe_in, encod
     pipe_in("[b]{x}\r\n\r\n<|eot|>\n".encode(encoding))
     status, out, err = run("chat", "-m", folder)
     assert (status, out) == (0, f"{REPLY}\n" * 2)
-    # The template names the reply's role as it began it. The end token's spelling is seven bytes.
-    assert tokens_read(err) == [25, 26]
+    # The end token's spelling is seven bytes. Of the second turn's 72 tokens, a page is kept.
+    assert tokens_read(err) == [25, 40]
 
 
 def test_commands_are_not_sent_to_the_model(run, folder, pipe_in):
     pipe_in(b"a\n/clear\nb\n/exit\nc\n")
     status, out, err = run("chat", "-m", folder, "-n", "3")
     assert (status, out) == (0, "[b]\n" * 2) and err.count("cut at 3 tokens; -n") == 2
-    assert tokens_read(err) == [20, 13]  # The second shares what comes before its message.
+    assert tokens_read(err) == [20, 20]
 
 
 def test_a_full_context_drops_old_turns_with_a_notice(run, folder, pipe_in):
@@ -95,7 +95,7 @@ def test_on_a_terminal(launch, folder, last_keys, status):
         last_keys = ""
         while not tokens_read(screen):
             screen += screen_after("")
-        assert tokens_read(screen) == [12 + len("1\n\n\t2\n3")]
+        assert tokens_read(screen) == [19 + len("1\n\n\t2\n3")]
     os.write(keyboard, last_keys.encode())
     assert process.wait(120) == status
     os.close(keyboard)

@@ -33,7 +33,7 @@ def test_ctrl_c_while_importing(launch, folder, tmp_path, start):
 def test_ctrl_c_while_compiling(launch, folder):
     noisy = {"JAX_LOG_COMPILES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     process = launch("-m", "jaxops", "generate", "-m", folder, "-p", "hi", env=noisy)
-    assert b"Traceback" not in interrupt_at(process, b"MLIR module conversion jit(read)")
+    assert b"Traceback" not in interrupt_at(process, b"MLIR module conversion jit(step)")
 
 
 def test_ctrl_c_while_downloading(launch, hub, tmp_path, monkeypatch):
@@ -112,4 +112,4 @@ def test_the_compile_cache_heals_and_is_bounded(launch, folder, tmp_path):
     assert max(sizes) in (4096, 8192)  # The old entry has gone, and a new one was cut short.
     assert log_of().startswith("prompt:")
     log = log_of(JAX_LOG_COMPILES="1", JAX_EXPLAIN_CACHE_MISSES="1")
-    assert "cache hit for 'jit_decode'" in log and "COMPILATION CACHE MISS" not in log
+    assert "cache hit for 'jit_step'" in log and "COMPILATION CACHE MISS" not in log

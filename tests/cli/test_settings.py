@@ -6,8 +6,8 @@ import pytest
 
 import jaxops
 from jaxops import _cli
-from jaxops._generation.declaration import declare, declared
-from jaxops._generation.settings import Settings
+from jaxops._engine.declaration import declare, declared
+from jaxops._engine.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

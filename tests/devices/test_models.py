@@ -151,7 +151,7 @@ def test_rejected_drafts_leave_every_device(tmp_path):
 def test_a_cache_grows_where_it_is(tmp_path, monkeypatch):
     folder = tiny.write(tmp_path, "granite", max_position_embeddings=999)
     expected = generated(jaxops.load(folder), [[1, 2]], 520)
-    monkeypatch.setattr("jaxops._generation.engine._RESERVED_TOKENS", 64)
+    monkeypatch.setattr("jaxops._engine.sizes._FIRST_TOKENS", 0)
     assert generated(jaxops.load(folder, mesh=make_mesh(model=2)), [[1, 2]], 520) == expected
 
 

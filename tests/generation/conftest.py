@@ -4,7 +4,6 @@ import jax
 import pytest
 
 import jaxops
-from jaxops._generation import runner
 from tests.models import scripted, tiny
 
 
@@ -16,8 +15,8 @@ def _drop_compiled_programs():
 
 
 @pytest.fixture(autouse=True)
-def _few_programs(monkeypatch, quick_compiles):
-    monkeypatch.setattr(runner, "_CHUNK_SIZES", (16,))
+def _quickly(quick_compiles):
+    pass
 
 
 @pytest.fixture(scope="package")

@@ -1,14 +1,30 @@
 """What the tests of generation share."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import tokenizers
 
 import jaxops
+from jaxops._core import native
+from jaxops._text.tokenizer import Tokenizer
 from tests.models import tiny
 
 EXACT = {"cache_dtype": jnp.float32, "ignore_eos": True, "max_new_tokens": 12}
 PROMPT = tiny.TOKENS[:9].tolist()
+TEMPLATE = "{% for message in messages %}{{ message.content | trim }}!{% endfor %}"
+
+needs_cpu_kernels = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or native.DRAW_TOKENS not in native.backend("cpu").helpers,
+    reason="a promise of the CPU's kernels",
+)
+
+
+def log_softmax(logits):
+    return logits - np.logaddexp.reduce(logits)
 
 
 def next_logits(model, tokens):
@@ -35,3 +51,11 @@ def perturbed(model, amount):
         return jnp.asarray(weight * rng.normal(1, amount, weight.shape).astype(weight.dtype))
 
     return jax.tree.map(shake, model)
+
+
+def with_letters(model):
+    """Each token is a character, so a reply is encoded as it was drawn."""
+    letters = {chr(ord("!") + token): token for token in range(tiny.VOCAB)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return dataclasses.replace(model, tokenizer=Tokenizer(tokenizer.to_str(), TEMPLATE))

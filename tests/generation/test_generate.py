@@ -1,6 +1,7 @@
 import collections
 import gc
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops._core import compiling
-from jaxops._generation import engine, runner
+from jaxops._engine import batcher, runner, sizes
 from tests.generation.support import EXACT, PROMPT
 from tests.models import tiny
 
@@ -32,10 +33,8 @@ def test_a_ragged_batch_in_chunks_is_greedy_for_one_pass(load, name):
 
 
 @pytest.mark.parametrize("is_negative", [False, True])
-def test_the_cache_has_room_for_the_longest_row_wherever_it_is(model, is_negative):
-    long = (
-        np.random.default_rng(0).integers(tiny.VOCAB, size=520).tolist()
-    )  # The least room is 512.
+def test_a_prompt_of_several_chunks_may_be_the_negative_one(model, is_negative):
+    long = np.random.default_rng(0).integers(tiny.VOCAB, size=520).tolist()
     if is_negative:  # Scale 0 follows the negative prompt alone.
         completion = jaxops.generate(model, [1], negative_prompt=long, guidance_scale=0, **EXACT)
     else:
@@ -51,7 +50,7 @@ def test_draws_follow_the_seed_and_not_the_bursts(model, monkeypatch):
         return jaxops.generate(model, PROMPT, temperature=2.0, seed=seed, **EXACT).tokens
 
     first = draw(1)
-    monkeypatch.setattr(engine, "_MAX_BURST", 1)
+    monkeypatch.setattr(batcher, "_BURST_SECONDS", 0)
     assert draw(1) == first
     assert draw(1 + 2**32) != first
 
@@ -78,20 +77,20 @@ def test_each_filter_is_applied_and_compiles_nothing(model, narrow, caplog):
     assert "XLA compilation" not in caplog.text
 
 
-def test_a_program_compiles_once_and_off_the_stopwatch(model, caplog, monkeypatch):
+def test_a_program_compiles_once_and_off_the_clock(model, caplog, monkeypatch):
     ticks = itertools.count()
 
-    def clock(agreed):
+    def clock():
         return 1000 * caplog.text.count("XLA compilation") + next(ticks) / 1000
 
-    monkeypatch.setattr(engine.mesh, "clock", clock)
-    with jax.log_compiles():  # No other test has this batch, so the programs are new.
-        stats = jaxops.generate(model, [PROMPT] * 7, **EXACT)[0].stats
-    assert stats["prompt_seconds"] + stats["decode_seconds"] < 1
-    assert caplog.text.count("XLA compilation of jit(decode)") == 1
+    monkeypatch.setattr(runner, "time", types.SimpleNamespace(perf_counter=clock))
+    with jax.log_compiles():  # No other test has this cache, so the programs are new.
+        stats = jaxops.generate(model, PROMPT, cache_tokens=77, **EXACT).stats
+    assert 0 < stats["prompt_seconds"] + stats["decode_seconds"] < 1
+    assert caplog.text.count("XLA compilation of jit(step)") == 2
 
 
-def test_replies_share_programs_only_under_the_same_options(model, monkeypatch):
+def test_calls_share_programs_only_under_the_same_options(model, monkeypatch):
     compiled, compile = [], compiling.compiled
 
     def record(*inputs, **static):
@@ -99,20 +98,20 @@ def test_replies_share_programs_only_under_the_same_options(model, monkeypatch):
         return compiled[-1]
 
     monkeypatch.setattr(compiling, "compiled", record)
-    for threads in 1, 1, 2:
-        jaxops.generate(model, PROMPT, max_new_tokens=1, threads=threads)
-    first, again, other = compiled[1::3]  # Each makes a cache, reads the prompt, and draws.
+    for threads, length in (1, 9), (1, 3), (2, 9):
+        jaxops.generate(model, PROMPT[:length], max_new_tokens=1, threads=threads)
+    first, again, other = compiled[1::2]  # Each makes a cache, and reads the prompt.
     assert first is again and first is not other
 
 
 def test_compiled_programs_do_not_pile_up(model, monkeypatch):
-    def alive_after(batch):
-        jaxops.generate(model, [PROMPT] * batch, max_new_tokens=1)
+    def alive_after(pages):
+        jaxops.generate(model, PROMPT, max_new_tokens=1, cache_tokens=32 * pages)
         gc.collect()
         return len(jax.devices()[0].client.live_executables())
 
     monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
-    monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 3)
+    monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 2)
     assert alive_after(11) == alive_after(12) == alive_after(13)
 
 
@@ -143,12 +142,13 @@ def test_logit_bias_forces_and_bans(model):
 
 def test_a_cache_that_grows_changes_nothing(load, monkeypatch):
     model = load("hybrid")
-    settings = EXACT | {"max_new_tokens": 100, "temperature": 1.0, "cache_dtype": "q8_0"}
+    settings = EXACT | {"max_new_tokens": 400, "temperature": 1.0, "presence_penalty": 0.5}
     expected = jaxops.generate(model, PROMPT, **settings).tokens
-    capacities = [96, 512]
-    monkeypatch.setattr(engine, "capacity_for", lambda tokens: capacities.pop(0))
-    assert jaxops.generate(model, PROMPT, **settings).tokens == expected
-    assert not capacities
+    monkeypatch.setattr(sizes, "_FIRST_TOKENS", 0)
+    monkeypatch.setattr(sizes, "_FIRST_TOKENS_PER_ROW", 320)
+    engine = jaxops.Engine(model, max_sequences=1, cache_dtype=settings.pop("cache_dtype"))
+    assert engine.generate(PROMPT, **settings).tokens == expected
+    assert engine._batcher.target.capacity.pages == 40
 
 
 def test_a_reply_with_no_limit_starts_in_little_memory(load):
@@ -174,8 +174,9 @@ def test_nan_logits_raise(model, draft):
     ],
 )
 def test_a_setting_that_cannot_do_its_job_is_named(model, settings, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UserWarning, match=message) as warned:
         jaxops.generate(model, PROMPT, max_new_tokens=0, **settings)
+    assert warned[0].filename == __file__
 
 
 def test_there_may_be_nothing_to_generate(model):
@@ -183,18 +184,6 @@ def test_there_may_be_nothing_to_generate(model):
     for settings in [{"max_new_tokens": 0}, {"context_size": len(PROMPT)}]:
         completion = jaxops.generate(model, np.array(PROMPT), **settings)
         assert (completion.tokens, completion.finish_reason) == ([], "length")
-
-
-@pytest.mark.parametrize("length", [1, 2, 16, 17, 255, 256, 257, 512, 8000])
-@pytest.mark.parametrize("has_experts", [False, True])
-def test_chunks_and_capacities_waste_little(monkeypatch, length, has_experts):
-    monkeypatch.undo()
-    sizes, unread = [], length
-    while unread:
-        size, unread = runner.next_chunk(unread, 1, has_experts)
-        sizes.append(size)
-    assert 0 <= sum(sizes) - length < 64 and len(set(sizes)) <= 2
-    assert length <= engine.capacity_for(length) <= max(1.25 * length, length + 511)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 import itertools
 import json
@@ -10,17 +9,17 @@ import pytest
 
 import jaxops
 from jaxops._core import compiling
-from jaxops._generation import mesh, programs, runner
-from jaxops._generation.speculation import ngram, pacer
-from jaxops._generation.speculation.draft_model import ModelDrafter
-from jaxops._generation.stopwatch import Stopwatch
+from jaxops._engine.programs import Kind
+from jaxops._engine.runner import Runner
+from jaxops._engine.speculation import ModelDrafter, ngram
 from tests.files import samples
-from tests.generation.support import EXACT, PROMPT, next_logits, perturbed
+from tests.generation.support import EXACT, PROMPT, needs_cpu_kernels, next_logits, perturbed
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
 
 LONG = EXACT | {"max_new_tokens": 40}
 BATCH = [PROMPT, [5, 9], [4, 7] * 6]
+EXECUTE = Runner._execute
 
 
 def tokens_of(completions):
@@ -44,53 +43,62 @@ def test_rejected_drafts_leave_no_trace_in_a_batch(load, name, kind, temperature
     assert 0 < total(drafted, "accepted") < total(drafted, "drafted")
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU's kernels")
+@needs_cpu_kernels
 @pytest.mark.parametrize(("name", "quantize"), [("hybrid-experts", None), ("llama", "q4_0")])
 def test_a_checked_token_has_the_bits_of_a_plain_step(tmp_path, monkeypatch, name, quantize):
-    """The draws are made to follow the last bits of the logits, so that any other would show."""
-
-    def by_bits(key, logits, **filters):
-        bits = jax.lax.bitcast_convert_type(logits, np.uint32).sum(-1, dtype=np.uint32)
-        return (3 + bits % 7).astype(np.int32)
-
     model = jaxops.load(samples.wide(tmp_path, name), quantize=quantize)
-    monkeypatch.setattr(jaxops, "sample", by_bits)
-    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
-    settings = {"max_new_tokens": 40, "ignore_eos": True}
+    settings = {"max_new_tokens": 40, "ignore_eos": True, "logprobs": 20, "temperature": 3}
     plain = jaxops.generate(model, PROMPT, **settings)
 
-    def propose(self, transcript, lengths):
-        return [plain.tokens[transcript.lengths[0] - len(PROMPT) :][: lengths[0]]]
+    def propose(self, requests, lengths):
+        return [plain.tokens[len(requests[0].draws) :][: lengths[0]]]
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
     drafted = jaxops.generate(model, PROMPT, draft=model, draft_tokens=20, **settings)
-    assert drafted.tokens == plain.tokens and len(set(plain.tokens)) > 4
+    assert (drafted.tokens, drafted.top_logprobs) == (plain.tokens, plain.top_logprobs)
     assert drafted.stats["accepted"] == drafted.stats["drafted"] > 30
 
 
+def with_seconds(monkeypatch, seconds_of):
+    """Has each step take `seconds_of(model, kind, the most tokens that a row drew)`."""
+
+    def timed(self, model, kind, *inputs):
+        draws, scores, _ = EXECUTE(self, model, kind, *inputs)
+        return draws, scores, seconds_of(model, kind, draws.counts.max())
+
+    monkeypatch.setattr(Runner, "_execute", timed)
+
+
 def test_without_the_kernels_the_clock_chooses_nothing(model, monkeypatch):
-    def drafted(ticks):
-        monkeypatch.setattr(Stopwatch, "now", lambda self: next(ticks))
-        with jaxops.options(implementation="xla"):
-            return jaxops.generate(model, [4, 7] * 6, draft="ngram", **LONG).stats["drafted"]
+    def generate(ticks):
+        with_seconds(monkeypatch, lambda *_: next(ticks))
+        return jaxops.generate(model, [4, 7] * 6, draft="ngram", **LONG)
 
-    monkeypatch.setattr(pacer, "WIDTHS", (3,))
-    assert drafted(itertools.count(step=1e-4)) == drafted(1.1**n for n in itertools.count()) > 0
+    with jaxops.options(implementation="xla"):
+        steady, slowing = (
+            generate(itertools.repeat(1e-4)),
+            generate(1.1**n for n in itertools.count()),
+        )
+    assert steady.stats["drafted"] == slowing.stats["drafted"] > 0
+    assert steady.tokens == jaxops.generate(model, [4, 7] * 6, **LONG).tokens
 
 
-def test_a_hybrid_draft_rolls_back_to_what_it_would_have_read(load, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_a_draft_model_rolls_back_to_what_it_would_have_read(load, monkeypatch, name):
     """Every draft is then what the draft model itself would write next."""
-    model, rounds = load("hybrid"), []
-    draft, verify = perturbed(model, 0.3), runner.Runner.verify
+    model, rounds = load(name), []
+    draft, run = perturbed(model, 0.3), Runner.run
 
-    def record(self, transcript, drafts, active):
-        rounds.append((transcript.row(0).tolist(), drafts[0][drafts[0] >= 0].tolist()))
-        return verify(self, transcript, drafts, active)
+    def record(self, model, kind, turns):
+        if kind is Kind.VERIFY and turns[0].job.prompts == [PROMPT]:
+            [piece] = turns[0].pieces
+            rounds.append((piece.sequence.tokens.tolist(), piece.ids[1:].tolist()))
+        return run(self, model, kind, turns)
 
-    monkeypatch.setattr(runner.Runner, "verify", record)
+    monkeypatch.setattr(Runner, "run", record)
     settings = EXACT | {"max_new_tokens": 30, "temperature": 0.0}
     first, *_ = jaxops.generate(model, BATCH, draft=draft, draft_tokens=3, **settings)
-    assert 0 < first.stats["accepted"] < first.stats["drafted"]
+    assert 0 < first.stats["accepted"] < first.stats["drafted"] == sum(len(x) for _, x in rounds)
     for before, drafted in rounds:
         for place, token in enumerate(drafted):
             logits = next_logits(draft, before + drafted[:place])
@@ -174,7 +182,7 @@ def test_ngram_drafts_follow_the_latest_of_the_longest_matches(tokens, draft, ma
     assert ngram.continuation(np.array(tokens), 4) == (draft, matched)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere costs are not measured")
+@needs_cpu_kernels
 @pytest.mark.parametrize(
     ("agrees", "draft_cost", "least_speed", "most_drafted"),
     [(True, 0.1, 4.0, 300), (False, 0.3, 0.93, 30), (True, 1.5, 0.95, 15)],
@@ -183,19 +191,17 @@ def test_the_draft_length_follows_acceptance_and_cost(
     model, load, monkeypatch, agrees, draft_cost, least_speed, most_drafted
 ):
     """On a clock that counts passes of the target, in place of the real one."""
-    clock, run = [0.0], runner.Runner._run
+    draft, clock = perturbed(model, 0 if agrees else 3.0), []
 
-    def timed(self, program, threads, *inputs, **static):
-        cost = draft_cost if threads == 1 else 1
-        clock[0] += cost * (inputs[-1].max() if program is programs.decode else 1.1)
-        return run(self, program, threads, *inputs, **static)
+    def seconds_of(running, kind, steps):
+        cost = draft_cost if running is draft else 1
+        clock.append(cost * (steps if kind is Kind.DECODE else 1.1))
+        return clock[-1]
 
-    monkeypatch.setattr(runner.Runner, "_run", timed)
-    monkeypatch.setattr(Stopwatch, "now", lambda self: clock[0])
-    monkeypatch.setattr(pacer, "WIDTHS", (3, 15))
+    with_seconds(monkeypatch, seconds_of)
     settings = EXACT | {"max_new_tokens": 300, "temperature": 0.2}
-    draft = model if agrees else perturbed(model, 3.0)
-    completion = jaxops.generate(model, PROMPT, draft=draft, threads_draft=1, **settings)
+    completion = jaxops.generate(model, PROMPT, draft=draft, **settings)
+    assert completion.stats["decode_seconds"] == pytest.approx(sum(clock[1:]))
     stats = completion.stats
     assert stats["decode_tokens"] / stats["decode_seconds"] > least_speed
     assert 0 < stats["drafted"] <= most_drafted
@@ -214,21 +220,22 @@ def test_the_draft_length_follows_acceptance_and_cost(
     ],
 )
 def test_each_phase_runs_on_its_own_threads(model, load, monkeypatch, settings, expected):
-    used, compiled = {}, runner.Runner._compiled
+    used, compiled = {}, compiling.compiled
 
-    def record(self, program, *arguments, **static):
-        executable = compiled(self, program, *arguments, **static)
-        phase = self._model.config.model_type, program is mesh.on_each_device(programs.decode)
-        counts = re.findall(r"threads = (\d+)", executable.as_text())
-        used.setdefault(phase, set()).update(map(int, counts))
+    def record(program, model, *inputs, **static):
+        executable = compiled(program, model, *inputs, **static)
+        if "kind" in static:
+            phase = model.config.model_type, static["kind"] is Kind.DECODE
+            counts = re.findall(r"threads = (\d+)", executable.as_text())
+            used.setdefault(phase, set()).update(map(int, counts))
         return executable
 
-    monkeypatch.setattr(runner.Runner, "_compiled", record)
+    monkeypatch.setattr(compiling, "compiled", record)
     with jaxops.options(threads=5):
-        for count in 2, 3:  # The second token is decoded if it is the last, and else verified.
+        for count in 2, 4:  # The second token is decoded if it is the last, and else verified.
             settings = settings | {
                 "draft": load("mistral"),
-                "draft_tokens": 1,
+                "draft_tokens": 2,
                 "max_new_tokens": count,
             }
             completion = jaxops.generate(model, PROMPT, **EXACT | settings)

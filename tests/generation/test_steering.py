@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.generation.support import EXACT, PROMPT, next_logits
+from tests.generation.support import EXACT, PROMPT, log_softmax, next_logits
 from tests.models.scripted import REPLY
 
 END = 2
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3}
-
-
-def log_softmax(logits):
-    return logits - np.logaddexp.reduce(logits)
 
 
 def greedy(model, prompt, negative=None, scale=1.0, bias=None, penalised=False, window=None):

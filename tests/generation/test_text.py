@@ -142,7 +142,8 @@ def test_a_stream_that_is_interrupted_anywhere_raises_or_is_whole(model):
         places, text = {}, ""
 
         def trace(frame, event, _):
-            if not frame.f_globals.get("__name__", "").startswith("jaxops."):
+            is_ours = frame.f_globals.get("__name__", "").startswith("jaxops.")
+            if not is_ours or frame.f_code.co_name == "_cancel":  # A finalizer cannot raise.
                 return None
             place = frame.f_code, frame.f_lineno
             if event == "line":

@@ -6,4 +6,4 @@ from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.mamba import Mamba
 from jaxops._models.blocks.mlp import MLP, Experts
 from jaxops._models.blocks.norm import RMSNorm
-from jaxops._models.blocks.state import Room, State, Tokens
+from jaxops._models.blocks.state import Places, Room, State, Tokens

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 from jax import Array
 
@@ -21,6 +21,7 @@ class Stream:
     norm_weights: Any
     factor: float  # Multiplies what the block adds.
     shards: Shards
+    is_real: Array | None  # [T]. The products skip the rest.
 
     def normed(self) -> Array:
         return self.norm(self.norm_weights, self.h)
@@ -32,11 +33,12 @@ class Stream:
     def read(self, linear: Linear) -> Array:
         """`linear(self.normed())`, in one kernel if there is one."""
         if type(self.norm) is RMSNorm:
-            return linear(self.h, norm=self.norm_weights, eps=self.norm.eps)
-        return linear(self.normed())
+            return linear(self.h, norm=self.norm_weights, eps=self.norm.eps, where=self.is_real)
+        return linear(self.normed(), where=self.is_real)
 
     def write(self, linear: Linear, x: Array, **steps: Any) -> Array:
         """`self.plus(linear(x))`, likewise."""
+        steps["where"] = self.is_real
         if self.shards.count == 1:
             return linear(x, residual=self.h, factor=self.factor, **steps)
         h = self.plus(Linear(linear.matrices, None)(x, **steps))
@@ -46,6 +48,8 @@ class Stream:
 @dataclasses.dataclass(frozen=True)
 class Block(abc.ABC):
     """The settings of one step `h += f(norm(h))`. Its weights and its state are passed in."""
+
+    is_recurrent: ClassVar = False  # Whether its state has one size, however long the sequence.
 
     norm: RMSNorm
 

@@ -1,4 +1,4 @@
-"""An attention layer's state: a pool in which each sequence has one page."""
+"""An attention layer's state: a pool of pages, of which by default each sequence has one."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops import PagedKVCache, paged_attention
 from jaxops._core.export import at_most, exportable, positive
 from jaxops._core.rows import picked_tokens
-from jaxops._models.blocks.state import UNLIMITED, Room, State, Tokens
+from jaxops._models.blocks.state import Room, State, Tokens
 from jaxops._models.pytrees import static
 
 _LEAST_SPARE, _MOST_SPARE = 32, 256  # Beyond its window, a ring has room for a quarter more.
@@ -37,21 +37,21 @@ class KeyValues(State):
 
     @classmethod
     def empty(cls, room: Room, kv_heads: int, head_dim: int, window: int | None) -> "KeyValues":
-        spare = max(min((window or 0) // 4, _MOST_SPARE), _LEAST_SPARE, room.undo + 1)
+        spare = max(min((window or 0) // 4, _MOST_SPARE), _LEAST_SPARE)
         sizes = positive(room.rows), _page_size(room.capacity, window, spare), kv_heads, head_dim
         return cls(PagedKVCache.create(*sizes, dtype=room.dtype), room.capacity, window, spare)
-
-    @property
-    def reach(self) -> int:
-        wraps = self.window and not at_most(self.capacity, self.pool.page_size)
-        return self.spare if wraps else UNLIMITED
 
     def attend(
         self, query: Array, key: Array, value: Array, tokens: Tokens, **how: Any
     ) -> tuple[Array, "KeyValues"]:
         """Stores the new tokens, and gives each one's attention to those up to it."""
-        shape = tokens.lengths.size, -(-self.capacity // self.pool.page_size)
-        table = lax.broadcasted_iota(jnp.int32, shape, 0)
+        places, shape = (
+            tokens.places,
+            (tokens.lengths.size, -(-self.capacity // self.pool.page_size)),
+        )
+        table = (
+            places.pages[self.window or 0] if places else lax.broadcasted_iota("int32", shape, 0)
+        )
         how["local_window_size"] = self.window and self.window - 1
 
         def at_once(pool: PagedKVCache, inputs: tuple[Array, ...]) -> tuple[PagedKVCache, Array]:
@@ -59,8 +59,9 @@ class KeyValues(State):
             pool = pool.write(key, value, table, *sequences)
             return pool, paged_attention(query, pool, table, *sequences, **how)
 
-        count, size = query.shape[0], self.reach
-        if size == UNLIMITED or at_most(tokens.longest, size):
+        count, size = query.shape[0], self.spare
+        is_ring = not places and self.window and not at_most(self.capacity, self.pool.page_size)
+        if not is_ring or at_most(tokens.longest, size):
             pool, y = at_once(self.pool, (query, key, value, tokens.kv_lengths, tokens.cu_seqlens))
             return y, dataclasses.replace(self, pool=pool)
 
@@ -71,14 +72,6 @@ class KeyValues(State):
         kv_lengths = tokens.kv_lengths - jnp.diff(jnp.maximum(bounds, size))
         pool, y = lax.scan(at_once, self.pool, (*slices, kv_lengths, bounds.clip(0, size)))
         return lax.collapse(y, 0, 2)[jnp.arange(count)], dataclasses.replace(self, pool=pool)
-
-    def grown(self, capacity: int) -> "KeyValues":
-        more = _page_size(capacity, self.window, self.spare) - self.pool.page_size
-
-        def padded(x: Array) -> Array:
-            return jnp.pad(x, [(0, more * (axis == 2)) for axis in range(x.ndim)])
-
-        return dataclasses.replace(self, pool=jax.tree.map(padded, self.pool), capacity=capacity)
 
     def take(self, rows: Array, lengths: Array) -> "KeyValues":
         stores, structure = jax.tree.flatten(self)

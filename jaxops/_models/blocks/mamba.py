@@ -9,6 +9,7 @@ from jax import Array, lax
 
 import jaxops
 from jaxops._core.export import exportable
+from jaxops._models.blocks import recurrent
 from jaxops._models.blocks.block import Block, Stream
 from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.state import Room, State, Tokens
@@ -19,39 +20,20 @@ from jaxops._models.parameters import Parameter, Split
 @exportable
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MambaState(State):
-    """Always float32, since a recurrence adds up its rounding errors.
-
-    With room for K drafts, a sequence has K more columns of `conv`, and K + 1 slots of `ssm`: its
-    state after each token. `accepted` [R] counts to the slot that stands.
-    """
+    """Always float32, since a recurrence adds up its rounding errors."""
 
     # Joined by channels, the shards of `conv` would pass for a whole in another order.
     split_axes: ClassVar = {"conv": 1, "ssm": 1}
 
-    conv: Array  # [R, W - 1 + K, C]
-    ssm: Array  # [R * (K + 1), H, P, N]
-    accepted: Array | None
-
-    def slots(self, are_drafts: bool) -> dict[str, Array]:
-        """The keywords that find each sequence's state in `ssm`."""
-        if self.accepted is None:
-            return {}
-        slots = jnp.arange(self.ssm.shape[0], dtype=jnp.int32).reshape(self.accepted.size, -1)
-        if are_drafts:
-            return {"slots": slots, "num_accepted": self.accepted}
-        return {"slots": slots[:, 0] + self.accepted - 1}
-
-    def accepting(self, counts: Array) -> "MambaState":
-        assert self.accepted is not None
-        # The history moves to the first columns, where a prompt too would look for it.
-        columns = jnp.maximum(counts - 1, 0)[:, None] + jnp.arange(self.conv.shape[1])
-        conv = jnp.take_along_axis(self.conv, columns[..., None], axis=1, mode="clip")
-        return MambaState(conv, self.ssm, jnp.where(counts > 0, counts, self.accepted))
+    conv: Array  # [R, W - 1, C]
+    ssm: Array  # [R, H, P, N]
 
 
 @dataclasses.dataclass(frozen=True)
 class Mamba(Block):
     """Neighbouring heads share B and C, and their output's norm, in `groups` runs."""
+
+    is_recurrent: ClassVar = True
 
     heads: int
     head_dim: int
@@ -98,44 +80,29 @@ class Mamba(Block):
         }
 
     def empty_state(self, room: Room) -> MambaState:
-        channels, heads = (
-            sum(map(room.shards.length, self._channels)),
-            self.heads // room.shards.count,
-        )
-        slots = room.rows * (room.drafts + 1)
+        channels = sum(map(room.shards.length, self._channels))
+        heads = self.heads // room.shards.count
         return MambaState(
-            jnp.zeros((room.rows, self.conv_width - 1 + room.drafts, channels), jnp.float32),
-            jnp.zeros((slots, heads, self.head_dim, self.state_size), jnp.float32),
-            jnp.ones(room.rows, jnp.int32) if room.drafts else None,
+            jnp.zeros((room.rows, self.conv_width - 1, channels), jnp.float32),
+            jnp.zeros((room.rows, heads, self.head_dim, self.state_size), jnp.float32),
         )
 
     def __call__(
         self, weights: dict[str, Any], stream: Stream, state: MambaState, tokens: Tokens
     ) -> tuple[Array, MambaState]:
-        shards, count, is_step = stream.shards, tokens.positions.size, tokens.longest == 1
+        shards, count = stream.shards, tokens.positions.size
         inner, size, _ = map(shards.length, self._channels)
-        # Drafts too go token by token, so that each gets the bits of a decoding step.
-        convolve: Any = jaxops.causal_conv1d
-        scan: Any = jaxops.mamba_chunk_scan
-        if is_step or tokens.are_drafts:
-            convolve, scan = jaxops.causal_conv1d_update, jaxops.selective_state_update
-        sequences = {"lengths": tokens.lengths} if is_step else {"cu_seqlens": tokens.cu_seqlens}
-        drafts = {"num_accepted": jnp.ones_like(tokens.lengths)} if tokens.are_drafts else {}
-
         gate, xbc, dt = jnp.split(
             stream.read(weights["input"]), [inner, 2 * (inner + size)], axis=1
         )
-        xbc, conv = convolve(
-            state=state.conv,
-            x=xbc,
-            weight=weights["conv"],
-            bias=weights["conv_bias"],
-            activation="silu",
-            **sequences | drafts,
+        xbc, conv = recurrent.convolve(
+            state.conv, xbc, weights["conv"], weights["conv_bias"], tokens
         )
         groups = self._of_groups(self.state_size)
         bc = shards.whole_units(xbc[:, inner:].reshape(count, 2, size), groups)
         b, c = jnp.unstack(bc.reshape(count, 2, shards.units(groups), self.state_size), axis=1)
+        is_stepwise = recurrent.is_stepwise(tokens)
+        scan: Any = jaxops.selective_state_update if is_stepwise else jaxops.mamba_chunk_scan
         y, ssm = scan(
             state=state.ssm,
             x=xbc[:, :inner].reshape(*dt.shape, self.head_dim),
@@ -145,10 +112,10 @@ class Mamba(Block):
             dt_softplus=True,
             dt_limit=self.dt_limit,
             **{name: weights[name] for name in ("A", "D", "dt_bias")},
-            **sequences | state.slots(tokens.are_drafts),
+            **recurrent.sequences(tokens),
         )
         y = self._normed(y.reshape(gate.shape), gate, weights["norm"], shards)
-        return stream.write(weights["output"], y), MambaState(conv, ssm, state.accepted)
+        return stream.write(weights["output"], y), MambaState(conv, ssm)
 
     def _normed(self, y: Array, gate: Array, weight: Array, shards: Shards) -> Array:
         groups, eps = self._of_groups(self.inner_size // self.groups), self.norm.eps

@@ -75,7 +75,9 @@ class Experts(MLP):
         x, experts, shared = stream.normed(), weights["experts"], weights["shared"]
         # Exact, since a rounded score can choose another expert.
         scores, chosen = jaxops.top_k(jaxops.linear(x, weights["router"], exact=True), self.active)
-        chosen = stream.shards.own(chosen, self._experts)
+        chosen, where = stream.shards.own(chosen, self._experts), stream.is_real
+        if where is not None:
+            chosen = jnp.where(where[:, None], chosen, -1)
         function = (
             _FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
         )
@@ -83,5 +85,7 @@ class Experts(MLP):
         y = jax.nn.softmax(scores)[..., None] * experts["output"].of_experts(y, chosen)
         # Term by term, since XLA's sum over this axis is as slow on a CPU as the products are.
         y = functools.reduce(jnp.add, jnp.unstack(y, axis=1))
-        y += shared["output"](shared["input"](x), self.activation, self.gated)
+        y += shared["output"](
+            shared["input"](x, where=where), self.activation, self.gated, where=where
+        )
         return stream.plus(y), None

@@ -16,6 +16,24 @@ UNLIMITED = 2**31 - 1
 
 
 @pytree
+class Places:
+    """Where R sequences keep their states, in pools that they share.
+
+    Attributes:
+        pages: [R, columns], for each sliding window, and under 0 for layers without one.
+        slots: [R], the recurrent state that each starts from, if it has earlier tokens.
+        dst_slots: [R], where the state after its last token goes. To check drafts it is
+            [R, longest], for the state after each token.
+        owners: [T], the sequence of each token; -1 for padding.
+    """
+
+    pages: dict[int, Array]
+    slots: Array
+    dst_slots: Array
+    owners: Array
+
+
+@pytree
 class Tokens:
     """T new tokens of R sequences, packed one after another.
 
@@ -25,16 +43,18 @@ class Tokens:
             sequence has one place, and an idle one has a length of 0.
         kv_lengths: [R], all its tokens with the new ones; 0 if it has no new one.
         positions: [T], of each token in its sequence.
+        is_real: [T], False for padding that the products may skip; or None.
+        places: None if sequence i has row i of each state.
         longest: No length is greater; 1 in a decoding step.
-        are_drafts: Whether `State.accepting` will follow, to say how many of them stand.
     """
 
     cu_seqlens: Array
     lengths: Array
     kv_lengths: Array
     positions: Array
+    is_real: Array | None
+    places: Places | None
     longest: int = static()
-    are_drafts: bool = static()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,34 +63,18 @@ class Room:
 
     Attributes:
         dtype: Of keys and values.
-        undo: The most tokens that are ever taken back.
-        drafts: The most tokens that follow a sequence's first in a call whose tokens `are_drafts`.
     """
 
     rows: int
     capacity: int
     dtype: DTypeLike
-    undo: int = 0
-    drafts: int = 0
     shards: Shards = dataclasses.field(default_factory=Shards)
 
 
 class State:
-    """A pytree. The first axis of every leaf is the sequence, except in a room for drafts."""
+    """A pytree. The first axis of every leaf is the sequence, or in a pool the page or slot."""
 
     split_axes: ClassVar[Mapping[str, int]]  # By field, the axis that shards divide.
-
-    @property
-    def reach(self) -> int:
-        """How many of a sequence's last tokens it can forget by being told a shorter length."""
-        return 0
-
-    def accepting(self, counts: Array) -> Self:
-        """After a call whose tokens `are_drafts`, keeps each sequence's first `counts`."""
-        return self
-
-    def grown(self, capacity: int) -> Self:
-        return self
 
     def take(self, rows: Array, lengths: Array) -> Self:
         """These `rows` of the sequences, which have these `lengths`."""

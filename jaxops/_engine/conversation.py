@@ -4,11 +4,11 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
-from jaxops._generation.api import Stream
-from jaxops._generation.batch import PromptBatch
-from jaxops._generation.engine import Engine
-from jaxops._generation.reply import Completion
-from jaxops._generation.settings import Settings
+from jaxops._engine import intake
+from jaxops._engine.api import engine_for
+from jaxops._engine.reply import Completion
+from jaxops._engine.settings import Settings
+from jaxops._engine.stream import Stream
 from jaxops._models import Model
 
 _Messages = list[dict[str, str]]
@@ -26,11 +26,12 @@ class Conversation:
     """
 
     def __init__(self, model: Model, system_prompt: str | None, **settings: Any) -> None:
-        self._model, self._settings = model, Settings.of(settings | {"chat": True})
-        self._engine = Engine(model, self._settings, batch=1)
+        self._engine, self._given = engine_for(model, settings | {"chat": True}, prompts=1)
+        self._model, self._settings = model, Settings.of(self._given)
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._history: _Messages = []  # Two messages for each turn.
-        self._batch: PromptBatch | None = None
+        self._stream: Stream | None = None
+        self._is_interrupted = False
         self.completion: Completion | None = None
         self.has_text = False
         self.dropped_turns = 0
@@ -38,38 +39,39 @@ class Conversation:
     def reply_to(self, text: str) -> Iterator[str]:
         """The pieces of the reply. A message that is refused changes nothing."""
         message = {"role": "user", "content": text}
-        self._batch_of([message])  # Quickly refuses one that would not fit even alone.
+        self._stream_of([message]).close()  # Quickly refuses one that would not fit even alone.
         dropped = self._turns_to_drop([*self._history, message])
         messages = [*self._history[2 * dropped :], message]
-        self._batch = self._batch_of(messages)
-        self.dropped_turns, self.has_text = dropped, False
-        return self._pieces(self._batch, messages)
+        self._stream = self._stream_of(messages)
+        self.dropped_turns, self.has_text, self._is_interrupted = dropped, False, False
+        return self._pieces(self._stream, messages)
 
     def interrupt(self) -> None:
         """Ends the reply that is being written. A signal handler may call it."""
-        if self._batch:
-            self._batch.cancelled = True
+        self._is_interrupted = True
+        if self._stream:
+            self._stream.stop()
 
     def clear(self) -> None:
         """Forgets all but the system message."""
         self._history = []
 
-    def _batch_of(self, messages: _Messages) -> PromptBatch:
-        return PromptBatch(self._model, [[*self._system, *messages]], self._settings, self._engine)
+    def _stream_of(self, messages: _Messages) -> Stream:
+        return self._engine.stream([*self._system, *messages], **self._given)
 
-    def _pieces(self, batch: PromptBatch, messages: _Messages) -> Iterator[str]:
-        for piece in Stream(batch):
+    def _pieces(self, stream: Stream, messages: _Messages) -> Iterator[str]:
+        for piece in stream:
             self.has_text = True
             yield piece
-        (self.completion,) = batch.completions()
-        if self.has_text or not batch.cancelled:
+        self.completion = stream.completion
+        if self.completion and (self.has_text or not self._is_interrupted):
             self._history = [*messages, {"role": "assistant", "content": self.completion.text}]
 
     def _turns_to_drop(self, messages: _Messages) -> int:
         """Leaves room for a whole reply, or half of the context if that is less."""
         tokenizer = self._model.tokenizer
         assert tokenizer
-        context_size = self._settings.context_size or self._model.config.context_size
+        context_size = intake.context_size(self._model, self._settings)
         room = context_size - min(self._settings.max_new_tokens, context_size // 2)
 
         def fits(dropped: int, tokens: float) -> bool:

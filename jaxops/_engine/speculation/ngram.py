@@ -1,10 +1,11 @@
 """Drafts with no model: what followed the last tokens when they came up before."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from jaxops._generation.runner import Runner
-from jaxops._generation.speculation.estimate import Estimate
-from jaxops._generation.transcript import Transcript, shared_length
+from jaxops._engine.request import Request
+from jaxops._engine.speculation.estimate import Estimate, shared_length
 
 # How often a match of 1, 2 to 3, 4 to 7, 8 to 15, and 16 or more tokens goes on for one more.
 _GUESSES = (0.25, 0.45, 0.65, 0.8, 0.92)
@@ -27,27 +28,25 @@ class NgramDrafter:
     """Looking up is free, so it learns how good its drafts are even while none is used."""
 
     guessed_cost = 0.0
-    runners: tuple[Runner, ...] = ()
+    seconds_per_token: float | None = None
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
         self._rates = [Estimate(guess, guess_weight=4) for guess in _GUESSES]
         self._found: list[tuple[list[int], int]] = []
 
-    def chances(self, transcript: Transcript) -> np.ndarray:
-        rows = map(transcript.row, range(transcript.batch))
+    def chances(self, requests: Sequence[Request]) -> np.ndarray:
+        rows = (np.array(request.sequences[0].tokens) for request in requests)
         self._found = [continuation(row, self._longest) for row in rows]
-        rates = np.zeros((transcript.batch, self._longest))
+        rates = np.zeros((len(requests), self._longest))
         for row, (draft, matched) in zip(rates, self._found, strict=True):
             row[: len(draft)] = [self._rate(matched + place).value for place in range(len(draft))]
         return rates.cumprod(axis=1)
 
-    def propose(self, transcript: Transcript, lengths: np.ndarray) -> list[list[int]]:
+    def propose(self, requests: Sequence[Request], lengths: list[int]) -> list[list[int]]:
         return [draft[:length] for (draft, _), length in zip(self._found, lengths, strict=True)]
 
-    def learn(
-        self, transcript: Transcript, drafts: list[list[int]], drawn: list[list[int]]
-    ) -> None:
+    def learn(self, drafts: list[list[int]], drawn: list[list[int]]) -> None:
         for rate in self._rates:
             rate.fade(max(map(len, drawn)))
         for (draft, matched), tokens in zip(self._found, drawn, strict=True):

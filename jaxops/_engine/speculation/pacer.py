@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from jaxops._generation.speculation.estimate import Estimate
+from jaxops._engine.speculation.estimate import Estimate
 
-# A draft is padded to one of these lengths, each of which is a program to compile.
-WIDTHS = (1, 3, 7, 15)
+# The cost of checking is estimated for drafts of up to each of these lengths.
+_WIDTHS = (1, 3, 7, 15)
 # A draft must promise this much, since the costs leave out the host's work between rounds.
 _LEAST_SPEEDUP = 1.1
 
 
-def width_for(length: int) -> int:
-    return next(width for width in WIDTHS if width >= length)
+def _width_for(length: int) -> int:
+    return next(width for width in _WIDTHS if width >= length)
 
 
 class Pacer:
@@ -21,25 +21,21 @@ class Pacer:
 
     def __init__(self, drafting_cost: float) -> None:
         self._drafting = Estimate(drafting_cost, guess_weight=0.25)  # Per token.
-        self._verifying = {width: Estimate(1 + 0.08 * width, guess_weight=0.5) for width in WIDTHS}
+        self._verifying = {width: Estimate(1 + 0.08 * width, guess_weight=0.5) for width in _WIDTHS}
 
     def length(self, chances: np.ndarray) -> int:
         """`chances` [rows, K] are those of each row's draft being accepted up to each place."""
         speeds = [_LEAST_SPEEDUP]
         for length, gain in enumerate(np.cumsum(chances.mean(axis=0)).tolist(), start=1):
-            cost = self._verifying[width_for(length)].value + length * self._drafting.value
+            cost = self._verifying[_width_for(length)].value + length * self._drafting.value
             speeds.append((1 + gain) / cost)
         return speeds.index(max(speeds))
-
-    def burst(self, wanted: int, in_time: int) -> int:
-        """How many plain steps to take, of which `in_time` fit before the caller wants text."""
-        return wanted
 
     def decoded(self, seconds_per_step: float) -> None: ...
 
     def drafted(self, seconds_per_token: float) -> None: ...
 
-    def verified(self, width: int, seconds: float) -> None: ...
+    def verified(self, length: int, seconds: float) -> None: ...
 
     def fade(self, tokens: int) -> None:
         for estimate in self._drafting, *self._verifying.values():
@@ -54,9 +50,6 @@ class TimedPacer(Pacer):
     def length(self, chances: np.ndarray) -> int:
         return 0 if self._step_seconds == math.inf else super().length(chances)
 
-    def burst(self, wanted: int, in_time: int) -> int:
-        return min(wanted, in_time)
-
     def decoded(self, seconds_per_step: float) -> None:
         # Disturbances only ever add time, so the estimate falls at once and rises slowly.
         self._step_seconds = min(seconds_per_step, 0.75 * self._step_seconds + seconds_per_step / 4)
@@ -64,6 +57,6 @@ class TimedPacer(Pacer):
     def drafted(self, seconds_per_token: float) -> None:
         self._drafting.add(seconds_per_token / self._step_seconds)
 
-    def verified(self, width: int, seconds: float) -> None:
+    def verified(self, length: int, seconds: float) -> None:
         self._step_seconds = min(self._step_seconds, seconds)
-        self._verifying[width].add(seconds / self._step_seconds)
+        self._verifying[_width_for(length)].add(seconds / self._step_seconds)

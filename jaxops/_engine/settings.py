@@ -3,10 +3,13 @@
 import argparse
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
 import re
 import secrets
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,8 +22,11 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._core.options import MAX_THREADS
-from jaxops._generation.declaration import Flag, declare, declared, number, scalar
+from jaxops._engine.declaration import Flag, declare, declared, number, scalar
 
+MAX_LOGPROBS = 20
+_RANDOM = -1, 2**32 - 1  # The seeds for which llama.cpp draws one.
+_OF_ENGINE = "speed and memory"  # The group of the settings that all of an engine's requests share.
 # llama.cpp's names, beside which NumPy's are accepted.
 _CACHE_DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8}
 
@@ -33,8 +39,16 @@ def _stops(given: Any) -> tuple[str, ...]:
     return stops
 
 
-def _key_as_number(seed: Any) -> Any:
-    """`jax.random.key(n)` and `jax.random.PRNGKey(n)` give n. Other values stay as they are."""
+def _stop_ids(given: Any) -> tuple[int, ...]:
+    ids = scalar(_or_else(given, ()))
+    listed = ids if isinstance(ids, Iterable) else [ids]
+    return tuple(number("a token of stop_token_ids", token, int, least=0) for token in listed)
+
+
+def _seed(seed: Any) -> Any:
+    """`jax.random.key(n)` and `jax.random.PRNGKey(n)` give n, and None a fresh number."""
+    if seed is None:
+        return secrets.randbits(64)
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         if seed.shape:
             raise ValueError(f"seed must be one key, got {seed.size}; each row gets its own draws")
@@ -85,8 +99,9 @@ def _or_else(given: Any, default: Any) -> Any:
 
 
 _length = functools.partial(declare, "prompt and length")
+_result = functools.partial(declare, "result")
 _sampling = functools.partial(declare, "sampling")
-_speed = functools.partial(declare, "speed and memory")
+_speed = functools.partial(declare, _OF_ENGINE)
 
 
 class Threads(NamedTuple):
@@ -114,7 +129,18 @@ class Settings:
     stop: tuple[str, ...] = _length(
         (), "Strings that end a reply, and are left out of it. They may hold special tokens.",
         Flag("-r --reverse-prompt --stop", "Repeatable.", repeats=True, is_text=True), check=_stops)
+    stop_token_ids: Any = _length(
+        (), "More tokens that end a reply, as the model's end tokens do.", check=_stop_ids)
     ignore_eos: bool = _length(False, "Bans the model's end tokens.", "--ignore-eos")
+    min_new_tokens: int = _length(
+        0, "Nothing but a limit ends a reply that has fewer tokens.", "--min-tokens", least=0)
+
+    n: int = _result(
+        1, "Replies to each prompt. More than one come as a list.", least=1, most=2**16)
+    logprobs: int | None = _result(
+        None, "Gives the log-probability of each token, and of this many of the likeliest.",
+        least=0, most=MAX_LOGPROBS)
+    keep_end_token: bool = _result(False, "Keeps the end token in `tokens` and `logprobs`.")
 
     temperature: float = _sampling(
         0.0, "Divides the logits; 0 takes the likeliest token.", "--temp --temperature", least=0)
@@ -147,10 +173,9 @@ class Settings:
     eta: float = _sampling(
         0.1, "Mirostat's learning rate.", "--mirostat-lr", least=0, alias="mirostat_eta")
     seed: int = _sampling(
-        0, "Decides the random draws; each prompt of a batch has its own.",
-        Flag("-s --seed", "-1: a random one.",
-             lambda seed: secrets.randbits(64) if seed in (-1, 2**32 - 1) else seed),
-        least=0, check=_key_as_number)
+        0, "Decides the random draws; each prompt of a batch has its own. None draws a fresh one.",
+        Flag("-s --seed", "-1: a random one.", lambda n: _seed(None) if n in _RANDOM else n),
+        least=0, check=_seed)
     logit_bias: Mapping[int, float] | None = _sampling(
         None, "For each token id, a number to add to its logit first; -inf bans it.",
         Flag("-l --logit-bias", "Such as 198+1.5 or 198-inf; repeatable.", _sum_biases, _parse_bias,
@@ -162,6 +187,12 @@ class Settings:
         Flag("--cfg-negative-prompt", is_text=True),
         Flag("--cfg-negative-prompt-file", "Or a file that holds it.", parse=Path, is_text=True))
 
+    max_sequences: int | None = _speed(
+        None, "The most sequences that run at once; the others wait. Guidance takes two.",
+        least=1, most=4096)
+    cache_tokens: int | None = _speed(
+        None, "The most tokens that the cache holds of all sequences together. By default it "
+        "grows when one request needs more.", least=1, most=2**30)
     cache_dtype: DTypeLike = _speed(
         "f16", "The one type of keys and values: f16 (the default), bf16, f32 or q8_0 (int8).",
         # In llama.cpp, each of the two leaves the other half of the cache in f16.
@@ -173,7 +204,7 @@ class Settings:
         "model checks several at a time. It changes the speed and, near-ties apart, not the text.",
         check=_draft)
     draft_tokens: int | None = _speed(
-        None, "How many tokens a draft proposes at a time; by default, as many as pay.",
+        None, "How many tokens a draft proposes at a time, up to 15; by default, as many as pay.",
         "--draft-max --draft --draft-n --spec-draft-n-max", least=0, most=256)
     threads: int | None = _speed(
         None, "Threads for decoding; 0 or less means every available CPU.", "-t --threads",
@@ -197,20 +228,32 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
+        return cls(**cls._by_own_names(given))
+
+    @classmethod
+    def _by_own_names(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         values, settings = dict(given), declared(cls)
         for name, setting in settings.items():
             if setting.alias in values:
                 if name in values:
                     raise TypeError(f"give {name} by one name, not also as {setting.alias}")
                 values[name] = values.pop(setting.alias)
-        if unknown := sorted(values.keys() - settings.keys()):
+        if unknown := sorted(values.keys() - settings.keys(), key=str):
             raise TypeError(f"generation has no setting called {unknown[0]!r}")
-        chosen = cls(**values)
-        chosen._warn_of_idle_settings()
-        return chosen
+        return values
 
-    def _warn_of_idle_settings(self) -> None:
-        warn = functools.partial(warnings.warn, stacklevel=4)  # At the caller of `generate`.
+    def overridden(self, given: Mapping[str, Any]) -> "Settings":
+        """For one request of an engine that has these settings."""
+        if shared := of_engine(given):
+            raise TypeError(f"{next(iter(shared))} is a setting of the engine, not of one request")
+        return dataclasses.replace(self, **self._by_own_names(given)) if given else self
+
+    def check_together(self) -> None:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens must be at most max_new_tokens, which is {self.max_new_tokens}; "
+                f"got {self.min_new_tokens}"
+            )
         filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
         if filters and self.temperature == 0:
             warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
@@ -218,6 +261,10 @@ class Settings:
             warn("negative_prompt does nothing while guidance_scale is 1")
         if self.draft_tokens and self.draft is None:
             warn("draft_tokens does nothing without a draft")
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 
     @property
     def is_guided(self) -> bool:
@@ -231,3 +278,17 @@ class Settings:
     def draft_threads(self) -> Threads:
         decode = _or_else(self.threads_draft, self.threads)
         return Threads(decode, _or_else(self.threads_batch_draft, decode))
+
+
+def of_engine(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that `Engine` takes."""
+    names = {name for name, setting in declared(Settings).items() if setting.group == _OF_ENGINE}
+    return {name: value for name, value in given.items() if name in names}
+
+
+def warn(message: str) -> None:
+    """At the line that called the engine."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    own = itertools.takewhile(lambda module: module.startswith(str(__package__)), modules)
+    warnings.warn(message, stacklevel=len(list(own)) + 1)

@@ -14,7 +14,7 @@ _FEW = 50_000  # Characters or tokens that are encoded in a moment.
 
 def listed(given: Any) -> tuple[list[Prompt], bool]:
     """The prompts, of Python's own types, and whether one was given on its own."""
-    prompts = _plain(given, depth=2)
+    prompts = plain(given, depth=2)
     if not isinstance(prompts, list):
         is_single = True
     elif prompts:
@@ -24,11 +24,11 @@ def listed(given: Any) -> tuple[list[Prompt], bool]:
     return [prompts] if is_single else prompts, is_single
 
 
-def _plain(value: Any, depth: int) -> Any:
+def plain(value: Any, depth: int) -> Any:
     """Arrays, tuples and generators become lists, and arrays' scalars become numbers."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if depth and isinstance(value, Iterable) and not isinstance(value, _NOT_LISTS):
-        return [item if type(item) is int else _plain(item, depth - 1) for item in value]
+        return [item if type(item) is int else plain(item, depth - 1) for item in value]
     return value
 
 

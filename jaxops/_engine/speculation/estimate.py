@@ -1,13 +1,23 @@
-"""A running mean that starts from a guess, and drifts back to it without evidence."""
+"""How good drafts have been."""
 
 import dataclasses
+import itertools
+import operator
+from collections.abc import Sequence
 
 # What was seen counts half after 140 tokens, so a draft that was given up is tried again.
 _FADING = 0.995
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences begin with in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
 @dataclasses.dataclass
 class Estimate:
+    """A running mean that starts from a guess, and drifts back to it without evidence."""
+
     guess: float
     guess_weight: float  # In samples.
     total: float = 0.0

@@ -1,0 +1,132 @@
+"""One step of an engine: lets requests in and out, plans, runs the model, and hands out draws."""
+
+import collections
+from collections.abc import Sequence
+
+from jaxops._core import options
+from jaxops._engine import speculation
+from jaxops._engine.hosts import Hosts
+from jaxops._engine.programs import LONGEST_DRAFT, Kind
+from jaxops._engine.request import Request
+from jaxops._engine.runner import Outcome, Runner, Setup
+from jaxops._engine.scheduling import Turn
+from jaxops._engine.settings import Settings
+from jaxops._models import Model
+
+# A return to the host costs about half a millisecond, so plain steps run in bursts. Short ones make
+# text look live, let new requests in soon, and waste little after a stop string.
+_BURST_SECONDS, _UNTIMED_BURST = 0.06, 16
+
+
+class Batcher:
+    """Any thread may add to the `inbox`, but only one at a time may `step`.
+
+    Attributes:
+        inbox: Requests, and between them any new weights, which hold for those that follow.
+    """
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        draft, length = settings.draft, settings.draft_tokens
+        setup = Setup(settings, options.current(), Hosts(model, draft), model.config.vocab_size)
+        self._longest_draft = min(LONGEST_DRAFT if length is None else length, LONGEST_DRAFT)
+        self._longest_draft *= draft is not None
+        self._model, self._settings = model, settings
+        self.target = Runner(model, setup, settings.target_threads, self._longest_draft)
+        if isinstance(draft, Model):
+            speculation.check_vocabulary(model, draft)
+            self._draft = Runner(draft, setup, settings.draft_threads, longest_draft=0)
+        self.inbox: collections.deque[Request | Model] = collections.deque()
+        self._requests: dict[Request, None] = {}
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """Empties the caches. The requests read again what they had, and go on as they would."""
+        self.target.clear()
+        self._speculator = self._new_speculator() if self._longest_draft else None
+        for request in self._requests:
+            request.begin()
+            request.news.append(request)
+            self.target.add(request)
+        self._burst, self._is_torn = 1, False
+
+    def _new_speculator(self) -> speculation.Speculator:
+        draft, longest = self._settings.draft, self._longest_draft
+        fixed_length = self._settings.draft_tokens and longest
+        if not isinstance(draft, Model):
+            return speculation.Speculator(
+                self.target, speculation.NgramDrafter(longest), fixed_length
+            )
+        self._draft.clear()
+        drafter = speculation.ModelDrafter(draft, self._draft, longest)
+        return speculation.Speculator(self.target, drafter, fixed_length)
+
+    def step(self) -> None:
+        # An exception, such as Ctrl-C's, can come anywhere, even while a program has the cache.
+        if self._is_torn:
+            self._start_over()
+        self._is_torn = True
+        has_news = self._let_out()
+        self._let_in()
+        if not has_news and (turns := self.target.plan()):
+            self._run(turns)
+            self._let_out()
+        self._is_torn = False
+
+    def _let_out(self) -> bool:
+        done = [request for request in self._requests if request.is_done]
+        for request in done:
+            request.news.append(request)
+            self.target.remove(request)
+            del self._requests[request]
+        return bool(done)
+
+    def _let_in(self) -> None:
+        while self.inbox and not self.target.is_full:
+            if isinstance(first := self.inbox[0], Model):
+                if self._requests:
+                    return
+                self._model = first
+                self._start_over()
+                self._is_torn = True
+            elif first.is_done:
+                first.news.append(first)
+            elif first not in self._requests:
+                self._requests[first] = None
+                first.begin()
+                self.target.add(first)
+            self.inbox.popleft()
+
+    def _run(self, turns: Sequence[Turn[Request]]) -> None:
+        if not all(turn.is_decoding and turn.job.draws for turn in turns):
+            kind = Kind.SCORE if any(turn.job.is_scored for turn in turns) else Kind.READ
+            self._hand_out(turns, self.target.run(self._model, kind, turns))
+            self._burst = 1  # The batch is changing, and so is the time of a step.
+            return
+        if self._speculator and self._speculator.draft(turns):
+            outcome = self.target.run(self._model, Kind.VERIFY, turns)
+        else:
+            outcome = self._decode(turns)
+        self._hand_out(turns, outcome, has_read_its_draws=True)
+        if self._speculator:
+            self._speculator.learn(turns, outcome)
+
+    def _decode(self, turns: Sequence[Turn[Request]]) -> Outcome:
+        most = self._burst if self.target.is_exact else _UNTIMED_BURST
+        most = min(most, self._speculator.longest_burst) if self._speculator else most
+        for turn in turns:
+            cache = self.target.cache_of(turn)
+            wanted = min(most, turn.job.room, cache.steps_to_snapshot(turn))
+            turn.draws = 1 + cache.stretch(turn, wanted - 1)
+        outcome = self.target.run(self._model, Kind.DECODE, turns)
+        steps = max(map(len, outcome.draws.values()))
+        self._burst = max(round(_BURST_SECONDS * steps / outcome.seconds), 1)
+        return outcome
+
+    def _hand_out(
+        self, turns: Sequence[Turn[Request]], outcome: Outcome, has_read_its_draws: bool = False
+    ) -> None:
+        for turn in turns:
+            request, draws = turn.job, outcome.draws[turn.job]
+            request.add(draws, outcome.scores.get(request, []), outcome.seconds)
+            self.target.cache_of(turn).commit(turn, len(draws) if has_read_its_draws else None)
+            request.news.append(request)

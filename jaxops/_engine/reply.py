@@ -1,0 +1,101 @@
+"""One prompt's reply: while it grows, and when it is done."""
+
+import dataclasses
+from typing import Literal
+
+from jaxops._engine.request import NO_TOKEN, Draw, Request
+from jaxops._text.streaming import Detokenizer, StopFilter
+from jaxops._text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+NAN_LOGITS = (
+    "the model's logits are NaN: its weights are damaged, or its keys and values are too large for "
+    "float16 and need a cache of bf16 or f32"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """What a model wrote after one prompt.
+
+    Attributes:
+        text: Ends before any stop string, and has no special tokens. Empty without a tokenizer.
+        tokens: The new ids, without the end token unless it was to be kept.
+        finish_reason: "stop" for an end token or a stop string; "length" for `max_new_tokens` or
+            the context size.
+        stats: `prompt_tokens`, of which `cached_tokens` were not computed again, and
+            `prompt_seconds`; `decode_tokens`, those drawn after the first, and `decode_seconds`;
+            the tokens `drafted`, and how many of those were `accepted`. Times are those of the
+            steps that it took part in, and leave out compilation.
+        logprobs: If asked for, that of each token, before bias, penalties and temperature.
+        top_logprobs: With them, for each token those of the likeliest ids, the likeliest first.
+    """
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    stats: dict[str, float]
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+class Reply:
+    """Turns a request's draws into text, and ends it at a stop string."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.request, self._settings = request, request.rules.settings
+        context = [] if self._settings.chat else request.prompts[0]
+        self._detokenizer = Detokenizer(tokenizer, context) if tokenizer else None
+        self._filter = StopFilter(self._settings.stop, tokenizer)
+        self._kept: list[Draw] = []
+        self.pieces: list[str] = []
+        self.finish_reason: FinishReason | None = None
+
+    def update(self) -> None:
+        """Catches up with the request."""
+        request, draws = self.request, self.request.draws
+        while not self.finish_reason and len(self._kept) < len(draws):
+            self._add(draws[len(self._kept)])
+        if not self.finish_reason and len(self._kept) == request.limit:
+            self._finish("length")
+        elif not self.finish_reason and request.is_cancelled:
+            self._finish("stop")
+
+    def _add(self, draw: Draw) -> None:
+        if draw.token == NO_TOKEN:
+            raise ValueError(NAN_LOGITS)
+        is_end = draw.token in self.request.rules.end_tokens
+        may_stop = len(self._kept) >= self._settings.min_new_tokens
+        self._kept += [draw] * (self._settings.keep_end_token or not is_end)
+        if may_stop:
+            self._write(self._filter.add_special(draw.token))
+        if self._detokenizer and not (is_end or self._filter.stopped):
+            text = self._detokenizer.add(draw.token)
+            self._write(self._filter.add(text) if may_stop else text)
+        if is_end or self._filter.stopped:
+            self._finish("stop")
+
+    def _finish(self, reason: FinishReason) -> None:
+        if self._detokenizer and not self._filter.stopped:
+            self._write(self._filter.add(self._detokenizer.rest()) + self._filter.held)
+        self.finish_reason = "stop" if self._filter.stopped else reason
+        self.request.is_cancelled = True
+
+    def _write(self, piece: str) -> None:
+        if piece:
+            self.pieces.append(piece)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        request, kept = self.request, self._kept
+        stats = {
+            "prompt_tokens": len(request.prompts[0]),
+            "cached_tokens": request.cached_tokens or 0,
+            "decode_tokens": max(len(request.draws) - 1, 0),
+        } | dataclasses.asdict(request.stats)
+        done = Completion("".join(self.pieces), [x.token for x in kept], self.finish_reason, stats)
+        if self._settings.logprobs is None:
+            return done
+        logprobs, tops = [x.logprob for x in kept], [x.top_logprobs for x in kept]
+        return dataclasses.replace(done, logprobs=logprobs, top_logprobs=tops)

@@ -1,0 +1,143 @@
+"""One model's cache, with the schedulers that deal it out and the programs that run on it."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxops._core import compiling, options
+from jaxops._engine import packing, programs, sizes
+from jaxops._engine.hosts import Hosts
+from jaxops._engine.programs import Kind
+from jaxops._engine.request import Draw, Request
+from jaxops._engine.scheduling import PAGE, CacheMap, Capacity, Scheduler, Turn, pages_soon
+from jaxops._engine.settings import Settings, Threads
+from jaxops._engine.tables import Tables
+from jaxops._models import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What the target's runner and the draft's have in common.
+
+    Attributes:
+        options: The caller's when the engine was made. A step may run later, on another thread.
+        vocab_size: The target's.
+    """
+
+    settings: Settings
+    options: options.Options
+    hosts: Hosts
+    vocab_size: int
+
+
+class Outcome(NamedTuple):
+    draws: dict[Request, list[Draw]]
+    scores: dict[Request, list[float]]
+    seconds: float  # Without compilation.
+
+
+class Runner:
+    """It holds no weights: any of the same shapes may come with a step.
+
+    Attributes:
+        is_exact: Whether a row's bits are the same in any batch, which only the CPU's kernels
+            promise. Elsewhere the clock must decide nothing, or a call's text could vary.
+    """
+
+    def __init__(self, model: Model, setup: Setup, threads: Threads, longest_draft: int) -> None:
+        self._setup, self._threads, self._mesh = setup, threads, model.mesh
+        self.is_exact = sizes.on_cpu_kernels(model, setup.options)
+        self._lane_count = sizes.count_lanes(model)
+        self._resize(sizes.capacity(model, setup.settings, longest_draft, setup.options))
+        self.clear()
+
+    def _resize(self, capacity: Capacity) -> None:
+        rows, tokens = self._lane_count * capacity.rows, PAGE * capacity.pages
+        self.capacity, self._is_allocated = capacity, False
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._tables = Tables(rows, self._setup.vocab_size, tokens, self._mesh)
+
+    def clear(self) -> None:
+        """Forgets every job and every prefix."""
+        self._lanes = [Scheduler[Request](self.capacity) for _ in range(self._lane_count)]
+        self._lane_of: dict[Request, Scheduler[Request]] = {}
+        self._cache, self._is_allocated = None, False
+
+    @property
+    def is_full(self) -> bool:
+        """Whether one more job could only wait."""
+        return len(self._lane_of) >= self._lane_count * self.capacity.rows
+
+    def add(self, job: Request) -> None:
+        self._lane_of[job] = min(self._lanes, key=lambda lane: len(lane.jobs))
+        self._lane_of[job].add(job)
+
+    def remove(self, job: Request) -> None:
+        self._lane_of.pop(job).remove(job)
+
+    def cache_of(self, turn: Turn[Request]) -> CacheMap:
+        return self._lane_of[turn.job].cache
+
+    def share_of_check(self) -> int:
+        """The tokens that each running sequence may have in a step that checks drafts."""
+        rows = max(sum(len(job.sequences) for job in lane.running) for lane in self._lanes)
+        return self.capacity.checked // rows
+
+    def plan(self) -> list[Turn[Request]]:
+        if self._setup.settings.cache_tokens is None:
+            while max(map(pages_soon, self._lane_of), default=0) > self.capacity.pages:
+                self._resize(dataclasses.replace(self.capacity, pages=4 * self.capacity.pages))
+                for lane in self._lanes:
+                    lane.cache.grow(self.capacity)
+        return [turn for lane in self._lanes for turn in lane.plan()]
+
+    def run(self, model: Model, kind: Kind, turns: Sequence[Turn[Request]]) -> Outcome:
+        """One step. Each turn must be committed afterwards."""
+        lanes = [[x for x in turns if self._lane_of[x.job] is lane] for lane in self._lanes]
+        for turn in turns:
+            self.cache_of(turn).give_slots(turn, after_each_token=kind is Kind.VERIFY)
+        size = sizes.of_step(kind, max(map(packing.count_tokens, lanes)), self.capacity)
+        tables = self._tables.fill(turns)
+        parts = [packing.pack(x, kind, size, self.capacity, self._tables.controls) for x in lanes]
+        batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        draws, scores, seconds = self._execute(model, kind, size, batch, tables)
+
+        outcome = Outcome({}, {}, float(seconds))
+        for lane, own in enumerate(lanes):
+            for turn, row, token in packing.starts(own):
+                top = turn.job.rules.settings.logprobs or 0
+                outcome.draws[turn.job] = draws.of_row(lane * len(parts[0].budgets) + row, top)
+                if turn.job.is_scored:
+                    count = len(turn.pieces[0].ids)
+                    outcome.scores[turn.job] = scores[lane * size + token :][:count].tolist()
+        return outcome
+
+    def _execute(self, model: Model, kind: Kind, size: int, batch: Any, tables: Any) -> Any:
+        # Without its tokenizer, a model shares programs with others of its architecture.
+        model, hosts = dataclasses.replace(model, tokenizer=None), self._setup.hosts
+        if not self._is_allocated:
+            sized = {"capacity": self.capacity, "dtype": self._setup.settings.cache_dtype}
+            key = programs.allocate, self._cache is None
+            allocate = self._compiled(key, None, programs.allocate, model, self._cache, **sized)
+            self._cache, self._is_allocated = allocate(model, self._cache), True
+
+        threads = self._threads.decode if kind is Kind.DECODE else self._threads.batch
+        inputs = model, self._cache, hosts.agreed_batch(batch), tables
+        how = {"kind": kind, "has_kernel": self.is_exact}
+        step = self._compiled((kind, size), threads, programs.step, *inputs, **how)
+        start = time.perf_counter()
+        results, self._cache = step(*inputs)
+        results = jax.tree.map(np.asarray, results)
+        return hosts.agreed((*results, np.float32(time.perf_counter() - start)))
+
+    def _compiled(
+        self, key: Any, threads: int | None, program: Any, *inputs: Any, **static: Any
+    ) -> jax.stages.Compiled:
+        if key not in self._programs:
+            with options.exactly(self._setup.options.updated(None, threads, None)):
+                self._programs[key] = compiling.compiled(program, *inputs, **static)
+        return self._programs[key]
