@@ -13,9 +13,9 @@ from jaxops._engine.scheduling import Turn
 from jaxops._engine.settings import Settings
 from jaxops._models import Model
 
-# A return to the host costs about half a millisecond, so plain steps run in bursts. Short ones make
-# text look live, let new requests in soon, and waste little after a stop string.
-_BURST_SECONDS, _UNTIMED_BURST = 0.06, 16
+# A return to the host costs about a millisecond, so plain steps run in bursts. Short ones make text
+# look live, let other callers in soon, and waste little after a stop string.
+_SHORT_BURST_SECONDS, _LONG_BURST_SECONDS, _UNTIMED_BURST = 0.06, 0.3, 16
 
 
 class Batcher:
@@ -47,7 +47,7 @@ class Batcher:
             request.begin()
             request.news.append(request)
             self.target.add(request)
-        self._burst, self._is_torn = 1, False
+        self._steps_per_second, self._is_torn = 0.0, False
 
     def _new_speculator(self) -> speculation.Speculator:
         draft, longest = self._settings.draft, self._longest_draft
@@ -100,7 +100,7 @@ class Batcher:
         if not all(turn.is_decoding and turn.job.draws for turn in turns):
             kind = Kind.SCORE if any(turn.job.is_scored for turn in turns) else Kind.READ
             self._hand_out(turns, self.target.run(self._model, kind, turns))
-            self._burst = 1  # The batch is changing, and so is the time of a step.
+            self._steps_per_second = 0.0  # The batch is changing, and so is the time of a step.
             return
         if self._speculator and self._speculator.draft(turns):
             outcome = self.target.run(self._model, Kind.VERIFY, turns)
@@ -111,15 +111,17 @@ class Batcher:
             self._speculator.learn(turns, outcome)
 
     def _decode(self, turns: Sequence[Turn[Request]]) -> Outcome:
-        most = self._burst if self.target.is_exact else _UNTIMED_BURST
+        callers = {id(request.news) for request in self._requests}
+        is_urgent = len(callers) > 1 or any(request.is_watched for request in self._requests)
+        seconds = _SHORT_BURST_SECONDS if is_urgent else _LONG_BURST_SECONDS
+        most = round(seconds * self._steps_per_second) if self.target.is_exact else _UNTIMED_BURST
         most = min(most, self._speculator.longest_burst) if self._speculator else most
         for turn in turns:
             cache = self.target.cache_of(turn)
             wanted = min(most, turn.job.room, cache.steps_to_snapshot(turn))
-            turn.draws = 1 + cache.stretch(turn, wanted - 1)
+            turn.draws = 1 + cache.stretch(turn, max(wanted - 1, 0))
         outcome = self.target.run(self._model, Kind.DECODE, turns)
-        steps = max(map(len, outcome.draws.values()))
-        self._burst = max(round(_BURST_SECONDS * steps / outcome.seconds), 1)
+        self._steps_per_second = max(map(len, outcome.draws.values())) / outcome.seconds
         return outcome
 
     def _hand_out(

@@ -99,6 +99,7 @@ class Engine:
         [[reply, *others]] = self._replies(given or [[]], settings, settings.pop("overrides", None))
         if others:
             raise ValueError(f"stream gives one reply, so n must be 1; got {len(others) + 1}")
+        reply.request.is_streamed = True
         return Stream(reply, self._follow([reply.request]))
 
     def score(self, prompts: Prompt | Iterable[Prompt]) -> Any:

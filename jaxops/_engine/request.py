@@ -89,6 +89,7 @@ class Request(scheduling.Job):
     news: collections.deque["Request"] = dataclasses.field(default_factory=collections.deque)
     draws: list[Draw] = dataclasses.field(default_factory=list)
     scores: "array[float]" = dataclasses.field(default_factory=lambda: array("f"))
+    is_streamed: bool = False
     is_cancelled: bool = False
     stats: Stats = dataclasses.field(default_factory=Stats)
 
@@ -103,6 +104,12 @@ class Request(scheduling.Job):
             return self.is_cancelled or len(self.scores) == len(self.prompts[0]) - 1
         has_ended = bool(self.draws) and self._ends_at(self.draws[-1])
         return self.is_cancelled or has_ended or len(self.draws) == self.limit
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether someone on the host looks at each token as it comes."""
+        settings = self.rules.settings
+        return self.is_streamed or bool(settings.stop or settings.stop_token_ids)
 
     def _ends_at(self, draw: Draw) -> bool:
         return draw.token == NO_TOKEN or draw.token in self.rules.end_tokens

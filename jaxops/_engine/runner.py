@@ -103,7 +103,7 @@ class Runner:
         size = sizes.of_step(kind, max(map(packing.count_tokens, lanes)), self.capacity)
         tables = self._tables.fill(turns)
         parts = [packing.pack(x, kind, size, self.capacity, self._tables.controls) for x in lanes]
-        batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        batch = jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts[1:] else parts[0]
         draws, scores, seconds = self._execute(model, kind, size, batch, tables)
 
         outcome = Outcome({}, {}, float(seconds))

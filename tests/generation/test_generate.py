@@ -50,7 +50,7 @@ def test_draws_follow_the_seed_and_not_the_bursts(model, monkeypatch):
         return jaxops.generate(model, PROMPT, temperature=2.0, seed=seed, **EXACT).tokens
 
     first = draw(1)
-    monkeypatch.setattr(batcher, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(batcher, "_LONG_BURST_SECONDS", 0)
     assert draw(1) == first
     assert draw(1 + 2**32) != first
 

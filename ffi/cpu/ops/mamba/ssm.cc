@@ -19,7 +19,12 @@ void ZeroPaddingOfHeads(const SsmArgs& a, const Sequence& s, int64_t first, int6
 void RunTokenByToken(const SsmArgs& a, Threads& threads) {
   const int64_t mean_length = CeilDiv(a.sequences.tokens_per_row(), a.sequences.per_row);
   const int64_t work = mean_length * a.head_size * a.state_size;
-  threads.ForRanges(a.sequences.count() * a.heads, work, [&](int64_t begin, int64_t end) {
+  // A batch is padded with empty sequences, which would leave the threads that got them idle.
+  int64_t count = a.sequences.count();
+  while (count > 0 && a.sequences[count - 1].length == 0) {
+    ZeroPaddingOfHeads(a, a.sequences[--count], 0, a.heads);
+  }
+  threads.ForRanges(count * a.heads, work, [&](int64_t begin, int64_t end) {
     const Recurrence recurrence(a);
     for (int64_t i = begin; i < end; ++i) {
       const Sequence s = a.sequences[i / a.heads];
