@@ -66,7 +66,7 @@ class Reply:
         if draw.token == NO_TOKEN:
             raise ValueError(NAN_LOGITS)
         is_end = draw.token in self.request.rules.end_tokens
-        may_stop = len(self._kept) >= self._settings.min_new_tokens
+        may_stop = self._settings.stop and len(self._kept) >= self._settings.min_new_tokens
         self._kept += [draw] * (self._settings.keep_end_token or not is_end)
         if may_stop:
             self._write(self._filter.add_special(draw.token))
