@@ -1,7 +1,6 @@
 """Keeps a bounded number of compiled programs, which callers share."""
 
 import collections
-import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -9,11 +8,13 @@ from typing import Any
 
 import jax
 
+from jaxops._core import native, options, records, store
 from jaxops._core.op import public
+from jaxops._core.store import Program
 
 _MAX_PROGRAMS = 64  # Each takes megabytes, and hundreds of the process's memory mappings.
 
-_programs: collections.OrderedDict[Any, jax.stages.Compiled] = collections.OrderedDict()
+_programs: collections.OrderedDict[Any, Program] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -27,22 +28,24 @@ def _trace_context() -> _TraceContext:
     return _TraceContext()
 
 
+def _choices() -> Any:
+    """What decides how ops run. It registers the kernels too, which a stored program calls."""
+    backends = [native.backend(platform) for platform in native.PLATFORMS]
+    return options.current(), records.current(), records.cards(), backends, native.available_cpus()
+
+
 @public
-def compiled(
-    program: Callable[..., Any], *inputs: Any, in_place: bool = True, **static: Any
-) -> jax.stages.Compiled:
-    """`program` for inputs like these. It updates any argument called `cache` `in_place`."""
+def compiled(program: Callable[..., Any], *inputs: Any, **static: Any) -> Program:
+    """`program` for inputs like these. It updates any argument called `cache` in place."""
     arrays, structure = jax.tree.flatten(inputs)
     kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in arrays)
-    key = _trace_context.eval_shape(), program, *static.values(), structure, *kinds
+    key = _trace_context.eval_shape(), program, *static.items(), structure, *kinds
     with _lock:
         if key in _programs:
             _programs.move_to_end(key)
             return _programs[key]
-    # JAX keeps what it compiles for as long as the function lives, so it gets one that does not.
-    function = functools.partial(program, **static)
-    donated = {"cache"}.intersection(inspect.signature(program).parameters if in_place else ())
-    executable = jax.jit(function, donate_argnames=donated).lower(*inputs).compile()
+    donated = {"cache"}.intersection(inspect.signature(program).parameters)
+    executable = store.compiled(program, inputs, static, donated, _choices)
     with _lock:
         _programs[key] = executable
         while len(_programs) > _MAX_PROGRAMS:

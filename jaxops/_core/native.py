@@ -13,6 +13,8 @@ from types import ModuleType
 import jax
 import numpy as np
 
+from jaxops._core import store
+
 MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
 PLATFORMS = tuple(MODULES)
 # Handlers that are not ops.
@@ -66,12 +68,15 @@ def devices(platform: str) -> list[jax.Device]:
         return []
 
 
+def _increment(x: jax.Array) -> jax.Array:
+    call = jax.ffi.ffi_call(target(_SELF_TEST), jax.ShapeDtypeStruct((), np.int32))
+    return call(x, kernel=_SELF_TEST, operands="x", threads=1, isa="")
+
+
 def _self_test(device: jax.Device) -> None:
     """Runs one handler: a module built on newer XLA headers registers, then fails when called."""
-    word = jax.ShapeDtypeStruct((), np.int32)
-    call = jax.ffi.ffi_call(target(_SELF_TEST), word)
-    increment = jax.jit(functools.partial(call, kernel=_SELF_TEST, operands="x", threads=1, isa=""))
-    if (answer := np.asarray(increment(jax.device_put(np.int32(41), device)))) != 42:
+    word = jax.device_put(np.int32(41), device)
+    if (answer := np.asarray(store.compiled(_increment, [word], {})(word))) != 42:
         raise RuntimeError(f"its self-test gave {answer}")
 
 

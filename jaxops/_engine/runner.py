@@ -58,7 +58,7 @@ class Runner:
     def _resize(self, capacity: Capacity) -> None:
         rows, tokens = self._lane_count * capacity.rows, PAGE * capacity.pages
         self.capacity, self._is_allocated = capacity, False
-        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._programs: dict[Any, compiling.Program] = {}
         self._tables = Tables(rows, self._setup.vocab_size, tokens, self._mesh)
 
     def clear(self) -> None:
@@ -136,7 +136,7 @@ class Runner:
 
     def _compiled(
         self, key: Any, threads: int | None, program: Any, *inputs: Any, **static: Any
-    ) -> jax.stages.Compiled:
+    ) -> compiling.Program:
         if key not in self._programs:
             with options.exactly(self._setup.options.updated(None, threads, None)):
                 self._programs[key] = compiling.compiled(program, *inputs, **static)

@@ -2,11 +2,11 @@
 
 import functools
 
-import jax
 import numpy as np
 from jax import Array
 
 import jaxops
+from jaxops._core.compiling import compiled
 from jaxops._files import nvfp4, tensors
 from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._quant import floats
@@ -21,14 +21,15 @@ def converted(name: str, tensor: Tensor, kind: str) -> Tensor:
     def read(first: int, out: np.ndarray) -> None:
         values = _decoded(tensor, range(first, first + len(out)))
         _check_range(name, values, kind)
-        # NumPy is slow to round, but widens quickly and with nothing to compile.
-        encoded = values.astype(np.float32) if kind == "f32" else _encode(values, kind)
+        if kind == "f32":  # NumPy is slow to round, but widens quickly and with nothing to compile.
+            encoded = values.astype(np.float32)
+        else:
+            encoded = compiled(_encode, values, kind=kind)(values)
         out[:] = np.asarray(encoded).view(np.uint8)
 
     return Tensor(tensor.shape, kind, read)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _encode(values: Array, kind: str) -> Array:
     if kind in FLOATS:
         return values.astype(FLOATS[kind])

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops._core.compiling import compiled
 from jaxops._models.cache import Cache
 from jaxops._models.model import Model
 from jaxops._text.tokenizer import frame
@@ -40,7 +41,7 @@ def measure(
 ) -> Perplexity:
     """Cuts the text into chunks of `context_size` tokens, and scores the second half of each."""
     chunks = _chunks(model, text, context_size, max_chunks)
-    half = context_size // 2
+    model, half = dataclasses.replace(model, tokenizer=None), context_size // 2
     step = min(context_size - half, _STEP)
     losses = []
     for index, chunk in enumerate(chunks):
@@ -48,7 +49,8 @@ def measure(
         for start in [*range(0, half, step), *range(half, context_size - 1, step)]:
             end = min(start + step, half if start < half else context_size - 1)
             targets = None if start < half else _padded(chunk[start + 1 : end + 1], step)
-            loss, cache = _read(model, cache, _padded(chunk[start:end], step), end - start, targets)
+            inputs = model, cache, _padded(chunk[start:end], step), end - start, targets
+            loss, cache = compiled(_read, *inputs)(*inputs)
             losses.append(np.asarray(loss, np.float64)[: end - start])
         progress((index + 1) / len(chunks))
 
@@ -87,7 +89,6 @@ def _padded(tokens: np.ndarray, size: int) -> np.ndarray:
     return np.pad(tokens, (0, size - len(tokens)))
 
 
-@jax.jit(donate_argnums=1)
 def _read(
     model: Model, cache: Cache, tokens: Array, count: Array, targets: Array | None
 ) -> tuple[Array, Cache]:

@@ -1,6 +1,7 @@
 """What only a process of its own shows: signals, closed streams and the compile cache."""
 
 import os
+import re
 import signal
 import threading
 
@@ -96,20 +97,22 @@ def test_closed_streams_are_no_obstacle(launch, folder):
     assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
-def test_the_compile_cache_heals_and_is_bounded(launch, folder, tmp_path):
+def test_a_second_run_traces_and_compiles_nothing(launch, folder, tmp_path):
     def log_of(shell="", **settings):
-        command = "-m", "jaxops", "generate", "-m", folder, "-p", "hi"
+        command = "-m", "jaxops", "generate", "-m", folder, "--quantize", "q8_0", "-p", "hi"
         process = launch(*command, shell=shell, env={"XDG_CACHE_HOME": str(tmp_path)} | settings)
         out, err = process.communicate()
         assert (process.returncode, out.decode()) == (0, REPLY + "\n")
         return err.decode()
 
     (tmp_path / "jaxops").mkdir()
-    with open(tmp_path / "jaxops" / "jit_old-0-cache", "wb") as old:
+    with open(tmp_path / "jaxops" / "old-0.program", "wb") as old:
         old.truncate(64 << 20)
     assert log_of("ulimit -f 8").startswith("prompt:")
     sizes = [file.stat().st_size for file in (tmp_path / "jaxops").iterdir()]
-    assert max(sizes) in (4096, 8192)  # The old entry has gone, and a new one was cut short.
+    assert max(sizes) < 4096  # The old entry has gone, and none was left half written.
     assert log_of().startswith("prompt:")
-    log = log_of(JAX_LOG_COMPILES="1", JAX_EXPLAIN_CACHE_MISSES="1")
-    assert "cache hit for 'jit_step'" in log and "COMPILATION CACHE MISS" not in log
+    log = log_of(JAX_LOG_COMPILES="1", PYTHONPROFILEIMPORTTIME="1")
+    traced = re.findall(r"Finished tracing (?:\+ transforming )?(\w+)", log)
+    assert set(traced) == {"_trace_context"} and "MLIR" not in log
+    assert not re.search(r"\| +(rich|jinja2|huggingface_hub)\n", log)
