@@ -34,29 +34,36 @@ def assemble(source: Source, mesh: Mesh | None, progress: Callable[[float], obje
         progress(min((done := done + size) / total, 1.0))
 
     def read(shard: int) -> Any:
-        return jax.tree.map(_Reader(source, shards, shard, count).read, config.declared)
+        return jax.tree.map(_Reader(source, (shards, shard), arena, count).read, config.declared)
 
-    if mesh is None:
-        weights = read(0)
-    else:
-        on_each_device = []
-        for shard, devices in holders.items():
-            with jax.set_mesh(None), jax.default_device(devices[0]):
-                own = read(shard)
-                on_each_device += [jax.device_put(own, device) for device in devices]
-        weights = parallel.joined(config.declared, on_each_device, mesh)
+    def read_on(shard: int, devices: Sequence[Any]) -> list[Any]:
+        with jax.set_mesh(None), jax.default_device(devices[0]):
+            own = read(shard)
+            return [jax.device_put(own, device) for device in devices]
+
+    arena = Arena()
+    with arena.expecting(int(total)):
+        tokenizer = source.read_tokenizer()
+        if mesh is None:
+            weights = read(0)
+        else:
+            on_each_device = [x for holder in holders.items() for x in read_on(*holder)]
+            weights = parallel.joined(config.declared, on_each_device, mesh)
     progress(1.0)
-    return Model(weights, config, source.tokenizer, mesh)
+    return Model(weights, config, tokenizer, mesh)
 
 
 class _Reader:
     """Reads one shard. `count` is told the bytes of matrices as they come."""
 
     def __init__(
-        self, source: Source, shards: parallel.Shards, shard: int, count: Callable[[int], None]
+        self,
+        source: Source,
+        shard: tuple[parallel.Shards, int],
+        arena: Arena,
+        count: Callable[[int], None],
     ) -> None:
-        self._tensors, self._shard, self._count = source.tensors, (shards, shard), count
-        self._arena = Arena()
+        self._tensors, self._shard, self._arena, self._count = source.tensors, shard, arena, count
 
     def read(self, whole: Parameter) -> Any:
         if whole.kind == "matrix":

@@ -72,17 +72,17 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
         config, tensors = reader.checked(stored, stored.fields(path.name))
         return config, Container(stored.metadata, tensors)
     source = huggingface.read(path)
-    config, tensors = source.config, source.tensors
+    config, tensors, tokenizer = source.config, source.tensors, source.read_tokenizer()
     family = families.of_model_type(config.model_type)
     if family.reorders_heads:
         tensors = rope.reordered(config, tensors, to_gguf=True)
     file = Description(config, tensors, [*vars(type(family)).get("architectures", ()), ""][0])
     family.to_gguf(file)
     metadata = file.metadata() | {"general.name": name}
-    metadata |= vocabulary.describe(source.tokenizer, config.vocab_size)
+    metadata |= vocabulary.describe(tokenizer, config.vocab_size)
     singled_out = config.end_tokens, config.suppressed_tokens, config.vocab_size
     metadata |= token_ids.describe_rules(*singled_out, Container(metadata, {}).fields(name))
-    return config, Container(metadata | extras.describe(path, source.tokenizer), file.tensors)
+    return config, Container(metadata | extras.describe(path, tokenizer), file.tensors)
 
 
 def _in_mix(

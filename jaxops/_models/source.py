@@ -22,7 +22,7 @@ class Source:
 
     config: Config
     tensors: dict[str, Tensor]
-    tokenizer: Tokenizer | None
+    read_tokenizer: Callable[[], Tokenizer | None]  # Slow, so other work may start first.
 
 
 def find_tensors(

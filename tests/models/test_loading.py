@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -249,6 +250,20 @@ def test_the_device_uses_the_loaded_memory_without_a_copy():
     for shape in [(3,), (5, 7)]:
         values = arena.empty(shape, jnp.bfloat16)
         assert jax.device_put(values).unsafe_buffer_pointer() == values.ctypes.data
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU shares host memory")
+def test_a_slow_thread_that_touches_pages_overwrites_no_weight(monkeypatch):
+    touch, arena = memory._touch, memory.Arena()
+    monkeypatch.setattr(memory, "_touch", lambda pages: time.sleep(0.01) or touch(pages))
+    monkeypatch.setattr(memory, "_STRETCH_BYTES", 1 << 14)
+    arrays = []
+    with arena.expecting(100_000):
+        for size in 1, 16_321, 16_384, 3, 50_000, 50_000:
+            arrays.append(arena.empty((size,), np.uint8))
+            arrays[-1].fill(1)
+        time.sleep(0.1)
+    assert all(x.all() for x in arrays)
 
 
 @pytest.mark.filterwarnings("error")

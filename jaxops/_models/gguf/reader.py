@@ -31,7 +31,7 @@ def read(path: Path) -> Source:
     tensors.pop(rope.DIVISORS, None)
     if families.of_model_type(config.model_type).reorders_heads:
         tensors = rope.reordered(config, tensors, to_gguf=False)
-    return Source(config, tensors, tokenizer.read(fields))
+    return Source(config, tensors, lambda: tokenizer.read(fields))
 
 
 def checked(container: Container, fields: Fields) -> tuple[Config, dict[str, Tensor]]:

@@ -46,7 +46,7 @@ def read(folder: Path) -> Source:
     if vocabulary := tokenizer.read(folder):
         ends = [*config.end_tokens, *generation.spelled_ends(folder, vocabulary)]
         config = dataclasses.replace(config, end_tokens=tuple(dict.fromkeys(ends)))
-    return Source(config, found, vocabulary)
+    return Source(config, found, lambda: vocabulary)
 
 
 def read_config(folder: Path) -> Config:
