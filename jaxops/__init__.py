@@ -1,5 +1,6 @@
 """The ops of LLM inference for JAX, at the speed of hand-written kernels."""
 
+import gc
 import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from jaxops import _process
 
 if _process.is_command():  # Its Ctrl-C must work during the imports below, which are slow.
     _process.take_over()
+    gc.disable()  # What they make stays, and searching it for garbage is a fifth of their time.
 
 from jaxops._core.export import export_checks, load_kernels
 from jaxops._core.info import info
@@ -51,6 +53,9 @@ if TYPE_CHECKING:
     from jaxops._models import load as load
 
 _flax_state.register()
+if _process.is_command():
+    gc.freeze()
+    gc.enable()
 
 __all__ = [
     "KVCache",

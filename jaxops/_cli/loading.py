@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import jaxops
 from jaxops import _process
 from jaxops._cli import compile_cache, progress, tune
+from jaxops._text import chat_template
 
 if TYPE_CHECKING:
     from jaxops._models import Model
@@ -32,6 +33,7 @@ def load(arguments: argparse.Namespace, source: str | None = None) -> "Model":
     """The model of `-m`, or another with the same flags."""
     if source is None:
         source = arguments.model
+        chat_template.prepare()
         compile_cache.enable()
         tune.once()
     with _process.tidy_when_killed(), progress.bar("Loading") as show:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import signal
@@ -10,9 +11,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from jaxops._text import template_sandbox
 from jaxops._text.named_templates import NAMED_TEMPLATES
 
 _MAX_SECONDS = 3
@@ -43,6 +44,11 @@ def render(
     return answer["text"]
 
 
+def prepare() -> None:
+    """Has the sandbox start while the caller does other work."""
+    _sandbox_of(os.getpid()).prepare()
+
+
 class _Sandbox:
     """The process of `template_sandbox`, which is started when there is none."""
 
@@ -51,9 +57,13 @@ class _Sandbox:
         self._idle: subprocess.Popen[bytes] | None = None
         atexit.register(self._close)
 
+    def prepare(self) -> None:
+        with self._lock:
+            self._idle = self._idle or _start()
+
     def ask(self, **request: Any) -> dict[str, str]:
         with self._lock:
-            # Only one that has answered is used again, so no interruption can mix up answers.
+            # Only one with no open request is used again, so no interruption can mix up answers.
             process, self._idle = self._idle, None
             if process is None or process.poll() is not None:
                 process = _start()
@@ -77,8 +87,10 @@ def _sandbox_of(process_id: int) -> _Sandbox:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    if importlib.util.find_spec("jinja2") is None:  # Only the sandbox spends time on importing it.
+        raise ModuleNotFoundError("No module named 'jinja2'", name="jinja2")
     return subprocess.Popen(
-        [sys.executable, "-P", "-S", template_sandbox.__file__],
+        [sys.executable, "-P", "-S", Path(__file__).with_name("template_sandbox.py")],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -9,6 +9,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops import _cli
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
 
@@ -141,6 +142,9 @@ def test_the_loading_bar_waits_for_any_download_and_leaves_nothing(run, monkeypa
     monkeypatch.setattr(jaxops, "load", load)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(_cli.loading.progress, "_PATIENCE_SECONDS", 60)
+    assert run("generate", "-p", "hi")[2] == "downloaded\njaxops: error: damaged\n"
+    monkeypatch.setattr(_cli.loading.progress, "_PATIENCE_SECONDS", 0)
     _, _, err = run("generate", "-p", "hi")
     erased = re.escape("\x1b[2K")
     assert re.fullmatch(f"downloaded\n.*Loading.*{erased}jaxops: error: damaged\n", err, re.S)

@@ -8,6 +8,7 @@ import pytest
 
 import jaxops
 from jaxops._files import tensors
+from jaxops._files.gguf import container
 from jaxops._quant.formats import FORMATS
 from tests.files import samples
 from tests.files.samples import TYPES, assert_same_model, gguf
@@ -205,6 +206,23 @@ def test_a_tensor_that_cannot_be_run_is_refused_in_one_line(path, weights, messa
 def test_a_cut_file_or_one_of_another_kind_is_refused_in_one_line(path, damage, message):
     path.write_bytes(damage(samples.write(path).read_bytes()))
     assert_refused(path, message)
+
+
+def test_lists_of_texts_are_read_whole_or_refused_wherever_they_are_cut(path):
+    texts = ["é" * n for n in [*range(200), 5000, 0, 4092, 4091, 1, 0]]
+    writer = gguf.GGUFWriter(path, "none")
+    writer.add_array("texts", texts)
+    writer.add_array("more", ["a", "b"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    found = container.read(path).metadata
+    assert (found["texts"], found["more"]) == (texts, ["a", "b"])
+    whole = path.read_bytes()
+    for size in [*range(100, len(whole), 997), *range(len(whole) - 70, len(whole))]:
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="ends within its header"):
+            container.read(path)
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,8 @@ _MAGIC, _VERSION, _ALIGNMENT = b"GGUF", 3, 32
 _MAX_HEADER_BYTES = 32 << 20
 _MAX_ELEMENTS = 1 << 21  # In all of the arrays together.
 _MAX_ENTRIES = 1 << 16  # Keys, and tensors.
+_BLOCK_BYTES = 1 << 13
+_LENGTH = struct.Struct("<Q").unpack_from
 
 _STRING, _ARRAY = 8, 9
 _CODES = ["u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", None, None, "u8", "i8", "f8"]
@@ -135,13 +138,29 @@ class _Parser:
         if self._elements_left < 0:
             self._refuse(f"has an array of {count}; the limit for all together is {_MAX_ELEMENTS}")
         if type_id == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         return self._numbers(type_id, count)
 
     def _numbers(self, type_id: int, count: int) -> np.ndarray:
         if type_id not in _NUMBERS:
             self._refuse(f"has a value of the type {type_id}, which is unknown or a nested array")
         return np.frombuffer(self._take(count * _NUMBERS[type_id].itemsize), _NUMBERS[type_id])
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary is most of a header, so this reads many at once."""
+        texts: list[str] = []
+        while len(texts) < count:
+            texts.append(self._string())  # Whatever its length, and it reports any damage.
+            block, used = self._file.read(min(self._bytes_left, _BLOCK_BYTES)), 0
+            for _ in range(count - len(texts)):
+                start = used + 8
+                if start > len(block) or (end := start + _LENGTH(block, used)[0]) > len(block):
+                    break
+                texts.append(block[start:end].decode("utf-8", "replace"))
+                used = end
+            self._bytes_left -= used
+            self._file.seek(used - len(block), os.SEEK_CUR)
+        return texts
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")

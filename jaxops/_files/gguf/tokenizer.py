@@ -59,7 +59,8 @@ def read(fields: Fields) -> Tokenizer | None:
             f"the tokenizer model {model!r:.80} is not supported; these are: gpt2, llama"
         )
     tokens, kinds = _tokens(fields)
-    vocabulary = {text: i for i, text in enumerate(tokens) if text and kinds[i] != Kind.UNUSED}
+    unused = Kind.UNUSED.value
+    vocabulary = {text: i for i, text in enumerate(tokens) if text and kinds[i] != unused}
     ids = {name: token_ids.named(fields, key) for name, key in NAMED_KEYS.items()}
     named = {name: (tokens[i], i) for name, i in ids.items() if i is not None and i < len(tokens)}
 
