@@ -1,23 +1,33 @@
 """Measures `jaxops generate` from launch to its first token, and its peak memory.
 
-Run it as `python -m bench.models.startup`. Download the model first, by running it once:
-"cold" and "warm" describe the compile cache.
+Run it as `python -m bench.models.startup`. "Cold" and "warm" describe the compile cache. Each
+round also times a program that only starts JAX, and the table has the medians.
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import jax
 
 import jaxops
+from bench.models import files
 
+_BASELINE = "import jax; jax.devices()"
 _PROMPT = "Why is the sky blue?"
 _NEW_TOKENS = 16
-_CAPACITY = 512  # What `generate` allots to so short a request.
+
+
+def _baseline() -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", _BASELINE], check=True)
+    return time.perf_counter() - start
 
 
 def _launch(model: str, quantize: str | None, cache: str) -> tuple[float, int]:
@@ -27,6 +37,7 @@ def _launch(model: str, quantize: str | None, cache: str) -> tuple[float, int]:
     start = time.perf_counter()
     with subprocess.Popen(
         command,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
@@ -41,30 +52,49 @@ def _launch(model: str, quantize: str | None, cache: str) -> tuple[float, int]:
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _weights_and_cache(model: str, quantize: str | None) -> int:
-    loaded = jaxops.load(model, quantize=quantize)
-    return sum(x.nbytes for x in jax.tree.leaves((loaded, loaded.init_cache(1, _CAPACITY))))
+def _prepared(model: str, mix: str, on_loading: bool) -> tuple[str, str | None, int]:
+    """What to load, how to quantise it, and the bytes of its weights. It warms the file cache."""
+    quantize = mix if on_loading and mix != "none" else None
+    source = model if on_loading or mix == "none" else str(files.gguf(model, mix))
+    weights = jax.tree.leaves(jaxops.load(source, quantize=quantize))
+    return source, quantize, sum(x.nbytes for x in weights)
+
+
+def _row(source: str, quantize: str | None, weights: int, rounds: int) -> list[str]:
+    times, peak = [], 0
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            cold, cold_peak = _launch(source, quantize, cache)
+            baseline = _baseline()
+            warm, warm_peak = _launch(source, quantize, cache)
+        times.append((baseline, warm, cold))
+        peak = max(peak, cold_peak, warm_peak)
+    baseline, *others = map(statistics.median, zip(*times, strict=True))
+    return [
+        f"{baseline:.2f} s",
+        *(f"{seconds:.2f} s, {seconds / baseline:.1f}×" for seconds in others),
+        *(f"{size / 1e6:.0f} MB" for size in (peak, peak - weights)),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models.startup", description=__doc__)
-    parser.add_argument("formats", nargs="*", default=["none", "q8_0", "q4_0"])
-    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    add = parser.add_argument
+    add(
+        "formats", nargs="*", default=["q4_0", "q8_0"], help="mixes, or none for the model as it is"
+    )
+    add("-m", "--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    add("--quantize", action="store_true", help="while loading, and not into a GGUF file first")
+    add("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    formats = [None if name == "none" else name for name in arguments.formats]
 
-    # A child's peak starts from its parent's, so every launch comes before this process loads.
-    launches = []
-    for quantize in formats:
-        with tempfile.TemporaryDirectory() as cache:
-            launches.append([_launch(arguments.model, quantize, cache) for _ in ("cold", "warm")])
-    print("| Weights | First token, cold | Warm | Peak memory | Over weights and cache |")
-    print("|---|---|---|---|---|")
-    for quantize, ((cold, cold_peak), (warm, warm_peak)) in zip(formats, launches, strict=True):
-        peak = max(cold_peak, warm_peak)
-        extra = peak - _weights_and_cache(arguments.model, quantize)
-        cells = f"{cold:.1f} s | {warm:.1f} s | {peak / 1e6:.0f} MB | {extra / 1e6:.0f} MB"
-        print(f"| {quantize or 'as in the file'} | {cells} |")
+    print("| Weights | Starting JAX | First token, warm | Cold | Peak memory | Over the weights |")
+    print("|---|---|---|---|---|---|")
+    for mix in arguments.formats:
+        # A child's peak starts from its parent's, so this process loads nothing itself.
+        with ProcessPoolExecutor(1, get_context("spawn")) as other:
+            prepared = other.submit(_prepared, arguments.model, mix, arguments.quantize).result()
+        print(f"| {mix} | {' | '.join(_row(*prepared, arguments.rounds))} |", flush=True)
 
 
 if __name__ == "__main__":
