@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.weights import interleaved, weight_and_values
-from tests.support import FLOATS, assert_close, compiled, f64, kernels_in, normal
+from tests.ops.weights import interleaved, on_int8_grid, weight_and_values
+from tests.support import FLOATS, assert_close, assert_same_bits, compiled, f64, kernels_in, normal
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -74,6 +74,18 @@ def test_rows_that_are_left_out_give_zeros_and_change_no_other(implementation, k
         spoilt, spoilt_residual = (np.where(where[..., None], a, np.nan) for a in (x, residual))
         y = product(spoilt, weight, spoilt_residual, where)
         np.testing.assert_array_equal(y, np.where(where[..., None], whole, 0))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise of the CPU")
+@pytest.mark.parametrize(("kind", "width"), [("q4_0", 1088), ("q8_0", 576), ("q6_k", 1536)])
+def test_a_row_has_the_same_bits_among_any_number_of_others(kernel, kind, width):
+    weight, values = weight_and_values(kind, 48, width)
+    x, weight = on_int8_grid(0, 70, width), interleaved(weight)
+    whole = np.asarray(jaxops.fused_linear(x, weight, where=np.ones(70, bool)))
+    assert_close(whole, f64(x) @ values.T)
+    for count in range(70):
+        y = jaxops.fused_linear(x, weight, where=np.arange(70) < count)
+        assert_same_bits(np.asarray(y)[:count], whole[:count])
 
 
 def test_rows_that_are_left_out_add_nothing_to_gradients():
