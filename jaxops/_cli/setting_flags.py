@@ -52,7 +52,7 @@ def _name(flag: Flag) -> str:
 
 
 def _meaning(flag: Flag, value: Any, escape: bool) -> Any:
-    if flag.is_text:
-        text = functools.partial(prompt_text.join, escape=escape, keep_ending=True)
+    if flag.is_text or flag.parse is Path:
+        text = functools.partial(prompt_text.join, escape=escape and flag.is_text, keep_ending=True)
         value = [text([part]) for part in value] if flag.repeats else text([value])
     return flag.meaning(value)

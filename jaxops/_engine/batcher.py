@@ -60,14 +60,14 @@ class Batcher:
         drafter = speculation.ModelDrafter(draft, self._draft, longest)
         return speculation.Speculator(self.target, drafter, fixed_length)
 
-    def step(self) -> None:
+    def step(self, only_let_out: bool = False) -> None:
         # An exception, such as Ctrl-C's, can come anywhere, even while a program has the cache.
         if self._is_torn:
             self._start_over()
         self._is_torn = True
         has_news = self._let_out()
         self._let_in()
-        if not has_news and (turns := self.target.plan()):
+        if not (has_news or only_let_out) and (turns := self.target.plan()):
             self._run(turns)
             self._let_out()
         self._is_torn = False
@@ -119,7 +119,8 @@ class Batcher:
         for turn in turns:
             cache = self.target.cache_of(turn)
             wanted = min(most, turn.job.room, cache.steps_to_snapshot(turn))
-            turn.draws = 1 + cache.stretch(turn, max(wanted - 1, 0))
+            if wanted > 1 and not turn.job.matcher:  # A grammar's next mask comes from the host.
+                turn.draws += cache.stretch(turn, wanted - 1)
         outcome = self.target.run(self._model, Kind.DECODE, turns)
         self._steps_per_second = max(map(len, outcome.draws.values())) / outcome.seconds
         return outcome

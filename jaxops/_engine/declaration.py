@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
+from types import UnionType
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -15,15 +16,15 @@ class Flag(NamedTuple):
     spellings: str
     note: str = ""  # Follows the setting's help. For a second flag, it is the whole help.
     meaning: Callable[[Any], Any] = lambda parsed: parsed  # Gives the setting's value.
-    parse: Callable[[str], Any] | None = None  # By default, the setting's type.
+    parse: Callable[[str], Any] | None = None  # By default its type. A Path gives its text.
     metavar: str | None = None
     default: Any = None  # Where leaving the flag out counts as giving this.
     repeats: bool = False  # What was parsed is then a list.
-    is_text: bool = False  # `-e` applies to it, and a Path stands for the file's text.
+    is_text: bool = False  # `-e` applies to it.
 
 
 class Setting(NamedTuple):
-    """A bool, an int or a float is checked by its type and range, and any other by `check`."""
+    """A bool, str, int or float is checked by its type and range, and any other by `check`."""
 
     group: str
     default: Any  # If it is None, None may be given too.
@@ -42,6 +43,8 @@ class Setting(NamedTuple):
             if not isinstance(scalar(value), int | None):  # The text "false" would count as true.
                 raise ValueError(f"{name} must be True or False; got {value!r:.80}")
             return bool(value)
+        if self.type is str and not isinstance(value, str | None):
+            raise ValueError(f"{name} must be text; got {value!r:.80}")
         if self.type in (int, float) and (value is not None or self.default is not None):
             return number(name, value, self.type, self.least, self.most)
         return value
@@ -57,10 +60,12 @@ def declare(group: str, default: Any, help: str, *flags: Flag | str, **rules: An
 
 def declared(cls: type) -> dict[str, Setting]:
     """The settings of a dataclass. The type of `int | None` is int."""
-    return {
-        field.name: field.metadata["setting"]._replace(type=(*get_args(field.type), field.type)[0])
-        for field in dataclasses.fields(cls)
-    }
+
+    def of(field: Any) -> Setting:
+        kind = get_args(field.type)[0] if isinstance(field.type, UnionType) else field.type
+        return field.metadata["setting"]._replace(type=kind)
+
+    return {field.name: of(field) for field in dataclasses.fields(cls)}
 
 
 def scalar(value: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,11 +15,11 @@ from jax.typing import DTypeLike
 from jaxops._engine import intake, sizes
 from jaxops._engine.batcher import Batcher
 from jaxops._engine.prompts import Prompt, listed
-from jaxops._engine.reply import NAN_LOGITS, Reply
-from jaxops._engine.request import Request
+from jaxops._engine.reply import Reply
+from jaxops._engine.request import NAN_LOGITS, NO_TOKEN, Draw, Request
 from jaxops._engine.scheduling import pages_for
 from jaxops._engine.settings import Settings
-from jaxops._engine.stream import Stream
+from jaxops._engine.stream import Deltas, Stream
 from jaxops._models import Model
 
 
@@ -82,10 +83,9 @@ class Engine:
         """As `jaxops.generate`, less the settings that the engine was made with."""
         given, is_single = listed(prompts)
         groups = self._replies(given, settings, overrides)
-        replies = {reply.request: reply for group in groups for reply in group}
-        for request in self._follow(list(replies)):
-            replies[request].update()
-        results = [[reply.completion() for reply in group] for group in groups]
+        ended = {x.index: x.completion for x in self._deltas(groups) if x.completion}
+        in_order = (ended[index] for index in range(len(ended)))
+        results = [[next(in_order) for _ in group] for group in groups]
         unwrapped = [group if len(group) > 1 else group[0] for group in results]
         return unwrapped[0] if is_single else unwrapped
 
@@ -96,47 +96,79 @@ class Engine:
         given, is_single = listed(prompt)
         if given and not is_single:
             raise ValueError(f"stream takes one prompt, got a list of {len(given)}")
-        [[reply, *others]] = self._replies(given or [[]], settings, settings.pop("overrides", None))
-        if others:
-            raise ValueError(f"stream gives one reply, so n must be 1; got {len(others) + 1}")
-        reply.request.is_streamed = True
-        return Stream(reply, self._follow([reply.request]))
+        [replies] = self._replies(given or [[]], settings, settings.pop("overrides", None))
+        if len(replies) > 1:
+            raise ValueError(f"stream gives one reply, so n must be 1; got {len(replies)}")
+        return Stream(self._deltas([replies], is_streamed=True))
+
+    def deltas(
+        self, prompts: Prompt | Iterable[Prompt], *, overrides: Any = None, **settings: Any
+    ) -> Deltas:
+        """For a server: like `generate`, but yields what each reply gains, as it does."""
+        groups = self._replies(listed(prompts)[0], settings, overrides)
+        return self._deltas(groups, is_streamed=True)
 
     def score(self, prompts: Prompt | Iterable[Prompt]) -> Any:
         """As `jaxops.score`."""
         given, is_single = listed(prompts)
-        requests = intake.for_scores(self._model, given, self._settings)
-        collections.deque(self._follow(requests), maxlen=0)
-        scores = [np.array(request.scores, np.float32) for request in requests]
-        if any(np.isnan(each).any() for each in scores):
-            raise ValueError(NAN_LOGITS)
+        scores = [np.array([x.logprob for x in draws], np.float32) for draws in self.scored(given)]
         return scores[0] if is_single else scores
+
+    def scored(self, prompts: Iterable[Prompt], top: int = 0) -> list[list[Draw]]:
+        """For a server: like `score`, with the `top` likeliest tokens in each place."""
+        settings = self._settings.overridden({"logprobs": top})
+        requests = intake.for_scores(self._model, listed(prompts)[0], settings)
+        try:
+            changes = self._submit(requests)
+            for request in requests:
+                while not request.is_done:
+                    next(changes)
+        finally:
+            for request in requests:
+                request.is_cancelled = True
+        if any(draw.token == NO_TOKEN for request in requests for draw in request.scores):
+            raise ValueError(NAN_LOGITS)
+        return [request.scores for request in requests]
+
+    def load(self) -> dict[str, int]:
+        """The requests `running` and `waiting`, the cache's `pages`, and the `pages_in_use`."""
+        self.settle()
+        counts, inbox = self._batcher.target.load(), self._batcher.inbox.copy()
+        counts["waiting"] += sum(isinstance(x, Request) and not x.is_done for x in inbox)
+        return counts
+
+    def settle(self) -> None:
+        """Frees the pages of cancelled requests now, unless a step is about to."""
+        with self._idle:
+            if self._worker is None:
+                self._batcher.step(only_let_out=True)
 
     def _replies(
         self, given: Sequence[Prompt], settings: Mapping[str, Any], overrides: Any
     ) -> list[list[Reply]]:
-        model = self._model
+        model, indices = self._model, itertools.count()
         groups = intake.for_replies(model, given, self._settings.overridden(settings), overrides)
-        return [[Reply(request, model.tokenizer) for request in group] for group in groups]
+        return [[Reply(next(indices), x, model.tokenizer) for x in group] for group in groups]
 
-    def _follow(self, requests: Sequence[Request]) -> Iterator[Request]:
-        """Submits them, and yields each one whenever it has changed, until all are done."""
+    def _deltas(self, groups: Sequence[Sequence[Reply]], is_streamed: bool = False) -> Deltas:
+        requests = [reply.request for group in groups for reply in group]
+        for request in requests:
+            request.is_streamed = is_streamed
+        return Deltas(groups, self._submit(requests))
+
+    def _submit(self, requests: Sequence[Request]) -> Iterator[Request]:
+        """Yields each one whenever it has changed, and meanwhile works."""
         news: collections.deque[Request] = collections.deque()
         for request in requests:
             self._check_fit(request)
             request.news = news
-        changes = self._changes(set(requests), news)
-        weakref.finalize(changes, _cancel, requests).atexit = False
         self._batcher.inbox.extend(requests)
-        return changes
+        return iter(functools.partial(self._next_of, news), None)
 
-    def _changes(self, open: set[Request], news: collections.deque[Request]) -> Iterator[Request]:
-        while open:
-            while not news:
-                self._work_unless(news)
-            if (request := news.popleft()) in open:
-                open -= {request} if request.is_done else set()
-                yield request
+    def _next_of(self, news: collections.deque[Request]) -> Request:
+        while not news:
+            self._work_unless(news)
+        return news.popleft()
 
     def _work_unless(self, news: collections.deque[Request]) -> None:
         """Runs a step for everyone, unless another thread's brings news first."""
@@ -172,8 +204,3 @@ def checked_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise ValueError(f"model must be a model from `load`, got {model!r:.80}")
     return model
-
-
-def _cancel(requests: Sequence[Request]) -> None:
-    for request in requests:
-        request.is_cancelled = True

@@ -1,5 +1,6 @@
 """Checks a call's prompts and settings, and makes its requests."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jaxops._engine.prompts import Prompt
 from jaxops._engine.request import Request, Rules
 from jaxops._engine.settings import Settings, warn
 from jaxops._models import Model
+from jaxops._text import grammar
 
 
 def for_replies(
@@ -51,9 +53,15 @@ def _rules(model: Model, settings: Settings) -> Rules:
         raise ValueError("the model has no tokenizer, which stop strings need")
     if context_size(model, settings) > (made_for := model.config.context_size):
         warn(f"the model is made for a context of {made_for} tokens, so text past that may be poor")
-    return Rules.of(
-        settings, model.config, model.tokenizer.special_tokens if model.tokenizer else {}
-    )
+    tokenizer, config = model.tokenizer, model.config
+    rules = Rules.of(settings, config, tokenizer.special_tokens if tokenizer else {})
+    if not settings.constraints:
+        return rules
+    if tokenizer is None:
+        raise ValueError(f"the model has no tokenizer, which {min(settings.constraints)} needs")
+    definition = grammar.definition(**settings.constraints)
+    matcher = grammar.Matcher(definition, tokenizer, config.vocab_size, config.end_tokens)
+    return dataclasses.replace(rules, grammar=matcher)
 
 
 def _rows(model: Model, settings: Settings, prompt: Prompt, *negatives: Prompt) -> list[list[int]]:

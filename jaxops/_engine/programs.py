@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.unwritten import unwritten
 from jaxops._engine.request import NO_TOKEN
-from jaxops._engine.sampler import Draws, Sampler, log_probabilities
+from jaxops._engine.sampler import Draws, Sampler, scored
 from jaxops._engine.scheduling import PAGE, Capacity
 from jaxops._models import Model, decoder, parallel
 from jaxops._models import cache as caches
@@ -85,16 +85,16 @@ def step(
     model: Model,
     cache: Any,
     batch: Batch,
-    tables: tuple[Array, Array],
+    tables: Any,
     *,
     kind: Kind,
     has_kernel: bool,
-) -> tuple[tuple[Draws, Array | None], Any]:
-    """Gives the draws, the log-probabilities of any targets, and the cache."""
+) -> tuple[tuple[Draws, Any], Any]:
+    """Gives the draws, the targets with their log-probabilities, and the cache."""
 
     def local(model: Model, cache: Any, batch: Batch, tables: Any) -> Any:
         batch = jax.tree.map(parallel.own_rows, batch)
-        sampler = Sampler(batch.controls, tables[0], tables[1], has_kernel)
+        sampler = Sampler(batch.controls, **tables, has_kernel=has_kernel)
         most = {Kind.DECODE: PAGE, Kind.VERIFY: LONGEST_DRAFT + 1}.get(kind, 1)
         draws = Draws.none(len(batch.budgets), most, sampler.biases.shape[1])
         if kind is Kind.DECODE:
@@ -131,18 +131,19 @@ def _read(model: Model, h: Array, batch: Batch, sampler: Sampler, draws: Draws) 
     return sampler.draw(draws, logits, jnp.arange(len(logits), dtype=jnp.int32), batch.budgets)
 
 
-def _scores(model: Model, h: Array, targets: Array) -> Array:
-    def of_rows(rows: Array) -> Array:
-        def scores() -> Array:
-            logits = _logits(model, h[rows], is_wanted)
-            chosen = log_probabilities(logits)[jnp.arange(len(rows)), targets[rows]]
-            return jnp.where(jnp.isnan(logits).any(axis=1), jnp.nan, chosen)
+def _scores(model: Model, h: Array, targets: Array) -> tuple[Array, ...]:
+    def of_rows(rows: Array) -> Any:
+        logits = _logits(model, h[rows], wanted(rows))
+        tokens = jnp.where(jnp.isnan(logits).any(axis=1), NO_TOKEN, targets[rows])
+        return tokens, *scored(logits, targets[rows])
 
-        is_wanted = (rows < len(h)) & (targets[rows] != NO_TOKEN)
-        return lax.cond(is_wanted.any(), scores, lambda: jnp.zeros(len(rows), jnp.float32))
+    def wanted(rows: Array) -> Array:
+        return (rows < len(h)) & (targets[rows] != NO_TOKEN)
 
-    rows = jnp.arange(len(h) + -len(h) % _SCORED_AT_ONCE).reshape(-1, _SCORED_AT_ONCE)
-    return lax.map(of_rows, rows).ravel()[: len(h)]
+    blocks = jnp.arange(len(h) + -len(h) % _SCORED_AT_ONCE).reshape(-1, _SCORED_AT_ONCE)
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_rows, blocks[0]))
+    each = lax.map(lambda x: lax.cond(wanted(x).any(), of_rows, lambda _: nothing, x), blocks)
+    return tuple(lax.collapse(x, 0, 2)[: len(h)] for x in each)
 
 
 def _verify(model: Model, h: Array, batch: Batch, sampler: Sampler, draws: Draws) -> Draws:

@@ -1,18 +1,13 @@
 """One prompt's reply: while it grows, and when it is done."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from jaxops._engine.request import NO_TOKEN, Draw, Request
 from jaxops._text.streaming import Detokenizer, StopFilter
 from jaxops._text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
-
-NAN_LOGITS = (
-    "the model's logits are NaN: its weights are damaged, or its keys and values are too large for "
-    "float16 and need a cache of bf16 or f32"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,31 +35,58 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
 
 
+@dataclasses.dataclass
+class Delta:
+    """What one reply has gained.
+
+    Attributes:
+        index: The reply's place among those of its call, prompt by prompt.
+        pieces: Of its text, about one for each token.
+        completion: The whole reply, in its last delta.
+    """
+
+    index: int
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    draws: list[Draw] = dataclasses.field(default_factory=list)
+    completion: Completion | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
 class Reply:
     """Turns a request's draws into text, and ends it at a stop string."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
         self.request, self._settings = request, request.rules.settings
         context = [] if self._settings.chat else request.prompts[0]
         self._detokenizer = Detokenizer(tokenizer, context) if tokenizer else None
         self._filter = StopFilter(self._settings.stop, tokenizer)
         self._kept: list[Draw] = []
-        self.pieces: list[str] = []
+        self._pieces: list[str] = []
+        self._delta = Delta(index)
         self.finish_reason: FinishReason | None = None
 
-    def update(self) -> None:
-        """Catches up with the request."""
-        request, draws = self.request, self.request.draws
-        while not self.finish_reason and len(self._kept) < len(draws):
-            self._add(draws[len(self._kept)])
+    def update(self) -> Delta:
+        """Catches up with the request. It must not have finished."""
+        request, known = self.request, len(self._kept)
+        self._delta = Delta(self._delta.index)
+        while not self.finish_reason and len(self._kept) < len(request.draws):
+            self._add(request.draws[len(self._kept)])
         if not self.finish_reason and len(self._kept) == request.limit:
             self._finish("length")
         elif not self.finish_reason and request.is_cancelled:
             self._finish("stop")
+        self._delta.draws = self._kept[known:]
+        self._delta.completion = self._completion() if self.finish_reason else None
+        return self._delta
 
     def _add(self, draw: Draw) -> None:
         if draw.token == NO_TOKEN:
-            raise ValueError(NAN_LOGITS)
+            raise ValueError(self.request.failure)
         is_end = draw.token in self.request.rules.end_tokens
         may_stop = self._settings.stop and len(self._kept) >= self._settings.min_new_tokens
         self._kept += [draw] * (self._settings.keep_end_token or not is_end)
@@ -73,7 +95,7 @@ class Reply:
         if self._detokenizer and not (is_end or self._filter.stopped):
             text = self._detokenizer.add(draw.token)
             self._write(self._filter.add(text) if may_stop else text)
-        if is_end or self._filter.stopped:
+        if draw.is_last or self._filter.stopped:
             self._finish("stop")
 
     def _finish(self, reason: FinishReason) -> None:
@@ -84,9 +106,10 @@ class Reply:
 
     def _write(self, piece: str) -> None:
         if piece:
-            self.pieces.append(piece)
+            self._pieces.append(piece)
+            self._delta.pieces.append(piece)
 
-    def completion(self) -> Completion:
+    def _completion(self) -> Completion:
         assert self.finish_reason
         request, kept = self.request, self._kept
         stats = {
@@ -94,7 +117,7 @@ class Reply:
             "cached_tokens": request.cached_tokens or 0,
             "decode_tokens": max(len(request.draws) - 1, 0),
         } | dataclasses.asdict(request.stats)
-        done = Completion("".join(self.pieces), [x.token for x in kept], self.finish_reason, stats)
+        done = Completion("".join(self._pieces), [x.token for x in kept], self.finish_reason, stats)
         if self._settings.logprobs is None:
             return done
         logprobs, tops = [x.logprob for x in kept], [x.top_logprobs for x in kept]

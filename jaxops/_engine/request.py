@@ -10,17 +10,23 @@ from typing import NamedTuple
 from jaxops._engine import scheduling
 from jaxops._engine.settings import Settings
 from jaxops._models.decoder import Config
+from jaxops._text.grammar import Matcher
 
-NO_TOKEN = -1  # What is drawn from logits that hold NaN.
+NO_TOKEN = -1  # What a request draws when it fails.
+NAN_LOGITS = (
+    "the model's logits are NaN: its weights are damaged, or its keys and values are too large for "
+    "float16 and need a cache of bf16 or f32"
+)
 
 Bias = tuple[tuple[int, float], ...]
 
 
 class Draw(NamedTuple):
     token: int
-    mu: float  # Mirostat's state after it.
     logprob: float
     top_logprobs: dict[int, float]
+    mu: float = 0.0  # Mirostat's state after it.
+    is_last: bool = False  # It is an end token or NO_TOKEN, or it completes the grammar.
 
 
 @dataclasses.dataclass
@@ -37,12 +43,14 @@ class Rules:
 
     Attributes:
         early_bias: Holds until `min_new_tokens`, and `bias` from there on.
+        grammar: At the start of a reply. It is only ever copied.
     """
 
     settings: Settings
     end_tokens: frozenset[int]
     bias: Bias
     early_bias: Bias
+    grammar: Matcher | None = None
 
     @classmethod
     def of(cls, settings: Settings, config: Config, special_tokens: dict[str, int]) -> "Rules":
@@ -72,13 +80,14 @@ class Rules:
 class Request(scheduling.Job):
     """Whichever thread runs a step adds to it. Its caller's thread turns that into a reply.
 
-    All that must outlast an interrupted step is in `draws` and `scores`, which grow at once.
+    All that must outlast an interrupted step is in `draws` and `scores`, which grow item by item.
 
     Attributes:
         prompts: The prompt, and with guidance the negative prompt.
         limit: The most tokens that it draws.
         news: Its caller's queue, in which it is put whenever it has changed.
-        scores: If it `is_scored`, the log-probability of each of its tokens after the first.
+        scores: If it `is_scored`, each of its tokens after the first, as if it had drawn them.
+        failure: Why it drew NO_TOKEN, if it did.
     """
 
     prompts: Sequence[Sequence[int]]
@@ -88,7 +97,9 @@ class Request(scheduling.Job):
     sequences: list[scheduling.Sequence] = dataclasses.field(default_factory=list)
     news: collections.deque["Request"] = dataclasses.field(default_factory=collections.deque)
     draws: list[Draw] = dataclasses.field(default_factory=list)
-    scores: "array[float]" = dataclasses.field(default_factory=lambda: array("f"))
+    scores: list[Draw] = dataclasses.field(default_factory=list)
+    matcher: Matcher | None = None
+    failure: str = NAN_LOGITS
     is_streamed: bool = False
     is_cancelled: bool = False
     stats: Stats = dataclasses.field(default_factory=Stats)
@@ -102,7 +113,7 @@ class Request(scheduling.Job):
     def is_done(self) -> bool:
         if self.is_scored:
             return self.is_cancelled or len(self.scores) == len(self.prompts[0]) - 1
-        has_ended = bool(self.draws) and self._ends_at(self.draws[-1])
+        has_ended = bool(self.draws) and self.draws[-1].is_last
         return self.is_cancelled or has_ended or len(self.draws) == self.limit
 
     @property
@@ -110,9 +121,6 @@ class Request(scheduling.Job):
         """Whether someone on the host looks at each token as it comes."""
         settings = self.rules.settings
         return self.is_streamed or bool(settings.stop or settings.stop_token_ids)
-
-    def _ends_at(self, draw: Draw) -> bool:
-        return draw.token == NO_TOKEN or draw.token in self.rules.end_tokens
 
     @property
     def _is_early(self) -> bool:
@@ -131,23 +139,42 @@ class Request(scheduling.Job):
     def begin(self) -> None:
         """Makes its sequences, of which the cache holds nothing."""
         reply = [draw.token for draw in self.draws]
+        if self.rules.grammar and not self.is_done:
+            self.matcher = self.rules.grammar.copy()
+            for token in reply:
+                self.matcher.add(token)
         holds_back = self.is_scored or len(self.prompts) > 1
         self.sequences = [
             scheduling.Sequence(array("i", [*prompt, *reply]), len(prompt) - holds_back, most - 1)
             for prompt, most in zip(self.prompts, self.most_tokens, strict=True)
         ]
 
-    def until_end(self, draws: list[Draw]) -> list[Draw]:
-        ends = (place + 1 for place, draw in enumerate(draws) if self._ends_at(draw))
-        return draws[: next(ends, None)]
-
-    def add(self, draws: list[Draw], scores: list[float], seconds: float) -> None:
+    def add(self, draws: list[Draw], scores: list[Draw], seconds: float) -> None:
         """What a step gave it, before that is committed to the cache."""
         if self.draws:
             self.stats.decode_seconds += seconds
         else:
             self.stats.prompt_seconds += seconds
-        self.scores.extend(scores[len(self.scores) - self.sequences[0].held :])
+        self.scores += scores[len(self.scores) - self.sequences[0].held :]
         for sequence in self.sequences:
             sequence.tokens.extend(draw.token for draw in draws)
-        self.draws += self.until_end(draws)
+        for draw in draws:
+            self.draws.append(self._judged(draw))
+            if self.draws[-1].is_last:
+                break
+
+    def _judged(self, draw: Draw) -> Draw:
+        is_last = draw.token == NO_TOKEN or draw.token in self.rules.end_tokens
+        if self.matcher and draw.token != NO_TOKEN:
+            try:
+                self.matcher.add(draw.token)
+            except ValueError as error:
+                self.failure = str(error)
+                return draw._replace(token=NO_TOKEN, is_last=True)
+            is_last |= self.matcher.is_complete
+        return draw._replace(is_last=True) if is_last else draw
+
+    def cancel(self) -> None:
+        """Any thread, or a signal handler, may call it."""
+        self.is_cancelled = True
+        self.news.append(self)

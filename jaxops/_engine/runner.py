@@ -13,7 +13,8 @@ from jaxops._engine import packing, programs, sizes
 from jaxops._engine.hosts import Hosts
 from jaxops._engine.programs import Kind
 from jaxops._engine.request import Draw, Request
-from jaxops._engine.scheduling import PAGE, CacheMap, Capacity, Scheduler, Turn, pages_soon
+from jaxops._engine.sampler import as_draws
+from jaxops._engine.scheduling import CacheMap, Capacity, Scheduler, Turn, pages_soon
 from jaxops._engine.settings import Settings, Threads
 from jaxops._engine.tables import Tables
 from jaxops._models import Model
@@ -36,7 +37,7 @@ class Setup:
 
 class Outcome(NamedTuple):
     draws: dict[Request, list[Draw]]
-    scores: dict[Request, list[float]]
+    scores: dict[Request, list[Draw]]
     seconds: float  # Without compilation.
 
 
@@ -56,10 +57,9 @@ class Runner:
         self.clear()
 
     def _resize(self, capacity: Capacity) -> None:
-        rows, tokens = self._lane_count * capacity.rows, PAGE * capacity.pages
         self.capacity, self._is_allocated = capacity, False
         self._programs: dict[Any, compiling.Program] = {}
-        self._tables = Tables(rows, self._setup.vocab_size, tokens, self._mesh)
+        self._tables = Tables(capacity, self._lane_count, self._setup.vocab_size, self._mesh)
 
     def clear(self) -> None:
         """Forgets every job and every prefix."""
@@ -71,6 +71,15 @@ class Runner:
     def is_full(self) -> bool:
         """Whether one more job could only wait."""
         return len(self._lane_of) >= self._lane_count * self.capacity.rows
+
+    def load(self) -> dict[str, int]:
+        pools = [lane.cache.pools[0] for lane in self._lanes]
+        return {
+            "running": sum(len(lane.running) for lane in self._lanes),
+            "waiting": sum(len(lane.waiting) for lane in self._lanes),
+            "pages": sum(pool.size for pool in pools),
+            "pages_in_use": sum(len(pool.users) for pool in pools),
+        }
 
     def add(self, job: Request) -> None:
         self._lane_of[job] = min(self._lanes, key=lambda lane: len(lane.jobs))
@@ -112,8 +121,8 @@ class Runner:
                 top = turn.job.rules.settings.logprobs or 0
                 outcome.draws[turn.job] = draws.of_row(lane * len(parts[0].budgets) + row, top)
                 if turn.job.is_scored:
-                    count = len(turn.pieces[0].ids)
-                    outcome.scores[turn.job] = scores[lane * size + token :][:count].tolist()
+                    span = slice(start := lane * size + token, start + len(turn.pieces[0].ids))
+                    outcome.scores[turn.job] = as_draws(top, *(x[span] for x in scores))
         return outcome
 
     def _execute(self, model: Model, kind: Kind, size: int, batch: Any, tables: Any) -> Any:

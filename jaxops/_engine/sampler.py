@@ -43,19 +43,20 @@ class Controls(NamedTuple):
     length: np.int32  # With the reply so far.
     bias: np.int32  # Its row of `Sampler.biases`.
     history: np.int32  # Its row of `Sampler.histories`; negative if it has no penalty.
+    mask: np.int32  # Its first row of `Sampler.masks`; negative if it has no grammar.
 
 
 CONTROLS = np.dtype(list(Controls.__annotations__.items()))
 _SETTINGS = Controls._fields[: Controls._fields.index("seed_high")]
 
 
-def controls(request: Request, bias: int, history: int) -> Any:
+def controls(request: Request, *table_rows: int) -> Any:
     """A record of `CONTROLS`, for its next draws."""
     settings, draws, prompt_length = request.rules.settings, request.draws, len(request.prompts[0])
     given = (getattr(settings, name) for name in _SETTINGS)
     numbers = (-1 if x is None else min(x, 2**31 - 1) if type(x) is int else x for x in given)
     mu = draws[-1].mu if draws else 2 * min(settings.tau, 1e38)
-    return *numbers, *request.seed, mu, prompt_length, prompt_length + len(draws), bias, history
+    return *numbers, *request.seed, mu, prompt_length, prompt_length + len(draws), *table_rows
 
 
 @pytree
@@ -79,15 +80,23 @@ class Draws:
         return self.tokens[jnp.arange(len(self.counts)), self.counts - 1]
 
     def of_row(self, row: int, top: int) -> list[Draw]:
-        drawn = row, slice(self.counts[row])
-        each = (x[drawn].tolist() for x in (self.tokens, self.mu, self.logprobs))
-        likeliest = (x[drawn][:, :top].tolist() for x in (self.top_tokens, self.top_logprobs))
-        return list(map(Draw, *each, map(dict, map(zip, *likeliest))))
+        fields = self.tokens, self.logprobs, self.top_tokens, self.top_logprobs, self.mu
+        return as_draws(top, *(x[row, : self.counts[row]] for x in fields))
 
 
-def log_probabilities(logits: Array) -> Array:
-    """Unguided, this op is a log-softmax whose rows never affect each other's bits."""
-    return jaxops.apply_guidance(logits, logits, 1.0)
+def as_draws(
+    top: int, tokens: Any, logprobs: Any, top_tokens: Any, top_logprobs: Any, *mu: Any
+) -> list[Draw]:
+    likeliest = map(dict, map(zip, top_tokens[:, :top].tolist(), top_logprobs[:, :top].tolist()))
+    return list(map(Draw, tokens.tolist(), logprobs.tolist(), likeliest, *(x.tolist() for x in mu)))
+
+
+def scored(logits: Array, tokens: Array) -> tuple[Array, Array, Array]:
+    """The log-probability of each row's token; its likeliest tokens, and theirs."""
+    # Unguided, this op is a log-softmax whose rows never affect each other's bits.
+    each = jaxops.apply_guidance(logits, logits, 1.0)
+    values, ids = jaxops.top_k(each, min(MAX_LOGPROBS, logits.shape[1]))
+    return each[jnp.arange(len(tokens)), tokens], ids, values
 
 
 def _where(rows: Array, compute: Callable[[], Any], others: Any) -> Any:
@@ -109,11 +118,13 @@ class Sampler:
         controls: [R, len(Controls)].
         biases: [any, V].
         histories: [any, capacity], the tokens of the rows that have penalties.
+        masks: [any, V / 32], a bit for each token that a grammar allows, for one draw.
     """
 
     controls: Array
     biases: Array
     histories: Array
+    masks: Array
     has_kernel: bool = static()
 
     def draw(
@@ -156,12 +167,13 @@ class Sampler:
         def penalised() -> Array:
             return _penalised(z, own, self.histories[own.history], draws.tokens, count)
 
-        def scored() -> tuple[Array, ...]:
-            each = log_probabilities(raw)
-            values, ids = jaxops.top_k(each, draws.top_tokens.shape[2])
-            return each[rows, tokens], ids, values
+        def masked() -> Array:
+            token = jnp.arange(z.shape[1], dtype=jnp.int32)
+            bits = self.masks[own.mask + count][:, token // 32] >> token % 32
+            return jnp.where(bits & 1, z, -jnp.inf)
 
         z, has_nan = raw + self.biases[own.bias], jnp.isnan(raw).any(axis=1)
+        z = _where(due & (own.mask >= 0), masked, z)
         z, has_nan = _where(due & (own.guidance_scale != 1), guided, (z, has_nan))
         z = _where(due & (own.history >= 0), penalised, z)
         tokens, mu = _chosen(z, own, due, own.length + count, mu)
@@ -169,7 +181,11 @@ class Sampler:
         unscored = (
             jnp.zeros_like(x[:, 0]) for x in (draws.logprobs, draws.top_tokens, draws.top_logprobs)
         )
-        new = tokens, mu, *_where(due & (own.logprobs >= 0), scored, tuple(unscored))
+        new = (
+            tokens,
+            mu,
+            *_where(due & (own.logprobs >= 0), lambda: scored(raw, tokens), tuple(unscored)),
+        )
 
         at = rows, jnp.where(due, count, draws.tokens.shape[1])
         old = jax.tree.leaves(draws)[1:]

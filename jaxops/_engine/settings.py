@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import json
 import math
 import re
 import secrets
@@ -43,6 +44,16 @@ def _stop_ids(given: Any) -> tuple[int, ...]:
     ids = scalar(_or_else(given, ()))
     listed = ids if isinstance(ids, Iterable) else [ids]
     return tuple(number("a token of stop_token_ids", token, int, least=0) for token in listed)
+
+
+def _schema(given: Any) -> dict[str, Any] | None:
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema is not valid JSON: {error}") from None
+    if given is not None and not isinstance(schema, Mapping):
+        raise ValueError(f"json_schema must be a dict, or a JSON object's text; got {given!r:.80}")
+    return schema if schema is None else dict(schema)
 
 
 def _seed(seed: Any) -> Any:
@@ -129,7 +140,7 @@ class Settings:
     stop: tuple[str, ...] = _length(
         (), "Strings that end a reply, and are left out of it. They may hold special tokens.",
         Flag("-r --reverse-prompt --stop", "Repeatable.", repeats=True, is_text=True), check=_stops)
-    stop_token_ids: Any = _length(
+    stop_token_ids: tuple[int, ...] = _length(
         (), "More tokens that end a reply, as the model's end tokens do.", check=_stop_ids)
     ignore_eos: bool = _length(False, "Bans the model's end tokens.", "--ignore-eos")
     min_new_tokens: int = _length(
@@ -141,6 +152,16 @@ class Settings:
         None, "Gives the log-probability of each token, and of this many of the likeliest.",
         least=0, most=MAX_LOGPROBS)
     keep_end_token: bool = _result(False, "Keeps the end token in `tokens` and `logprobs`.")
+    json_schema: Any = _result(
+        None, "The reply is JSON that matches this schema: a dict, or its text.",
+        Flag("-j --json-schema", "{} allows any JSON.", metavar="SCHEMA"),
+        Flag("-jf --json-schema-file", "Or a file that holds it.", parse=Path),
+        check=_schema)
+    regex: str | None = _result(
+        None, "The whole reply matches this regular expression.", "--regex")
+    grammar: str | None = _result(
+        None, "The reply matches this grammar, in GBNF or Lark.", "--grammar",
+        Flag("--grammar-file", "Or a file that holds it.", parse=Path))
 
     temperature: float = _sampling(
         0.0, "Divides the logits; 0 takes the likeliest token.", "--temp --temperature", least=0)
@@ -254,6 +275,8 @@ class Settings:
                 f"min_new_tokens must be at most max_new_tokens, which is {self.max_new_tokens}; "
                 f"got {self.min_new_tokens}"
             )
+        if len(self.constraints) > 1:
+            raise ValueError(f"give only one of {' and '.join(self.constraints)}")
         filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
         if filters and self.temperature == 0:
             warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
@@ -261,6 +284,11 @@ class Settings:
             warn("negative_prompt does nothing while guidance_scale is 1")
         if self.draft_tokens and self.draft is None:
             warn("draft_tokens does nothing without a draft")
+
+    @property
+    def constraints(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in ("json_schema", "regex", "grammar")}
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def has_penalties(self) -> bool:

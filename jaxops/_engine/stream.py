@@ -1,9 +1,54 @@
-"""A reply's text, piece by piece."""
+"""Replies as they come: all that a call's replies gain, or the text of one."""
 
-from collections.abc import Iterator
+import collections
+import weakref
+from collections.abc import Iterator, Sequence
 
-from jaxops._engine.reply import Completion, Reply
+from jaxops._engine.reply import Completion, Delta, Reply
 from jaxops._engine.request import Request
+
+
+class Deltas(Iterator[Delta]):
+    """Dropping it cancels its requests.
+
+    Attributes:
+        prompts: The token ids of each prompt.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[Reply]], changes: Iterator[Request]) -> None:
+        self.prompts = [group[0].request.prompts[0] for group in groups]
+        self._open = {reply.request: reply for group in groups for reply in group}
+        self._changes = changes
+        self._requests = list(self._open)
+        weakref.finalize(self, _cancel, self._requests).atexit = False
+
+    def __next__(self) -> Delta:
+        try:
+            while self._open:
+                if reply := self._open.get(next(self._changes)):
+                    if (delta := reply.update()).completion:
+                        del self._open[reply.request]
+                    if delta.draws or delta.completion:
+                        return delta
+        except BaseException:
+            self.close()
+            raise
+        raise StopIteration
+
+    def stop(self) -> None:
+        """Ends the replies where they are. Any thread, or a signal handler, may call it."""
+        for request in self._requests:
+            request.cancel()
+
+    def close(self) -> None:
+        """Cancels the requests, and gives nothing more."""
+        self.stop()
+        self._open, self._changes = {}, iter(())
+
+
+def _cancel(requests: Sequence[Request]) -> None:
+    for request in requests:
+        request.is_cancelled = True
 
 
 class Stream(Iterator[str]):
@@ -15,44 +60,37 @@ class Stream(Iterator[str]):
         completion: The whole reply, once the pieces have run out; None until then.
     """
 
-    def __init__(self, reply: Reply, changes: Iterator[Request]) -> None:
+    def __init__(self, deltas: Deltas) -> None:
         self.completion: Completion | None = None
-        self._reply = reply
-        self._changes: Iterator[Request] | None = changes
-        self._given = 0
+        self._deltas = deltas
+        self._pieces: collections.deque[str] = collections.deque()
+        self._ending: Completion | None = None
         self._has_failed = False
 
     def __next__(self) -> str:
         if self._has_failed:
             raise RuntimeError("the stream was interrupted by an exception, and cannot go on")
         try:
-            return self._next_piece()
+            while not self._pieces:
+                delta = next(self._deltas)
+                self._pieces += delta.pieces
+                self._ending = delta.completion
+            return self._pieces.popleft()
         except StopIteration:
+            self.completion = self.completion or self._ending
+            self.close()
             raise
         except BaseException:
             self._has_failed = True
             self.close()
             raise
 
-    def _next_piece(self) -> str:
-        reply, changes = self._reply, self._changes
-        if changes is None:
-            raise StopIteration
-        while self._given == len(reply.pieces):
-            if reply.finish_reason:
-                self.completion = reply.completion()
-                self.close()
-                raise StopIteration
-            next(changes)
-            reply.update()
-        self._given += 1
-        return reply.pieces[self._given - 1]
-
     def stop(self) -> None:
         """Ends the reply where it is. Any thread, or a signal handler, may call it."""
-        self._reply.request.is_cancelled = True
+        self._deltas.stop()
 
     def close(self) -> None:
         """Ends the stream with no more pieces, and frees its part of the cache."""
-        self.stop()
-        self._changes = None
+        self._deltas.close()
+        self._pieces.clear()
+        self._ending = None

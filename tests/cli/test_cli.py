@@ -231,3 +231,13 @@ def test_tune_without_a_gpu_says_so_and_succeeds(run):
 def test_info(run):
     assert json.loads(run("info", "--json")[1]) == jaxops.info()
     assert re.search(r"^cpu kernels .*rms_norm", run("info")[1], re.M)
+
+
+def test_a_reply_keeps_to_a_schema_or_a_grammar(run, folder, tmp_path):
+    (file := tmp_path / "g.gbnf").write_text('root ::= "a\\tb"\r\n', "utf-8-sig")
+    for flags, text in [
+        (["-j", '{"const": [1, 2]}'], "[1, 2]"),
+        (["-e", "--grammar-file", str(file)], "a\tb"),
+        (["--regex", r"x\d{0}\."], "x."),
+    ]:
+        assert run("generate", "-m", folder, "-p", "hi", *flags)[:2] == (0, f"{text}\n")

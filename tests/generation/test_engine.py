@@ -139,11 +139,12 @@ def test_a_request_waits_for_room_and_one_that_never_fits_is_refused(small, step
 @pytest.mark.parametrize("how", ["close", "drop", "drop unread"])
 def test_cancelling_frees_the_pages(small, how):
     pieces = small.stream(PROMPT, **SETTINGS | {"max_new_tokens": 240})
-    request = pieces._reply.request
+    [request] = pieces._deltas._requests
     if how != "drop unread":
         next(pieces)
         assert pages_in_use(small)
     pieces.close() if how == "close" else (pieces := None)
+    assert small.load() == {"running": 0, "waiting": 0, "pages": 8, "pages_in_use": 0}
     small.generate(TEXT[:200], **SETTINGS)
     assert len(request.draws) == (how != "drop unread") and not pages_in_use(small)
 

@@ -39,6 +39,7 @@ def inputs(width):
         "length": [4, 9, HISTORY],
         "bias": [0, 1],
         "history": [-1, 0, 1],
+        "mask": [-1, -1, 0, 2],
     }
     for name, values in choices.items():
         controls[name] = rng.choice(values, ROWS)
@@ -48,7 +49,8 @@ def inputs(width):
     logits = rng.normal(size=(ROWS * SPAN, width)).astype(np.float32)
     logits[:, 1] += 3  # So that drafts are often right.
     logits[::41, 5] = np.nan
-    tables = controls.view(np.int32).reshape(ROWS, -1), biases, histories
+    masks = rng.integers(2**32, size=(5, 2), dtype=np.uint32).view(np.int32) | 2
+    tables = controls.view(np.int32).reshape(ROWS, -1), biases, histories, masks
     spans = rng.integers(SPAN + 1, size=ROWS, dtype=np.int32)
     ids = rng.choice(np.int32([1, 1, 1, 2]), ROWS * SPAN)
     return tables, logits, np.arange(ROWS, dtype=np.int32) * SPAN, spans, ids

@@ -82,7 +82,7 @@ class ModelDrafter:
     def _twin(self, request: Request) -> Request:
         if request not in self._twins:
             own = [scheduling.Sequence(x.tokens, x.prompt_end, x.limit) for x in request.sequences]
-            self._twins[request] = dataclasses.replace(request, sequences=own)
+            self._twins[request] = dataclasses.replace(request, sequences=own, matcher=None)
             self._runner.add(self._twins[request])
         twin = self._twins[request]
         twin.draws = request.draws.copy()
@@ -93,7 +93,9 @@ class ModelDrafter:
     def _burst(self, twin: Request, end: int) -> Turn[Request] | None:
         """The steps that take it to `end` draws, if it has caught up."""
         wanted = end - len(twin.draws)
-        if wanted <= 0 or twin.is_done or any(x.unread > 1 for x in twin.sequences):
+        if wanted <= 0 or twin.draws[-1].token in (NO_TOKEN, *twin.rules.end_tokens):
+            return None
+        if any(x.unread > 1 for x in twin.sequences):
             return None
         pieces = [Piece(x, array("i", [twin.draws[-1].token])) for x in twin.sequences]
         turn = Turn(twin, pieces, draws=1, is_tentative=True)

@@ -41,6 +41,7 @@ class Speculator:
         # Checking costs more in a larger batch, so each power of two has its own estimates.
         self._pacers = collections.defaultdict[int, pacer.Pacer](lambda: kind(drafter.guessed_cost))
         self._unhelped_tokens = 0  # Each accepted token halves it.
+        self._earlier: list[int] = []  # How many draws each request had before this step.
 
     @property
     def longest_burst(self) -> int:
@@ -50,6 +51,7 @@ class Speculator:
 
     def draft(self, turns: Sequence[Turn[Request]]) -> bool:
         """Adds drafts to the turns where that pays, and says whether it did."""
+        self._earlier = [len(turn.job.draws) for turn in turns]
         requests, timing = [turn.job for turn in turns], self._pacers[len(turns).bit_length()]
         chances = self._drafter.chances(requests)
         # The target adds a token of its own to every draft.
@@ -59,7 +61,8 @@ class Speculator:
         if not any(lengths := np.count_nonzero(chances[:, :length], axis=1).tolist()):
             return False
         for turn, draft in zip(turns, self._drafter.propose(requests, lengths), strict=True):
-            count = self._target.cache_of(turn).stretch(turn, len(draft))
+            allowed = turn.job.matcher.count_allowed(draft) if turn.job.matcher else len(draft)
+            count = self._target.cache_of(turn).stretch(turn, allowed)
             turn.draws, turn.is_tentative = 1 + count, count > 0
             for piece in turn.pieces:
                 piece.ids.extend(draft[:count])
@@ -69,7 +72,8 @@ class Speculator:
 
     def learn(self, turns: Sequence[Turn[Request]], outcome: Outcome) -> None:
         drafts = [turn.pieces[0].ids[1:].tolist() for turn in turns]
-        drawn = [[x.token for x in turn.job.until_end(outcome.draws[turn.job])] for turn in turns]
+        pairs = zip(turns, self._earlier, strict=True)
+        drawn = [[draw.token for draw in turn.job.draws[count:]] for turn, count in pairs]
         accepted, most = list(map(shared_length, drafts, drawn)), max(map(len, drawn))
         for turn, draft, count in zip(turns, drafts, accepted, strict=True):
             turn.job.stats.drafted += len(draft)

@@ -111,16 +111,17 @@ void DrawTokens(Builder& b, DType, int64_t rows, int64_t vocabulary) {
     integers(1, 1), number(0.5f, 2, 1), number(0, 1, 0), number(0, 1, 0);  // Order; penalties.
     integers(3, 2), number(2, 6, 5), number(0.05f, 0.3f, 0);   // Window, logprobs; mirostat.
     number(-1, 3, 1), integers(2, 1 << 30), number(1, 10, 5);  // Guidance, seed, mu.
-    integers(2, 9), integers(2, tables);                       // Lengths, and lines of the tables.
+    integers(2, 9), integers(3, tables);                       // Lengths, and lines of the tables.
   }
-  b.Ints("controls", {rows, 22}, [&, next = words.begin()]() mutable { return *next++; });
+  b.Ints("controls", {rows, 23}, [&, next = words.begin()]() mutable { return *next++; });
   b.Ints("firsts", {rows}, [&] { return b.Wild(lines); });
   b.Ints("spans", {rows}, [&] { return b.Wild(most); });
   b.Normals("logits", kF32, {lines, vocabulary + b.Between(vocabulary > 1 ? -1 : 0, 1)}, 3)
       .free_axis = 1;
   b.Ints("ids", {lines}, [&] { return b.Wild(1); });
-  b.Normals("biases", kF32, {tables, vocabulary}).free_axis = 1;
+  b.Normals("biases", kF32, {tables, vocabulary});
   b.Ints("histories", {tables, 9}, [&] { return b.Wild(vocabulary); }).free_axis = 1;
+  b.RandomBits("masks", kS32, {tables, CeilDiv(vocabulary, 32)}).free_axis = 0;
   b.Ints("counts", {rows}, [&] { return b.Wild(1); });
   b.Ints("tokens", {rows, most}, [&] { return b.Wild(vocabulary); });
   b.Floats("mu", kF32, {rows, most}, [&] { return b.Uniform(1, 10); });

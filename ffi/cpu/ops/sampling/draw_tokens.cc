@@ -23,7 +23,7 @@ struct Controls {
   float tau, eta, guidance_scale;
   uint32_t seed_high, seed_low;
   float mu;
-  int32_t prompt_length, length, bias, history;
+  int32_t prompt_length, length, bias, history, mask;
 };
 
 // `jax.random.uniform` of the Threefry key (high, low).
@@ -60,6 +60,7 @@ struct Args {
         ids(call.OptionalShared("ids", DType::kS32, {logits.dims[0]})),
         biases(call.Shared("biases", DType::kF32, {kAny, kAny})),
         histories(call.Shared("histories", DType::kS32, {biases.dims[0], kAny})),
+        masks(call.Shared("masks", DType::kS32, {kAny, CeilDiv(vocabulary(), 32)})),
         counts(call.AliasedOutput(call.Input("counts", DType::kS32, {}))),
         tokens(call.AliasedOutput(call.Input("tokens", DType::kS32, {kAny}))),
         mu(call.AliasedOutput(call.Input("mu", DType::kF32, {most()}))),
@@ -69,14 +70,14 @@ struct Args {
         rows(call.rows()) {
     Require(top() > 0 && top() <= vocabulary() && vocabulary() <= INT32_MAX,
             "the vocabulary is too small or too large");
-    Require(logits.dims[0] > 0 && biases.dims[0] > 0, "there are no logits or no biases");
+    Require(logits.dims[0] > 0 && biases.dims[0] > 0 && masks.dims[0] > 0, "a table is empty");
   }
 
   int64_t vocabulary() const { return biases.dims[1]; }
   int64_t most() const { return tokens.dims[0]; }
   int64_t top() const { return top_tokens.dims[1]; }
 
-  const Tensor controls, firsts, spans, logits, ids, biases, histories;
+  const Tensor controls, firsts, spans, logits, ids, biases, histories, masks;
   const Tensor counts, tokens, mu, logprobs, top_tokens, top_logprobs;
   const int64_t rows;
 };
@@ -121,6 +122,7 @@ class Drawer {
     ForEachVector(size_, [=](int64_t i, auto lanes) {
       Store(Load(raw + i, lanes) + Load(bias + i, lanes), z + i, lanes);
     });
+    if (own_.mask >= 0) ApplyMask(Line<uint32_t>(args_.masks, row_, own_.mask + count));
     if (own_.guidance_scale != 1) {
       const float* const negative = LogitsAt(std::min(row_ + 1, args_.rows - 1), place);
       has_nan |= HasNan(negative, size_);
@@ -142,6 +144,15 @@ class Drawer {
     if (width >= size_) return line;
     std::fill(std::copy_n(line, width, spare_.data()), spare_ + size_, -kInfinity);
     return spare_;
+  }
+
+  void ApplyMask(const uint32_t* words) const {
+    float* const z = steered_;
+    ForEachVector(size_, [=](int64_t i, auto lanes) {
+      const Uints bits =
+          ((Uints{} + words[i / 32]) >> (Uints)(Iota() + static_cast<int>(i % 32))) & 1;
+      Store(bits != 0 ? Load(z + i, lanes) : Splat(-kInfinity), z + i, lanes);
+    });
   }
 
   void ApplyPenalties(int64_t count) const {
