@@ -11,6 +11,7 @@ requirements = [
     *settings["tool"]["scikit-build"]["build"]["requires"],
     *settings["project"]["dependencies"],
     *extras["models"],
+    *extras["serve"],
     *extras["test"],
 ]
 for requirement in requirements:

@@ -8,7 +8,8 @@ import jaxops
 
 ROOT = Path(jaxops.__file__).parent
 # Each imports only those before it.
-ORDER = ["_text", "_core", "_quant", "_ops", "_tuning", "_files", "_models", "_engine", "_cli"]
+ORDER = ["_text", "_core", "_quant", "_ops", "_tuning", "_files", "_models", "_engine"]
+ORDER += ["_server", "_cli"]
 
 
 def imports(folder):
@@ -60,3 +61,8 @@ def test_only_a_familys_own_folder_names_it():
         if path.parent.name != "families" and f"{path.parent.name}/{path.name}" not in others:
             nodes = ast.walk(ast.parse(path.read_text("utf-8")))
             assert not names & {x.value for x in nodes if isinstance(x, ast.Constant)}, path
+
+
+def test_only_the_hosting_of_the_server_needs_the_web_framework():
+    users = {name for name, _ in matching("_server", r"starlette|uvicorn|prometheus")}
+    assert users == {"app.py", "hosting.py", "metrics.py"}

@@ -10,12 +10,14 @@ import jax
 
 import jaxops
 from jaxops import _process
-from jaxops._cli import chat, generate, info, output, perplexity, quantize, tune
+from jaxops._cli import batch, chat, generate, info, output, perplexity, quantize, serve, tune
 from jaxops._cli.parser import Parser
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "serve": serve,
+    "batch": batch,
     "perplexity": perplexity,
     "quantize": quantize,
     "tune": tune,

@@ -40,6 +40,12 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-e", "--escape", action="store_true", help=r"read \n, \t, \xNN and the like as escapes")
     add("--no-escape", dest="escape", action="store_false", help="leave them (the default)")
+    add_draft_arguments(parser)
+    loading.add_arguments(parser)
+    setting_flags.add_arguments(parser)
+
+
+def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         *("-md", "--model-draft", "--spec-draft-model"),
@@ -52,13 +58,15 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REPO[:TYPE]",
         help="or its hub id",
     )
-    loading.add_arguments(parser)
-    setting_flags.add_arguments(parser)
 
 
 def prepare(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
+    limit = {"max_new_tokens": Settings.max_new_tokens}
+    return load(arguments, limit | setting_flags.read(arguments))
+
+
+def load(arguments: argparse.Namespace, chosen: dict[str, Any]) -> tuple["Model", dict[str, Any]]:
     """The model, which has a tokenizer, and the settings with their draft."""
-    chosen = {"max_new_tokens": Settings.max_new_tokens} | setting_flags.read(arguments)
     with jaxops.options(threads=chosen.get("threads_batch", chosen.get("threads"))):
         model = loading.load(arguments)
         if model.tokenizer is None:

@@ -13,12 +13,13 @@ from jaxops._engine.settings import Settings
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "FILE"}
 
 
-def add_arguments(parser: argparse.ArgumentParser, *only: str) -> None:
-    """Every flag, or `only` those of these settings."""
+def add_arguments(parser: argparse.ArgumentParser, *only: str, defaults: bool = True) -> None:
+    """Every flag, or `only` those of these settings. The help may leave out their `defaults`."""
     settings, group = declared(Settings), functools.cache(parser.add_argument_group)
     spelled = {name: _name(setting.flags[0]) for name, setting in settings.items() if setting.flags}
     for setting in (settings[name] for name in only or settings):
         about = re.sub(r"`(\w+)`", lambda name: spelled.get(name[1], name[0]), setting.help)
+        about = about if defaults else about.partition(" Default: ")[0]
         for flag in setting.flags:
             help = f"{about * (flag is setting.flags[0])} {flag.note}".replace("%", "%%")
             form: dict[str, Any] = {"action": "store_const", "const": True}

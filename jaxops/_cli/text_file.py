@@ -32,6 +32,15 @@ def read(path: Path) -> str:
         raise _not_text(name, f"see byte {error.start}") from None
 
 
+def lines(path: Path) -> Iterator[str]:
+    """Of a file of any size. Bytes that are not UTF-8 are escaped, and spoil only their line."""
+    data = sys.stdin.buffer.read() if _is_stdin(path) else path.read_bytes()
+    try:
+        yield from io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise _not_text(name_of(path), error.reason) from None
+
+
 def stdin_lines() -> Iterator[str]:
     """Each line as soon as it has come, without its ending."""
     if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):

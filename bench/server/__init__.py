@@ -1,0 +1,1 @@
+"""Measures and checks `jaxops serve` from outside, over loopback."""

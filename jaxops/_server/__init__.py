@@ -1,0 +1,1 @@
+"""OpenAI's protocol in, engine calls, protocol out."""
