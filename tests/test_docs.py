@@ -6,7 +6,7 @@ import pytest
 
 OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples", "saving"]
 OFFLINE += ["paged-attention"]
-DOWNLOADING = ["models", "generation", "engine", "devices", "llama"]
+DOWNLOADING = ["models", "generation", "tools", "engine", "devices", "llama"]
 PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
 ELSEWHERE = ["docs/adding-a-family.md"]  # tests/models/test_new_family.py runs it.
 

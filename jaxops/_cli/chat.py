@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     if model.tokenizer and model.tokenizer.template is None:
         raise ValueError(f"{arguments.model} has no chat template")
     conversation = Conversation(model, system, **settings)
-    is_typed = sys.stdin.isatty()
+    is_typed, reasoning = sys.stdin.isatty(), output.Reasoning()
     for message in filter(None, _typed_messages() if is_typed else text_file.stdin_lines()):
         if message.strip() in _EXITS:
             return
@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
             conversation.clear()
             continue
         try:
-            pieces = conversation.reply_to(prompt_text.join([message], arguments.escape))
+            text = prompt_text.join([message], arguments.escape)
+            pieces = reasoning.before(conversation.reply_to(text, reasoning.show))
         except ValueError as error:
             if not is_typed:
                 raise

@@ -96,11 +96,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.json:
         completion = jaxops.generate(model, prompt, **chosen)
-        fields = {name: x for name, x in dataclasses.asdict(completion).items() if x is not None}
+        fields = dataclasses.asdict(completion) | {"tool_calls": completion.tool_calls or None}
+        fields = {name: value for name, value in fields.items() if value is not None}
         print(json.dumps(fields), flush=True)
     else:
-        pieces = jaxops.stream(model, prompt, **chosen)
-        output.show_reply(pieces)
+        pieces, reasoning = jaxops.stream(model, prompt, **chosen), output.Reasoning()
+        pieces.on_reasoning = reasoning.show
+        output.show_reply(reasoning.before(pieces))
         completion = pieces.completion
     output.show_ending(completion, model, chosen)
     if text_file.stdin_has_unread_text():

@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,14 +12,33 @@ if TYPE_CHECKING:
     from jaxops._models import Model
 
 
-def note(line: str) -> None:
+def note(line: str, end: str = "\n") -> None:
     """A stderr that cannot be written is no reason to lose a reply."""
     with contextlib.suppress(OSError):
-        print(line, file=sys.stderr)
+        print(line, end=end, file=sys.stderr, flush=True)
 
 
 def report(problem: object, kind: str = "error") -> None:
     note(f"jaxops: {kind}: {problem}".replace("\n", " "))
+
+
+class Reasoning:
+    """Shows a reply's reasoning on stderr."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def show(self, piece: str) -> None:
+        self._is_open = True
+        note(piece, end="")
+
+    def before(self, pieces: Iterable[str]) -> Iterator[str]:
+        """The pieces of the reply's text, which a blank line parts from any reasoning."""
+        for piece in itertools.chain(pieces, [""]):
+            if self._is_open:
+                self._is_open = False
+                note("\n")
+            yield piece
 
 
 def show_reply(pieces: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """A chat that keeps its cache between turns."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxops._engine import intake
@@ -11,7 +11,7 @@ from jaxops._engine.settings import Settings
 from jaxops._engine.stream import Stream
 from jaxops._models import Model
 
-_Messages = list[dict[str, str]]
+_Messages = list[dict[str, Any]]
 # A drop has all the rest read again, so it frees enough for several more turns.
 _FILL_AFTER_A_DROP = 0.75
 
@@ -36,13 +36,16 @@ class Conversation:
         self.has_text = False
         self.dropped_turns = 0
 
-    def reply_to(self, text: str) -> Iterator[str]:
+    def reply_to(
+        self, text: str, on_reasoning: Callable[[str], None] | None = None
+    ) -> Iterator[str]:
         """The pieces of the reply. A message that is refused changes nothing."""
         message = {"role": "user", "content": text}
         self._stream_of([message]).close()  # Quickly refuses one that would not fit even alone.
         dropped = self._turns_to_drop([*self._history, message])
         messages = [*self._history[2 * dropped :], message]
         self._stream = self._stream_of(messages)
+        self._stream.on_reasoning = on_reasoning
         self.dropped_turns, self.has_text, self._is_interrupted = dropped, False, False
         return self._pieces(self._stream, messages)
 
@@ -65,7 +68,8 @@ class Conversation:
             yield piece
         self.completion = stream.completion
         if self.completion and (self.has_text or not self._is_interrupted):
-            self._history = [*messages, {"role": "assistant", "content": self.completion.text}]
+            reply = {"content": self.completion.text, "reasoning": self.completion.reasoning}
+            self._history = [*messages, {"role": "assistant", **reply}]
 
     def _turns_to_drop(self, messages: _Messages) -> int:
         """Leaves room for a whole reply, or half of the context if that is less."""

@@ -1,10 +1,13 @@
 """Prompts, in each of the forms that users give them, to token ids."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxops._engine.settings import Settings
 from jaxops._models import Model
+from jaxops._text.messages import Message, normalized
 from jaxops._text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]]
@@ -32,18 +35,24 @@ def plain(value: Any, depth: int) -> Any:
     return value
 
 
+def messages_of(prompt: Prompt) -> list[Message]:
+    """Those of one of the `listed` prompts in a chat. Token ids have none."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    has_any = isinstance(prompt, list) and any(isinstance(item, Mapping) for item in prompt)
+    return normalized(prompt) if has_any else []
+
+
 def encode(
-    model: Model, prompt: Prompt, *, chat: bool, context_size: int, name: str = "prompt"
+    model: Model, prompt: Prompt, settings: Settings, context_size: int, name: str = "prompt"
 ) -> list[int]:
     """The ids of one of the `listed` prompts, checked against the context and the vocabulary."""
-    if isinstance(prompt, str) and chat:
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) and not settings.chat:
         tokens = _unless_far_too_many(_tokenizer(model).iter_encode(prompt), context_size, name)
-    elif isinstance(prompt, list) and any(isinstance(item, Mapping) for item in prompt):
-        if not chat:
+    elif messages := messages_of(prompt):
+        if not settings.chat:
             raise ValueError(f"a {name} of messages needs chat=True")
-        tokens = _encode_chat(_tokenizer(model), list(map(_message, prompt)), context_size, name)
+        tokens = _encode_chat(_tokenizer(model), messages, settings, context_size, name)
     elif isinstance(prompt, list) and all(type(token) is int for token in prompt):
         tokens = prompt
     else:
@@ -62,12 +71,14 @@ def encode(
 
 
 def _encode_chat(
-    tokenizer: Tokenizer, messages: list[Mapping[str, Any]], context_size: int, name: str
+    tokenizer: Tokenizer, messages: list[Message], settings: Settings, context_size: int, name: str
 ) -> list[int]:
-    for message in messages:  # One of gigabytes must not reach the template.
-        if len(message["content"]) > _FEW:
-            _unless_far_too_many(tokenizer.iter_encode(message["content"]), context_size, name)
-    return _unless_far_too_many(tokenizer.iter_encode_chat(messages), context_size, name)
+    extras = settings.shown_tools, settings.template_arguments
+    for value in *extras, *(value for message in messages for value in message.values()):
+        with contextlib.suppress(RecursionError):  # The tokenizer refuses that.
+            if len(text := str(value)) > _FEW:  # One of gigabytes must not reach the template.
+                _unless_far_too_many(tokenizer.iter_encode(text), context_size, name)
+    return _unless_far_too_many(tokenizer.iter_encode_chat(messages, *extras), context_size, name)
 
 
 def _unless_far_too_many(tokens: Iterator[int], context_size: int, name: str) -> list[int]:
@@ -82,10 +93,3 @@ def _tokenizer(model: Model) -> Tokenizer:
     if model.tokenizer is None:
         raise ValueError("the model has no tokenizer, so a prompt must be a list of token ids")
     return model.tokenizer
-
-
-def _message(item: Any) -> Mapping[str, Any]:
-    match item:
-        case {"role": str(), "content": str()}:
-            return item
-    raise ValueError(f"a message must have a 'role' and a 'content' string, got {item!r:.80}")

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from jaxops._engine.request import NO_TOKEN, Draw, Request
+from jaxops._text.reply_parser import ReplyParser
 from jaxops._text.streaming import Detokenizer, StopFilter
 from jaxops._text.tokenizer import Tokenizer
 
@@ -15,7 +16,8 @@ class Completion:
     """What a model wrote after one prompt.
 
     Attributes:
-        text: Ends before any stop string, and has no special tokens. Empty without a tokenizer.
+        text: Ends before any stop string, and has no special tokens, and in a chat no reasoning or
+            tool calls. Empty without a tokenizer.
         tokens: The new ids, without the end token unless it was to be kept.
         finish_reason: "stop" for an end token or a stop string; "length" for `max_new_tokens` or
             the context size.
@@ -25,6 +27,8 @@ class Completion:
             steps that it took part in, and leave out compilation.
         logprobs: If asked for, that of each token, before bias, penalties and temperature.
         top_logprobs: With them, for each token those of the likeliest ids, the likeliest first.
+        reasoning: In a chat, what the model thought before it answered, if anything.
+        tool_calls: In a chat with `tools`, each call's "name", and its "arguments" as a dict.
     """
 
     text: str
@@ -33,6 +37,8 @@ class Completion:
     stats: dict[str, float]
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -58,15 +64,20 @@ class Delta:
 
 
 class Reply:
-    """Turns a request's draws into text, and ends it at a stop string."""
+    """Turns a request's draws into text, reasoning and calls, and ends it at a stop string."""
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
         self.request, self._settings = request, request.rules.settings
-        context = [] if self._settings.chat else request.prompts[0]
-        self._detokenizer = Detokenizer(tokenizer, context) if tokenizer else None
-        self._filter = StopFilter(self._settings.stop, tokenizer)
+        form = request.rules.form
+        self._parser = ReplyParser(form) if form else None
+        context = [] if form and not form.opening.is_continued else request.prompts[0]
+        markers = self._parser.markers if self._parser else ()
+        self._detokenizer = Detokenizer(tokenizer, context, markers) if tokenizer else None
+        self._filter = StopFilter(self._settings.stop, tokenizer, markers)
         self._kept: list[Draw] = []
         self._pieces: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[dict[str, Any]] = []
         self._delta = Delta(index)
         self.finish_reason: FinishReason | None = None
 
@@ -95,16 +106,23 @@ class Reply:
         if self._detokenizer and not (is_end or self._filter.stopped):
             text = self._detokenizer.add(draw.token)
             self._write(self._filter.add(text) if may_stop else text)
-        if draw.is_last or self._filter.stopped:
+        if draw.is_last or self._filter.stopped or (self._parser and self._parser.is_over):
             self._finish("stop")
 
     def _finish(self, reason: FinishReason) -> None:
         if self._detokenizer and not self._filter.stopped:
             self._write(self._filter.add(self._detokenizer.rest()) + self._filter.held)
+        self._write("", is_last=True)
         self.finish_reason = "stop" if self._filter.stopped else reason
         self.request.is_cancelled = True
 
-    def _write(self, piece: str) -> None:
+    def _write(self, piece: str, is_last: bool = False) -> None:
+        if self._parser:
+            piece, reasoning, calls = self._parser.add(piece, is_last)
+            self._reasoning.append(reasoning)
+            self._calls += calls
+            self._delta.reasoning += reasoning
+            self._delta.tool_calls += calls
         if piece:
             self._pieces.append(piece)
             self._delta.pieces.append(piece)
@@ -118,6 +136,8 @@ class Reply:
             "decode_tokens": max(len(request.draws) - 1, 0),
         } | dataclasses.asdict(request.stats)
         done = Completion("".join(self._pieces), [x.token for x in kept], self.finish_reason, stats)
+        reasoning = "".join(self._reasoning) or None
+        done = dataclasses.replace(done, reasoning=reasoning, tool_calls=self._calls)
         if self._settings.logprobs is None:
             return done
         logprobs, tops = [x.logprob for x in kept], [x.top_logprobs for x in kept]

@@ -11,6 +11,7 @@ from jaxops._engine import scheduling
 from jaxops._engine.settings import Settings
 from jaxops._models.decoder import Config
 from jaxops._text.grammar import Matcher
+from jaxops._text.reply_form import ReplyForm
 
 NO_TOKEN = -1  # What a request draws when it fails.
 NAN_LOGITS = (
@@ -44,6 +45,7 @@ class Rules:
     Attributes:
         early_bias: Holds until `min_new_tokens`, and `bias` from there on.
         grammar: At the start of a reply. It is only ever copied.
+        form: Of a chat's reply.
     """
 
     settings: Settings
@@ -51,6 +53,7 @@ class Rules:
     bias: Bias
     early_bias: Bias
     grammar: Matcher | None = None
+    form: ReplyForm | None = None
 
     @classmethod
     def of(cls, settings: Settings, config: Config, special_tokens: dict[str, int]) -> "Rules":

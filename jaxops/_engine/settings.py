@@ -24,6 +24,7 @@ from jax.typing import DTypeLike
 import jaxops
 from jaxops._core.options import MAX_THREADS
 from jaxops._engine.declaration import Flag, declare, declared, number, scalar
+from jaxops._text.messages import checked_template_arguments, checked_tools
 
 MAX_LOGPROBS = 20
 _RANDOM = -1, 2**32 - 1  # The seeds for which llama.cpp draws one.
@@ -54,6 +55,17 @@ def _schema(given: Any) -> dict[str, Any] | None:
     if given is not None and not isinstance(schema, Mapping):
         raise ValueError(f"json_schema must be a dict, or a JSON object's text; got {given!r:.80}")
     return schema if schema is None else dict(schema)
+
+
+def _tool_choice(given: Any) -> str | dict[str, Any]:
+    match given:
+        case None | "none" | "auto" | "required":
+            return given or "auto"
+        case str(name) | {"type": "function", "function": {"name": str(name)}}:
+            return {"type": "function", "function": {"name": name}}
+    raise ValueError(
+        f"tool_choice must be 'none', 'auto', 'required' or a function's name; got {given!r:.80}"
+    )
 
 
 def _seed(seed: Any) -> Any:
@@ -137,6 +149,17 @@ class Settings:
     chat: bool = _length(
         False, "Applies the chat template, with a text as the user's message. Without it, the "
         "spelling of a special token in a text stands for that token.")
+    template_arguments: Any = _length(
+        None, "A dict of more variables for the chat template, such as `enable_thinking`.",
+        check=checked_template_arguments)
+    tools: Any = _length(
+        None, "The functions that the model may call in a chat, in OpenAI's form.",
+        check=checked_tools)
+    tool_choice: Any = _length(
+        "auto", "'none' hides the tools, 'required' forces a call, and a tool's name a call to it.",
+        check=_tool_choice)
+    parallel_tool_calls: bool = _length(
+        True, "False ends a reply with its first call.", check=lambda given: _or_else(given, True))
     stop: tuple[str, ...] = _length(
         (), "Strings that end a reply, and are left out of it. They may hold special tokens.",
         Flag("-r --reverse-prompt --stop", "Repeatable.", repeats=True, is_text=True), check=_stops)
@@ -277,6 +300,10 @@ class Settings:
             )
         if len(self.constraints) > 1:
             raise ValueError(f"give only one of {' and '.join(self.constraints)}")
+        if (self.tools or self.template_arguments) and not self.chat:
+            raise ValueError("tools and template_arguments need chat=True")
+        if self.tool_choice not in ("none", "auto") and not self.forced_tools:
+            raise ValueError(f"tool_choice {self.tool_choice!r:.200} matches none of the tools")
         filters = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.mirostat
         if filters and self.temperature == 0:
             warn("top_k, top_p, min_p and mirostat do nothing at temperature 0, which is greedy")
@@ -289,6 +316,18 @@ class Settings:
     def constraints(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("json_schema", "regex", "grammar")}
         return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def shown_tools(self) -> list[dict[str, Any]] | None:
+        return None if self.tool_choice == "none" else self.tools
+
+    @property
+    def forced_tools(self) -> list[str]:
+        """The names of those of which the reply must call one."""
+        names = [tool["function"]["name"] for tool in self.tools or ()]
+        if isinstance(self.tool_choice, str):
+            return names * (self.tool_choice == "required")
+        return [name for name in names if name == self.tool_choice["function"]["name"]]
 
     @property
     def has_penalties(self) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxops._engine.reply import Completion, Delta, Reply
 from jaxops._engine.request import Request
@@ -58,10 +58,12 @@ class Stream(Iterator[str]):
 
     Attributes:
         completion: The whole reply, once the pieces have run out; None until then.
+        on_reasoning: Set it to a function, to be given each piece of the reasoning.
     """
 
     def __init__(self, deltas: Deltas) -> None:
         self.completion: Completion | None = None
+        self.on_reasoning: Callable[[str], None] | None = None
         self._deltas = deltas
         self._pieces: collections.deque[str] = collections.deque()
         self._ending: Completion | None = None
@@ -73,6 +75,8 @@ class Stream(Iterator[str]):
         try:
             while not self._pieces:
                 delta = next(self._deltas)
+                if delta.reasoning and self.on_reasoning:
+                    self.on_reasoning(delta.reasoning)
                 self._pieces += delta.pieces
                 self._ending = delta.completion
             return self._pieces.popleft()

@@ -6,14 +6,18 @@ import functools
 import importlib.util
 import json
 import os
+import re
+import secrets
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxops._text.call_styles import CALL, END_CALL, Style, style_of
+from jaxops._text.messages import Message, Tool, continued_text
 from jaxops._text.named_templates import NAMED_TEMPLATES
 
 _MAX_SECONDS = 3
@@ -23,25 +27,66 @@ _MAX_COPIES = 4
 
 
 def render(
-    template: str, messages: Sequence[Mapping[str, Any]], named_tokens: Mapping[str, str]
+    template: str,
+    messages: list[Message],
+    tools: list[Tool] | None,
+    arguments: Mapping[str, Any],
+    named_tokens: Mapping[str, str],
 ) -> str:
-    """The text of a conversation, up to where the assistant's reply begins."""
+    """The text of a conversation, up to where the assistant's reply begins or goes on."""
     template = NAMED_TEMPLATES.get(template.strip(), template)
-    given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    if not re.search("""['"]developer['"]""", template):
+        messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
+    start, mark = continued_text(messages), f"{secrets.randbits(96):030}"
+    if "tool_calls" not in template:
+        messages = [_with_calls_as_text(message, template) for message in messages]
+    if start is not None:  # The space shows whether the template trims the message.
+        messages = [*messages[:-1], messages[-1] | {"content": f"{start}{mark} "}]
+    given = {"messages": messages, "tools": tools, "add_generation_prompt": start is None}
+    if taken := sorted(arguments.keys() & {*given, *named_tokens}):
+        raise ValueError(f"template_arguments cannot replace {taken[0]!r}")
+
+    text = _run(template, {"documents": None, **arguments, **named_tokens, **given})
+    _check_nothing_is_left_out(template, messages, tools or [], text)
+    if start is None:
+        return text
+    before, found, after = text.rpartition(mark)
+    if not found:
+        raise ValueError("the chat template leaves out the last message, so it cannot be continued")
+    return before if after.startswith(" ") or not start.strip() else before.rstrip()
+
+
+def _with_calls_as_text(message: Message, template: str) -> Message:
+    """For a template that tells the model how to call, but expects its calls in the content."""
+    calls = [json.dumps(x["function"], ensure_ascii=False) for x in message.get("tool_calls", ())]
+    if calls and style_of(template) is not Style.HERMES:
+        raise ValueError("the model's chat template leaves out the tool calls of the messages")
+    parts = message["content"], *(f"{CALL}\n{call}\n{END_CALL}" for call in calls)
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def _run(template: str, variables: Mapping[str, Any]) -> str:
     answer = _sandbox_of(os.getpid()).ask(
         template=template,
-        variables={**named_tokens, **given},
-        seconds=_MAX_SECONDS + _SECONDS_PER_MESSAGE * len(messages),
-        characters=_MAX_OWN_CHARACTERS + _MAX_COPIES * len(json.dumps(messages)),
+        variables=variables,
+        seconds=_MAX_SECONDS + _SECONDS_PER_MESSAGE * len(variables["messages"]),
+        characters=_MAX_OWN_CHARACTERS + _MAX_COPIES * len(json.dumps(variables)),
     )
     if "error" in answer:
         raise ValueError(f"the chat template failed: {answer['error']}")
-    if "messages" not in template and any(message.get("content") for message in messages):
+    return answer["text"]
+
+
+def _check_nothing_is_left_out(
+    template: str, messages: list[Message], tools: list[Tool], text: str
+) -> None:
+    if "messages" not in template and any(message["content"] for message in messages):
         raise ValueError(
             f"the chat template {template!r:.80} leaves out the messages. If it is a template's "
             f"name, only these are supported: {', '.join(NAMED_TEMPLATES)}"
         )
-    return answer["text"]
+    if any("tools" not in template or tool["function"]["name"] not in text for tool in tools):
+        raise ValueError("the model's chat template leaves out the tools, so it cannot call them")
 
 
 def prepare() -> None:

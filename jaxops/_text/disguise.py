@@ -1,35 +1,74 @@
 """Keeps the spellings of special tokens in a message from being read as those tokens."""
 
+import functools
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
 class Disguise:
-    """Swaps the spellings of special tokens for digits that no text holds, and back."""
+    """Swaps the spellings of special tokens for digits that no text holds, and back.
 
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+    So it does with a part of one that the template could complete, as in `<function={{ name }}>`.
+    """
+
+    def __init__(self, special_tokens: Iterable[str], template: str) -> None:
+        self._spellings, self._template = _spellings_of(tuple(special_tokens)), template
         # Digits pass unchanged through a template's filters.
-        prefix = f"{secrets.randbits(96):030}"
-        self._codes = {text: f"{prefix}{token:010}" for text, token in special_tokens.items()}
-        self._spellings = {code: text for text, code in self._codes.items()}
-        self._any_spelling = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
-        self._any_code = re.compile(prefix + r"\d{10}")
+        self._prefix = f"{secrets.randbits(96):030}"
+        self._any_code = re.compile(self._prefix + r"\d{10}")
+        self._codes: dict[str, str] = {}
 
     def hide(self, value: Any) -> Any:
         """A copy of JSON's types. A value of another type becomes text."""
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self._hide_key(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, Sequence) and not isinstance(value, str):
             return [self.hide(item) for item in value]
         if isinstance(value, int | float | None):
             return value
         text = value if isinstance(value, str) else str(value)
-        return self._any_spelling.sub(lambda match: self._codes[match[0]], text)
+        return self._hide_ends(self._spellings.whole.sub(lambda match: self._code(match[0]), text))
 
     def is_in(self, text: str) -> bool:
         return bool(self._any_code.search(text))
 
     def show(self, text: str) -> str:
-        return self._any_code.sub(lambda match: self._spellings[match[0]], text)
+        hidden = {code: part for part, code in self._codes.items()}
+        return self._any_code.sub(lambda match: hidden[match[0]], text)
+
+    def _code(self, part: str) -> str:
+        return self._codes.setdefault(part, f"{self._prefix}{len(self._codes):010}")
+
+    def _hide_ends(self, text: str) -> str:
+        spellings, core = self._spellings, text.strip()  # A template may trim it.
+        sizes = range(1, min(spellings.longest, len(core)) + 1)
+        if head := next((core[:n] for n in sizes if core[:n] in spellings.endings), ""):
+            text = text.replace(head, self._code(head), 1)
+            core = text.strip()
+        if tail := next((core[-n:] for n in sizes if core[-n:] in spellings.beginnings), ""):
+            text = self._code(tail).join(text.rsplit(tail, 1))
+        return text
+
+    def _hide_key(self, key: Any) -> Any:
+        """Some templates write a key as a tag. One that they look up must stay as it is."""
+        if key in self._spellings.tag_names:
+            name = re.escape(key)
+            if not re.search(rf"""\.{name}\b|['"]{name}['"]""", self._template):
+                return self._code(key)
+        return self.hide(key)
+
+
+class _Spellings:
+    def __init__(self, spellings: tuple[str, ...]) -> None:
+        self.whole = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.longest = max(map(len, spellings), default=0)
+        # Others would begin or end common words, which a template may look for.
+        bracketed = [x for x in spellings if not (x[:1].isalnum() or x[-1:].isalnum())]
+        self.beginnings = {x[:n] for x in bracketed for n in range(1, len(x))}
+        self.endings = {x[n:] for x in bracketed for n in range(1, len(x))}
+        self.tag_names = {x[1:-1].removeprefix("/") for x in bracketed}
+
+
+_spellings_of = functools.lru_cache(maxsize=4)(_Spellings)

@@ -1,7 +1,7 @@
 """Turns tokens, as they come, into text that will not have to be taken back."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxops._text.tokenizer import Tokenizer
 
@@ -14,9 +14,14 @@ class Detokenizer:
     Args:
         context: The tokens that the text follows. SentencePiece drops the space that starts a
             text, which a continuation has to keep, and the context may end within a character.
+        markers: The spellings of the special tokens that count as text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], markers: Collection[str] = ()
+    ) -> None:
+        special = tokenizer.special_tokens
+        self._markers = {special[marker]: marker for marker in markers if marker in special}
         self._bytes = tokenizer.token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._starts_text = True
@@ -27,7 +32,9 @@ class Detokenizer:
         self._context_remains = self._utf8.getstate()[0].decode(errors="replace")
 
     def add(self, token: int) -> str:
-        """The new text, which is none for a special token."""
+        """The new text, which is none for a special token other than a marker."""
+        if token in self._markers:
+            return self.rest() + self._markers[token]
         if not self._bytes.is_text(token):
             return ""
         piece, self._starts_text = self._bytes.of(token, self._starts_text), False
@@ -48,10 +55,17 @@ class StopFilter:
 
     Args:
         tokenizer: Its special tokens are no part of the text, but a stop string may hold them.
+        markers: The spellings of those that come as text.
     """
 
-    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer | None = None) -> None:
-        special = tokenizer.special_tokens if tokenizer else {}
+    def __init__(
+        self,
+        stops: Sequence[str],
+        tokenizer: Tokenizer | None = None,
+        markers: Collection[str] = (),
+    ) -> None:
+        special = tokenizer.special_tokens if tokenizer and stops else {}
+        special = {text: token for text, token in special.items() if text not in markers}
         marked = [stop for stop in stops if any(spelling in stop for spelling in special)]
         if tokenizer:  # A model of SentencePiece's may write a space after a special token.
             encoded = [tokenizer.encode(stop, add_special_tokens=False) for stop in marked]

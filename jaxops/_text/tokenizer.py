@@ -13,6 +13,7 @@ import tokenizers
 
 from jaxops._text import chat_template, long_text
 from jaxops._text.disguise import Disguise
+from jaxops._text.messages import checked_template_arguments, checked_tools, normalized
 from jaxops._text.token_bytes import TokenBytes
 
 Messages = Iterable[Mapping[str, Any]]
@@ -82,22 +83,34 @@ class Tokenizer:
             pieces = [table.of(token, starts_text=not place) for place, token in enumerate(shown)]
         return b"".join(pieces).decode(errors="replace")
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids of a conversation, up to where the assistant's reply begins.
+    def encode_chat(
+        self, messages: Messages, *, tools: Any = None, template_arguments: Any = None
+    ) -> list[int]:
+        """The ids of a conversation, up to where the assistant's reply begins or goes on.
 
-        Only the template can write special tokens: their spellings in a message stay text.
+        Only the template can write special tokens: their spellings in what it is given stay text.
+
+        Args:
+            messages: In OpenAI's form. A last one from the assistant is left open.
+            tools: The functions that the model may call, in OpenAI's form.
+            template_arguments: More variables for the template, such as `enable_thinking`.
         """
-        return list(self.iter_encode_chat(messages))
+        return list(self.iter_encode_chat(messages, tools, template_arguments))
 
-    def iter_encode_chat(self, messages: Messages) -> Iterator[int]:
+    def iter_encode_chat(
+        self, messages: Messages, tools: Any = None, template_arguments: Any = None
+    ) -> Iterator[int]:
         """Like `encode_chat`, but it reads little more of the text than is asked for."""
         if self.template is None:
             raise ValueError("the model has no chat template")
-        disguise = Disguise(self.special_tokens)
-        hidden = disguise.hide(list(messages))
-        if not all(isinstance(message, Mapping) for message in hidden):
-            raise ValueError(f"messages must be a list of dicts, got {messages!r:.80}")
-        text = chat_template.render(self.template, hidden, dict(self.named_tokens))
+        disguise = Disguise(self.special_tokens, self.template)
+        arguments = checked_template_arguments(template_arguments) or {}
+        try:
+            chat, tools = disguise.hide([normalized(messages), checked_tools(tools)])
+            arguments = {name: disguise.hide(value) for name, value in arguments.items()}
+        except RecursionError:
+            raise ValueError("the chat's values are nested too deeply") from None
+        text = chat_template.render(self.template, chat, tools, arguments, dict(self.named_tokens))
         bos = frame(self)[0] if self.follows_llama_cpp else []
         text = text.removeprefix("".join(map(self.token_bytes.spelling, bos)))
         if disguise.is_in(text):

@@ -241,3 +241,13 @@ def test_a_reply_keeps_to_a_schema_or_a_grammar(run, folder, tmp_path):
         (["--regex", r"x\d{0}\."], "x."),
     ]:
         assert run("generate", "-m", folder, "-p", "hi", *flags)[:2] == (0, f"{text}\n")
+
+
+def test_reasoning_goes_to_stderr(run, folder, pipe_in):
+    flags = "-m", folder, "--regex", "<think>Hm</think>Yes"
+    pipe_in(b"hi\n")
+    for command in ["chat"], ["generate", "-p", "hi"]:
+        _, out, err = run(*command, *flags)
+        assert out == "Yes\n" and err.startswith("Hm\n\nprompt: ")
+    completion = json.loads(run("generate", "-p", "hi", "--json", *flags)[1])
+    assert (completion["text"], completion["reasoning"]) == ("Yes", "Hm")
