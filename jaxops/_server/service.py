@@ -43,8 +43,8 @@ class Service:
                 engine.generate(prompt, max_new_tokens=1, **fixed)
         for count in sorted({min(2**power, self.sequences) for power in range(13)}):
             engine.generate([[last]] * count, max_new_tokens=4, **fixed)
-        with contextlib.suppress(ValueError):  # Starts the sandbox, if there is a template.
-            self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
+        with contextlib.suppress(ValueError):  # The first template and the first grammar are slow.
+            engine.deltas("Hi", chat=True, regex="a", context_size=self.context_size).close()
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
@@ -67,7 +67,9 @@ class Service:
         text = body.content if body.prompt is None else body.prompt
         with blaming_the_client():
             if body.messages is not None:
-                ids = tokenizer.encode_chat(body.messages)
+                ids = tokenizer.encode_chat(
+                    body.messages, tools=body.tools, template_arguments=body.chat_template_kwargs
+                )
             elif text is not None:
                 adds = body.add_special_tokens
                 ids = tokenizer.encode(

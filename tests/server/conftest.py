@@ -6,17 +6,21 @@ import pytest
 
 import jaxops
 from jaxops._server.service import Service
+from jaxops._text.call_styles import Style
 from tests import compiling
 from tests.cli import conftest as cli
 from tests.models import scripted
-from tests.server.support import CONTEXT, NAME, Server
+from tests.server.support import CALL, CONTEXT, NAME, Server
+from tests.text.support import TEMPLATES
 
 caches, launch, pipe_in, run = cli.caches, cli.launch, cli.pipe_in, cli.run
 
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    folder = scripted.write(tmp_path_factory.mktemp("models") / NAME)
+    tokenizer, folder = scripted.byte_tokenizer(), tmp_path_factory.mktemp("models") / NAME
+    tokenizer.add_tokens([CALL])
+    scripted.write(folder, tokenizer, chat_template=TEMPLATES[Style.HERMES])
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
     return folder

@@ -16,6 +16,8 @@ from jaxops._server.guard import Guard
 NAME, CONTEXT = "scripted", 2048
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>'
+CALL_TOKEN = 260
 ENDLESS = {"prompt": "a", "max_tokens": -1}  # The model repeats it.
 
 
