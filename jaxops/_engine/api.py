@@ -43,9 +43,8 @@ def generate(
             the draft has another vocabulary.
     """
     given, is_single = listed(prompts)
-    # Overrides may ask for more replies, or for guidance.
-    engine, rest = engine_for(model, settings, max(len(given), 3 * (overrides is not None)))
-    results = engine.generate(given, overrides=overrides, **rest)
+    engine, rest = engine_for(model, settings | {"overrides": overrides}, len(given))
+    results = engine.generate(given, **rest)
     return results[0] if is_single else results
 
 
@@ -86,6 +85,8 @@ def engine_for(
     rest = {name: value for name, value in settings.items() if name not in shared}
     counted = Settings.of({name: rest[name] for name in ("n", "guidance_scale") if name in rest})
     sequences = max(prompts * counted.n * (1 + counted.is_guided), 1)
+    if rest.get("overrides") is not None:  # They may ask for more replies, or for guidance.
+        sequences = max(sequences, 4)
     if sequences > 2 and sizes.on_cpu_kernels(checked_model(model), options.current()):
         sequences = sizes.DEFAULT_SEQUENCES
     if shared.get("max_sequences") is None:

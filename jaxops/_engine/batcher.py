@@ -1,6 +1,7 @@
 """One step of an engine: lets requests in and out, plans, runs the model, and hands out draws."""
 
 import collections
+import weakref
 from collections.abc import Sequence
 
 from jaxops._core import options
@@ -19,25 +20,26 @@ _SHORT_BURST_SECONDS, _LONG_BURST_SECONDS, _UNTIMED_BURST = 0.06, 0.3, 16
 
 
 class Batcher:
-    """Any thread may add to the `inbox`, but only one at a time may `step`.
-
-    Attributes:
-        inbox: Requests, and between them any new weights, which hold for those that follow.
-    """
+    """Any thread may add to the `inbox`, but only one at a time may `step`."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        draft, length = settings.draft, settings.draft_tokens
+        draft, self._settings = settings.draft, settings
         setup = Setup(settings, options.current(), Hosts(model, draft), model.config.vocab_size)
-        self._longest_draft = min(LONGEST_DRAFT if length is None else length, LONGEST_DRAFT)
-        self._longest_draft *= draft is not None
-        self._model, self._settings = model, settings
+        length = LONGEST_DRAFT if settings.draft_tokens is None else settings.draft_tokens
+        self._longest_draft = 0 if draft is None else min(length, LONGEST_DRAFT)
         self.target = Runner(model, setup, settings.target_threads, self._longest_draft)
         if isinstance(draft, Model):
             speculation.check_vocabulary(model, draft)
             self._draft = Runner(draft, setup, settings.draft_threads, longest_draft=0)
-        self.inbox: collections.deque[Request | Model] = collections.deque()
+        self.inbox: collections.deque[Request] = collections.deque()
         self._requests: dict[Request, None] = {}
+        self._cached_model = weakref.ref(model)  # Whose keys and values the cache holds.
         self._start_over()
+        self._is_torn = False
+
+    def requests(self) -> list[Request]:
+        """All that have come and not left. Any thread may ask."""
+        return [*self.inbox.copy(), *self._requests.copy()]
 
     def _start_over(self) -> None:
         """Empties the caches. The requests read again what they had, and go on as they would."""
@@ -47,7 +49,7 @@ class Batcher:
             request.begin()
             request.news.append(request)
             self.target.add(request)
-        self._steps_per_second, self._is_torn = 0.0, False
+        self._steps_per_second = 0.0
 
     def _new_speculator(self) -> speculation.Speculator:
         draft, longest = self._settings.draft, self._longest_draft
@@ -82,14 +84,15 @@ class Batcher:
 
     def _let_in(self) -> None:
         while self.inbox and not self.target.is_full:
-            if isinstance(first := self.inbox[0], Model):
+            first = self.inbox[0]
+            if first.is_done:
+                first.news.append(first)
+            elif first.model is not self._cached_model():
                 if self._requests:
                     return
-                self._model = first
                 self._start_over()
-                self._is_torn = True
-            elif first.is_done:
-                first.news.append(first)
+                self._cached_model = weakref.ref(first.model)
+                continue
             elif first not in self._requests:
                 self._requests[first] = None
                 first.begin()
@@ -99,11 +102,11 @@ class Batcher:
     def _run(self, turns: Sequence[Turn[Request]]) -> None:
         if not all(turn.is_decoding and turn.job.draws for turn in turns):
             kind = Kind.SCORE if any(turn.job.is_scored for turn in turns) else Kind.READ
-            self._hand_out(turns, self.target.run(self._model, kind, turns))
+            self._hand_out(turns, self.target.run(turns[0].job.model, kind, turns))
             self._steps_per_second = 0.0  # The batch is changing, and so is the time of a step.
             return
         if self._speculator and self._speculator.draft(turns):
-            outcome = self.target.run(self._model, Kind.VERIFY, turns)
+            outcome = self.target.run(turns[0].job.model, Kind.VERIFY, turns)
         else:
             outcome = self._decode(turns)
         self._hand_out(turns, outcome, has_read_its_draws=True)
@@ -121,7 +124,7 @@ class Batcher:
             wanted = min(most, turn.job.room, cache.steps_to_snapshot(turn))
             if wanted > 1 and not turn.job.matcher:  # A grammar's next mask comes from the host.
                 turn.draws += cache.stretch(turn, wanted - 1)
-        outcome = self.target.run(self._model, Kind.DECODE, turns)
+        outcome = self.target.run(turns[0].job.model, Kind.DECODE, turns)
         self._steps_per_second = max(map(len, outcome.draws.values())) / outcome.seconds
         return outcome
 

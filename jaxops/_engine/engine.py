@@ -17,7 +17,7 @@ from jaxops._engine.batcher import Batcher
 from jaxops._engine.prompts import Prompt, listed
 from jaxops._engine.reply import Reply
 from jaxops._engine.request import NAN_LOGITS, NO_TOKEN, Draw, Request
-from jaxops._engine.scheduling import pages_for
+from jaxops._engine.scheduling import PAGE, pages_for
 from jaxops._engine.settings import Settings
 from jaxops._engine.stream import Deltas, Stream
 from jaxops._models import Model
@@ -75,7 +75,11 @@ class Engine:
             )
         shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), self._model.weights)
         self._model = dataclasses.replace(model, weights=jax.device_put(model.weights, shardings))
-        self._batcher.inbox.append(self._model)
+        for request in self._batcher.requests():
+            leaves = jax.tree.leaves(request.model)
+            if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
+                request.failure = "the weights that the request began with were donated or deleted"
+                request.cancel()
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], *, overrides: Any = None, **settings: Any
@@ -126,15 +130,16 @@ class Engine:
         finally:
             for request in requests:
                 request.is_cancelled = True
-        if any(draw.token == NO_TOKEN for request in requests for draw in request.scores):
-            raise ValueError(NAN_LOGITS)
+        for request in requests:
+            if request.failure or any(draw.token == NO_TOKEN for draw in request.scores):
+                raise ValueError(request.failure or NAN_LOGITS)
         return [request.scores for request in requests]
 
     def load(self) -> dict[str, int]:
         """The requests `running` and `waiting`, the cache's `pages`, and the `pages_in_use`."""
         self.settle()
         counts, inbox = self._batcher.target.load(), self._batcher.inbox.copy()
-        counts["waiting"] += sum(isinstance(x, Request) and not x.is_done for x in inbox)
+        counts["waiting"] += sum(not request.is_done for request in inbox)
         return counts
 
     def settle(self) -> None:
@@ -196,7 +201,8 @@ class Engine:
             each = f" shared among {lanes} indices of the data axis" if lanes > 1 else ""
             raise ValueError(
                 f"a request of up to {sum(tokens)} tokens, with its reply, can never fit in "
-                f"cache_tokens of {bound}{each}; raise that, or lower max_new_tokens"
+                f"cache_tokens of {bound}{each}, which come in pages of {PAGE}; "
+                "raise that, or lower max_new_tokens"
             )
 
 

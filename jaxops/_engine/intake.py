@@ -39,14 +39,18 @@ def for_replies(
         limit = min(settings.max_new_tokens, context_size(model, settings) - max(map(len, rows)))
         place, count = (0, 1) if "seed" in own else (place, len(given))
         keys = (seeds(settings.seed, reply, count)[place] for reply in range(settings.n))
-        groups.append([Request(prompts=rows, rules=rules, limit=limit, seed=key) for key in keys])
+        groups.append(
+            [Request(model=model, prompts=rows, rules=rules, limit=limit, seed=key) for key in keys]
+        )
     return groups
 
 
 def for_scores(model: Model, given: Sequence[Prompt], settings: Settings) -> list[Request]:
     rules = _rules(model, settings)
     each = (_rows(model, settings, prompt) for prompt in given)
-    return [Request(prompts=rows, rules=rules, limit=0, is_scored=True) for rows in each]
+    return [
+        Request(model=model, prompts=rows, rules=rules, limit=0, is_scored=True) for rows in each
+    ]
 
 
 def context_size(model: Model, settings: Settings) -> int:
@@ -111,7 +115,9 @@ def _rows(model: Model, settings: Settings, prompt: Prompt, *negatives: Prompt) 
 
 def _seeds(seed: int, reply: int, count: int) -> list[tuple[int, int]]:
     """For one reply to each of `count` prompts. A prompt's does not depend on the count."""
-    words = np.random.SeedSequence(seed, spawn_key=[reply][:reply]).generate_state(2 * count)
+    words = np.random.SeedSequence(seed, spawn_key=[reply] if reply else []).generate_state(
+        2 * count
+    )
     return list(zip(words[::2].tolist(), words[1::2].tolist(), strict=True))
 
 

@@ -39,7 +39,7 @@ def pack(
     rows = min(size, capacity.rows)
     ids, positions, owners, targets = (filled(x, size) for x in (0, 0, -1, NO_TOKEN))
     lengths, kv_lengths, budgets, slots = (filled(x, rows) for x in (0, 0, 0, NOWHERE))
-    pages = {window: filled(NOWHERE, rows, capacity.pages) for window in (0, *capacity.windows)}
+    pages = {window: filled(NOWHERE, rows, capacity.longest) for window in (0, *capacity.windows)}
     dst_slots = filled(NOWHERE, rows, LONGEST_DRAFT + 1)
     leaders, controls = np.arange(rows, dtype=np.int32), np.zeros(rows, CONTROLS)
     for turn, leader, start in starts(turns):

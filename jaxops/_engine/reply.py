@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from jaxops._engine.request import NO_TOKEN, Draw, Request
+from jaxops._engine.request import NAN_LOGITS, NO_TOKEN, Draw, Request
 from jaxops._text.reply_parser import ReplyParser
 from jaxops._text.streaming import Detokenizer, StopFilter
 from jaxops._text.tokenizer import Tokenizer
@@ -90,6 +90,8 @@ class Reply:
         if not self.finish_reason and len(self._kept) == request.limit:
             self._finish("length")
         elif not self.finish_reason and request.is_cancelled:
+            if request.failure:
+                raise ValueError(request.failure)
             self._finish("stop")
         self._delta.draws = self._kept[known:]
         self._delta.completion = self._completion() if self.finish_reason else None
@@ -97,7 +99,7 @@ class Reply:
 
     def _add(self, draw: Draw) -> None:
         if draw.token == NO_TOKEN:
-            raise ValueError(self.request.failure)
+            raise ValueError(self.request.failure or NAN_LOGITS)
         is_end = draw.token in self.request.rules.end_tokens
         may_stop = self._settings.stop and len(self._kept) >= self._settings.min_new_tokens
         self._kept += [draw] * (self._settings.keep_end_token or not is_end)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jaxops._engine import scheduling
 from jaxops._engine.settings import Settings
+from jaxops._models import Model
 from jaxops._models.decoder import Config
 from jaxops._text.grammar import Matcher
 from jaxops._text.reply_form import ReplyForm
@@ -86,13 +87,15 @@ class Request(scheduling.Job):
     All that must outlast an interrupted step is in `draws` and `scores`, which grow item by item.
 
     Attributes:
+        model: The engine's when it came.
         prompts: The prompt, and with guidance the negative prompt.
         limit: The most tokens that it draws.
         news: Its caller's queue, in which it is put whenever it has changed.
         scores: If it `is_scored`, each of its tokens after the first, as if it had drawn them.
-        failure: Why it drew NO_TOKEN, if it did.
+        failure: Why it cannot go on. NO_TOKEN with none comes of NaN.
     """
 
+    model: Model
     prompts: Sequence[Sequence[int]]
     rules: Rules
     limit: int
@@ -102,7 +105,7 @@ class Request(scheduling.Job):
     draws: list[Draw] = dataclasses.field(default_factory=list)
     scores: list[Draw] = dataclasses.field(default_factory=list)
     matcher: Matcher | None = None
-    failure: str = NAN_LOGITS
+    failure: str | None = None
     is_streamed: bool = False
     is_cancelled: bool = False
     stats: Stats = dataclasses.field(default_factory=Stats)
@@ -146,9 +149,9 @@ class Request(scheduling.Job):
             self.matcher = self.rules.grammar.copy()
             for token in reply:
                 self.matcher.add(token)
-        holds_back = self.is_scored or len(self.prompts) > 1
+        back = self.is_scored or len(self.prompts) > 1
         self.sequences = [
-            scheduling.Sequence(array("i", [*prompt, *reply]), len(prompt) - holds_back, most - 1)
+            scheduling.Sequence(array("i", [*prompt, *reply]), len(prompt) - back, most - 1, back)
             for prompt, most in zip(self.prompts, self.most_tokens, strict=True)
         ]
 

@@ -19,6 +19,8 @@ from jaxops._engine.settings import Settings, Threads
 from jaxops._engine.tables import Tables
 from jaxops._models import Model
 
+_PAGES_PER_JOB = 2  # A lane that has so much more of a prompt is worth one more neighbour.
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -53,13 +55,21 @@ class Runner:
         self._setup, self._threads, self._mesh = setup, threads, model.mesh
         self.is_exact = sizes.on_cpu_kernels(model, setup.options)
         self._lane_count = sizes.count_lanes(model)
-        self._resize(sizes.capacity(model, setup.settings, longest_draft, setup.options))
+        self._most_jobs = setup.settings.max_sequences or sizes.DEFAULT_SEQUENCES
+        self._set_capacity(sizes.capacity(model, setup.settings, longest_draft, setup.options))
         self.clear()
 
-    def _resize(self, capacity: Capacity) -> None:
-        self.capacity, self._is_allocated = capacity, False
+    def _set_capacity(self, capacity: Capacity) -> None:
         self._programs: dict[Any, compiling.Program] = {}
         self._tables = Tables(capacity, self._lane_count, self._setup.vocab_size, self._mesh)
+        self.capacity = capacity
+
+    def _grow(self, capacity: Capacity) -> None:
+        if capacity != self.capacity:
+            self._is_allocated &= capacity.pages == self.capacity.pages
+            self._set_capacity(capacity)
+            for lane in self._lanes:
+                lane.cache.grow(capacity)
 
     def clear(self) -> None:
         """Forgets every job and every prefix."""
@@ -70,7 +80,7 @@ class Runner:
     @property
     def is_full(self) -> bool:
         """Whether one more job could only wait."""
-        return len(self._lane_of) >= self._lane_count * self.capacity.rows
+        return len(self._lane_of) >= self._most_jobs
 
     def load(self) -> dict[str, int]:
         pools = [lane.cache.pools[0] for lane in self._lanes]
@@ -82,7 +92,11 @@ class Runner:
         }
 
     def add(self, job: Request) -> None:
-        self._lane_of[job] = min(self._lanes, key=lambda lane: len(lane.jobs))
+        def cost(lane: Scheduler[Request]) -> tuple[bool, int]:
+            saved, count = lane.cache.count_seen(job.sequences[0]), len(lane.jobs)
+            return count >= self.capacity.rows, count * _PAGES_PER_JOB - saved
+
+        self._lane_of[job] = min(self._lanes, key=cost)
         self._lane_of[job].add(job)
 
     def remove(self, job: Request) -> None:
@@ -97,11 +111,10 @@ class Runner:
         return self.capacity.checked // rows
 
     def plan(self) -> list[Turn[Request]]:
-        if self._setup.settings.cache_tokens is None:
-            while max(map(pages_soon, self._lane_of), default=0) > self.capacity.pages:
-                self._resize(dataclasses.replace(self.capacity, pages=4 * self.capacity.pages))
-                for lane in self._lanes:
-                    lane.cache.grow(self.capacity)
+        is_bounded = self._setup.settings.cache_tokens is not None
+        for needs in map(pages_soon, self._lane_of):
+            if sum(needs) > self.capacity.pages or max(needs) > self.capacity.longest:
+                self._grow(sizes.grown(self.capacity, needs, is_bounded))
         return [turn for lane in self._lanes for turn in lane.plan()]
 
     def run(self, model: Model, kind: Kind, turns: Sequence[Turn[Request]]) -> Outcome:
@@ -113,7 +126,8 @@ class Runner:
         tables = self._tables.fill(turns)
         parts = [packing.pack(x, kind, size, self.capacity, self._tables.controls) for x in lanes]
         batch = jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts[1:] else parts[0]
-        draws, scores, seconds = self._execute(model, kind, size, batch, tables)
+        with jax.debug_nans(False), jax.debug_infs(False):  # Unused pages hold any bits.
+            draws, scores, seconds = self._execute(model, kind, size, batch, tables)
 
         outcome = Outcome({}, {}, float(seconds))
         for lane, own in enumerate(lanes):

@@ -1,5 +1,7 @@
 """The sizes of an engine's cache and steps. Each size of step is one program to compile."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -12,7 +14,8 @@ from jaxops._models import Model, parallel
 from jaxops._models.blocks import Attention, Experts
 
 DEFAULT_SEQUENCES = 32
-_FIRST_TOKENS, _FIRST_TOKENS_PER_ROW = 16384, 512  # Of a cache with no bound, which then grows.
+_FIRST_LENGTH, _FIRST_LENGTH_ON_KERNELS = 2048, 16384  # Of a sequence, until one is longer.
+_FIRST_TOKENS_PER_ROW = 512  # Of a cache with no bound.
 _CHUNK, _CHUNK_FOR_EXPERTS = 256, 512  # Each expert sees few of the tokens.
 
 
@@ -31,16 +34,29 @@ def capacity(model: Model, settings: Settings, longest_draft: int, options: Opti
     config, lanes = model.config, count_lanes(model)
     sequences = settings.max_sequences or DEFAULT_SEQUENCES
     rows = max(-(-sequences // lanes), min(sequences, 2))  # A guided pair shares its lane.
-    # There, only the pages in use take memory. So one size can serve most calls.
-    first = max(rows * _FIRST_TOKENS_PER_ROW, _FIRST_TOKENS * on_cpu_kernels(model, options))
+    # On the CPU's kernels, only the pages in use cost memory and time, so one size serves most.
+    longest = _FIRST_LENGTH_ON_KERNELS if on_cpu_kernels(model, options) else _FIRST_LENGTH
+    unbounded = max(rows * _FIRST_TOKENS_PER_ROW, longest)
+    pages = pages_for(-(-settings.cache_tokens // lanes) if settings.cache_tokens else unbounded)
     return Capacity(
         rows=rows,
-        pages=pages_for(-(-settings.cache_tokens // lanes) if settings.cache_tokens else first),
+        pages=pages,
+        longest=min(pages, pages_for(longest)),
         windows=tuple(sorted({x.window for x in config.each(Attention) if x and x.window})),
         is_recurrent=any(block.is_recurrent for block in config.blocks),
         chunk=_CHUNK_FOR_EXPERTS if any(config.each(Experts)) else _CHUNK,
         checked=min(rows * (longest_draft + 1), max(2 * rows, 32)) if longest_draft else 0,
     )
+
+
+def grown(capacity: Capacity, needs: list[int], is_bounded: bool) -> Capacity:
+    """With room for one job whose sequences need so many pages."""
+    pages, longest = capacity.pages, capacity.longest
+    while sum(needs) > pages and not is_bounded:
+        pages *= 4
+    while max(needs) > longest:
+        longest *= 4
+    return dataclasses.replace(capacity, pages=pages, longest=min(longest, pages))
 
 
 def of_step(kind: Kind, tokens: int, capacity: Capacity) -> int:

@@ -20,7 +20,7 @@ class Deltas(Iterator[Delta]):
         self._open = {reply.request: reply for group in groups for reply in group}
         self._changes = changes
         self._requests = list(self._open)
-        weakref.finalize(self, _cancel, self._requests).atexit = False
+        weakref.finalize(self, _drop, self._requests).atexit = False
 
     def __next__(self) -> Delta:
         try:
@@ -33,11 +33,13 @@ class Deltas(Iterator[Delta]):
         except BaseException:
             self.close()
             raise
+        _drop(self._requests)
+        self.close()
         raise StopIteration
 
     def stop(self) -> None:
         """Ends the replies where they are. Any thread, or a signal handler, may call it."""
-        for request in self._requests:
+        for request in self._open.copy():
             request.cancel()
 
     def close(self) -> None:
@@ -46,9 +48,10 @@ class Deltas(Iterator[Delta]):
         self._open, self._changes = {}, iter(())
 
 
-def _cancel(requests: Sequence[Request]) -> None:
+def _drop(requests: Sequence[Request]) -> None:
     for request in requests:
-        request.is_cancelled = True
+        request.is_dropled = True
+        request.news.clear()  # Or the two would wait for the garbage collector.
 
 
 class Stream(Iterator[str]):

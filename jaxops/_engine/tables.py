@@ -22,7 +22,7 @@ class Tables:
         self._mesh = mesh
         self._kinds: dict[str, Any] = {
             "biases": ((rows, vocab_size), np.float32),
-            "histories": ((rows, PAGE * capacity.pages), np.int32),
+            "histories": ((rows, PAGE * capacity.longest), np.int32),
             "masks": ((lines, -(-vocab_size // 32)), np.int32),
         }
         self._arrays: dict[str, Array] = {}

@@ -151,7 +151,7 @@ def test_rejected_drafts_leave_every_device(tmp_path):
 def test_a_cache_grows_where_it_is(tmp_path, monkeypatch):
     folder = tiny.write(tmp_path, "granite", max_position_embeddings=999)
     expected = generated(jaxops.load(folder), [[1, 2]], 520)
-    monkeypatch.setattr("jaxops._engine.sizes._FIRST_TOKENS", 0)
+    monkeypatch.setattr("jaxops._engine.sizes._FIRST_LENGTH_ON_KERNELS", 512)
     assert generated(jaxops.load(folder, mesh=make_mesh(model=2)), [[1, 2]], 520) == expected
 
 
@@ -167,3 +167,11 @@ def test_what_does_not_divide_is_refused(tmp_path, wide):
         jaxops.load(folder, mesh=make_mesh(x=2))
     with pytest.raises(ValueError, match=r"mesh must be a jax\.sharding\.Mesh, got int"):
         jaxops.load(folder, mesh=2)
+
+
+def test_a_request_goes_where_its_prefix_is(tmp_path):
+    model = jaxops.load(tiny.write(tmp_path, "llama"), mesh=make_mesh(data=2))
+    engine, prompts = jaxops.Engine(model, max_sequences=2), [[token] * 60 for token in (3, 4)]
+    engine.generate(prompts, max_new_tokens=1)
+    for prompt in prompts:
+        assert engine.generate(prompt, max_new_tokens=1).stats["cached_tokens"] == 32

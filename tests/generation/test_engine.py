@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import gc
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -227,3 +229,41 @@ def test_new_weights_drop_the_prefixes_and_leave_earlier_requests_alone(small, l
     for unlike in load("mistral"), jax.tree.map(jnp.float16, new), other_end:
         with pytest.raises(ValueError, match="the architecture, the formats and the mesh"):
             small.model = unlike
+
+
+def test_swaps_keep_no_old_weights_and_donated_ones_fail_only_their_own(small, lettered):
+    small.model = perturbed(lettered, 0.1)
+    first, old = weakref.ref(small.model), small.stream(PROMPT, **SETTINGS)
+    next(old)
+    small.model.weights.embedding.delete()
+    small.model = lettered
+    assert len(small.generate(PROMPT, **SETTINGS).tokens) == 12
+    with pytest.raises(ValueError, match="were donated or deleted"):
+        list(old)
+    del old
+    gc.collect()
+    assert first() is None
+
+
+def test_a_stream_that_is_stopped_while_it_waits_ends_at_once(small, steps):
+    *others, last = (small.stream(PROMPT, **SETTINGS) for _ in range(3))
+    last.stop()
+    assert (list(last), last.completion.finish_reason, steps) == ([], "stop", [])
+    assert small.load()["running"] + small.load()["waiting"] == len(others)
+
+
+@needs_cpu_kernels
+def test_a_guided_prompt_leaves_no_page_with_other_bits(small):
+    expected = small.generate(TEXT[:100], **SETTINGS)
+    small.model = small.model
+    small.generate(TEXT[:64], guidance_scale=2, **SETTINGS)
+    after = small.generate(TEXT[:100], **SETTINGS)
+    assert (bits(after), after.stats["cached_tokens"]) == (bits(expected), 32)
+
+
+def test_jaxs_checks_for_nan_do_not_see_unused_pages(small):
+    small.generate(PROMPT, **SETTINGS)
+    target = small._batcher.target
+    target._cache = jax.tree.map(lambda x: x * jnp.nan, target._cache)
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert len(small.generate([3, 4], **SETTINGS).tokens) == 12

@@ -144,11 +144,14 @@ def test_a_cache_that_grows_changes_nothing(load, monkeypatch):
     model = load("hybrid")
     settings = EXACT | {"max_new_tokens": 400, "temperature": 1.0, "presence_penalty": 0.5}
     expected = jaxops.generate(model, PROMPT, **settings).tokens
-    monkeypatch.setattr(sizes, "_FIRST_TOKENS", 0)
-    monkeypatch.setattr(sizes, "_FIRST_TOKENS_PER_ROW", 320)
-    engine = jaxops.Engine(model, max_sequences=1, cache_dtype=settings.pop("cache_dtype"))
-    assert engine.generate(PROMPT, **settings).tokens == expected
-    assert engine._batcher.target.capacity.pages == 40
+    monkeypatch.setattr(sizes, "_FIRST_LENGTH_ON_KERNELS", 320)
+    monkeypatch.setattr(sizes, "_FIRST_LENGTH", 320)
+    monkeypatch.setattr(sizes, "_FIRST_TOKENS_PER_ROW", 0)
+    dtype = settings.pop("cache_dtype")
+    for bound, pages in (None, 40), (500, 16):  # With a bound, only a sequence's table grows.
+        engine = jaxops.Engine(model, max_sequences=1, cache_tokens=bound, cache_dtype=dtype)
+        assert engine.generate(PROMPT, **settings).tokens == expected
+        assert engine.load()["pages"] == engine._batcher.target.capacity.longest == pages
 
 
 def test_a_reply_with_no_limit_starts_in_little_memory(load):

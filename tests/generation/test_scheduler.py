@@ -11,7 +11,7 @@ from jaxops._engine.scheduling import NOWHERE, PAGE, Capacity, Job, Scheduler, S
 
 def new_job(prompts, reply, is_scored=False):
     back = is_scored or len(prompts) > 1
-    sequences = [Sequence(array("i", x), len(x) - back, len(x) + reply - 1) for x in prompts]
+    sequences = [Sequence(array("i", x), len(x) - back, len(x) + reply - 1, back) for x in prompts]
     return Job(sequences, is_scored)
 
 
@@ -154,6 +154,7 @@ def test_no_page_leaks_or_has_two_writers_and_nothing_starves(seed):
     capacity = Capacity(
         rows=rows,
         pages=rng.choice([14, 24]),
+        longest=24,
         windows=[(), (5,), (40, 70), ()][seed % 4],
         is_recurrent=seed >= 6,
         chunk=rng.choice([64, 96]),
@@ -177,7 +178,10 @@ def test_no_page_leaks_or_has_two_writers_and_nothing_starves(seed):
         assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
 
 
-SHAPES = [Capacity(4, 40, checked=8), Capacity(4, 40, windows=(40,), is_recurrent=True, checked=8)]
+SHAPES = [
+    Capacity(4, 40, 40, checked=8),
+    Capacity(4, 40, 40, windows=(40,), is_recurrent=True, checked=8),
+]
 
 
 @pytest.mark.parametrize("capacity", SHAPES)
@@ -221,7 +225,7 @@ def test_a_long_reply_keeps_one_snapshot_and_its_window():
 
 
 def test_the_end_of_the_least_used_prefix_goes_first():
-    world = World(Capacity(1, 8), random.Random(0))
+    world = World(Capacity(1, 8, 8), random.Random(0))
     jobs = [new_job([[token] * 96 + [0] * 20], 1) for token in (1, 2, 1, 3, 1, 2)]
     world.finish(*jobs)
     assert [job.cached_tokens for job in jobs] == [0, 0, 96, 0, 96, 32]

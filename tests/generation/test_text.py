@@ -143,7 +143,7 @@ def test_a_stream_that_is_interrupted_anywhere_raises_or_is_whole(model):
 
         def trace(frame, event, _):
             is_ours = frame.f_globals.get("__name__", "").startswith("jaxops.")
-            if not is_ours or frame.f_code.co_name == "_cancel":  # A finalizer cannot raise.
+            if not is_ours or frame.f_code.co_name == "_drop":  # A finalizer cannot raise.
                 return None
             place = frame.f_code, frame.f_lineno
             if event == "line":

@@ -15,6 +15,7 @@ class Capacity:
     Attributes:
         rows: The most sequences that run at once.
         pages: For layers that see every token. They are counted even if there is no such layer.
+        longest: The most pages of one sequence.
         windows: Those of the layers that see only so many.
         is_recurrent: Whether some layers keep a state, in a slot, instead of pages.
         chunk: The most tokens of prompts in a step.
@@ -23,6 +24,7 @@ class Capacity:
 
     rows: int
     pages: int
+    longest: int
     windows: tuple[int, ...] = ()
     is_recurrent: bool = False
     chunk: int = 256
@@ -58,11 +60,16 @@ class CacheMap:
         for window, pool in self.pools.items():
             pool.size = capacity.pages_of(window)
 
-    def reuse(self, sequence: Sequence) -> None:
-        """Starts an empty sequence from the longest prefix of its prompt that is here."""
+    def count_seen(self, sequence: Sequence) -> int:
+        """How many pages of its prompt are here, of those that it could do without reading."""
         seen = 0
         while seen * PAGE < sequence.last_cut and sequence.key(seen) in self.pools[0].by_key:
             seen += 1
+        return seen
+
+    def reuse(self, sequence: Sequence) -> None:
+        """Starts an empty sequence from the longest prefix of its prompt that is here."""
+        seen = self.count_seen(sequence)
         count = next((n for n in range(seen, 0, -1) if self._can_resume(sequence, n)), 0)
         sequence.held, sequence.fork = count * PAGE, seen * PAGE
         for window, pool in self.pools.items():
@@ -134,7 +141,8 @@ class CacheMap:
             for window, pool in self.pools.items():
                 pages = sequence.pages[window]
                 for page in range(start // PAGE, sequence.held // PAGE):
-                    pool.publish(pages[page], sequence.key(page))
+                    if sequence.may_share(page):
+                        pool.publish(pages[page], sequence.key(page))
                 for page in range(_first_page(window, start), _first_page(window, sequence.held)):
                     pool.release(pages[page])
                     pages[page] = NOWHERE
@@ -151,7 +159,9 @@ class CacheMap:
             self.slots.release(slot)
 
     def _snapshot(self, sequence: Sequence, end: int, slot: int) -> None:
-        key = sequence.key(end // PAGE - 1)
+        if not sequence.may_share(page := end // PAGE - 1):
+            return
+        key = sequence.key(page)
         if end > sequence.prompt_end:  # Of a reply, only the end is of use to the next turn.
             self.slots.forget(sequence.latest_snapshot)
             sequence.latest_snapshot = key

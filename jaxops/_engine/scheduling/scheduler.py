@@ -11,9 +11,9 @@ from jaxops._engine.scheduling.work import AnyJob, Job, Piece, Turn, pages_for
 _OUTLOOK = 256
 
 
-def pages_soon(job: Job) -> int:
-    """What a job will need before long."""
-    return sum(pages_for(min(len(s.tokens) + _OUTLOOK, s.limit)) for s in job.sequences)
+def pages_soon(job: Job) -> list[int]:
+    """What each of its sequences will need before long."""
+    return [pages_for(min(len(s.tokens) + _OUTLOOK, s.limit)) for s in job.sequences]
 
 
 class Scheduler(Generic[AnyJob]):
@@ -51,7 +51,8 @@ class Scheduler(Generic[AnyJob]):
                 self.waiting.appendleft(youngest)
                 if youngest is turn.job:
                     return turns
-            turns += [turn] * bool(turn.pieces)
+            if turn.pieces:
+                turns.append(turn)
             budget -= 0 if turn.is_decoding else sum(len(piece.ids) for piece in turn.pieces)
             place += 1
         return turns
@@ -62,7 +63,6 @@ class Scheduler(Generic[AnyJob]):
         pieces = []
         for sequence in job.sequences:
             end = sequence.next_cut(budget, self.cache.capacity.is_recurrent)
-            end = min(end, len(sequence.tokens) - job.holds_back)
             if ids := sequence.tokens[sequence.held : end]:
                 pieces.append(Piece(sequence, ids))
                 budget -= len(ids)
@@ -89,7 +89,7 @@ class Scheduler(Generic[AnyJob]):
     def _lacks_pages(self, job: AnyJob) -> bool:
         jobs = [job, *self.running]
         had = sum(len(sequence.pages[0]) for job in jobs for sequence in job.sequences)
-        return sum(map(pages_soon, jobs)) - had > self.cache.pools[0].available
+        return sum(sum(pages_soon(job)) for job in jobs) - had > self.cache.pools[0].available
 
     def _gains_by_waiting(self, job: AnyJob) -> bool:
         """Whether another is about to read the very page that it would read next."""

@@ -27,6 +27,8 @@ class Sequence:
         tokens: Its owner appends to them.
         prompt_end: How many of them are read as a prompt.
         limit: The most that the cache will ever hold of it.
+        holds_back: The last token of its prompt is not read with the others. A pair must read
+            theirs together, and a scored sequence never does.
         held: How many the cache holds.
         pages: For each sliding window, and under 0 for layers without one.
         slot: Holds the recurrent state after `held` tokens.
@@ -37,6 +39,7 @@ class Sequence:
     tokens: "array[int]"
     prompt_end: int
     limit: int
+    holds_back: bool = False
     held: int = 0
     pages: dict[int, "array[int]"] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(lambda: array("i"))
@@ -62,10 +65,14 @@ class Sequence:
             self._keys.append(hashlib.sha256(b"".join([*self._keys[-1:], tokens])).digest())
         return self._keys[page]
 
+    def may_share(self, page: int) -> bool:
+        """Not if it would pass for a page of a prompt, and end with the bits of decoding."""
+        return not (self.holds_back and (page + 1) * PAGE == self.prompt_end + 1)
+
     def next_cut(self, budget: int, takes_snapshots: bool) -> int:
         """Where its next piece of at most `budget` tokens may end; `held` if nowhere."""
         if self.held >= self.prompt_end:  # It lost its pages, and reads its own reply again.
-            return min(self.held + min(budget, _MOST_REPLY), len(self.tokens))
+            return min(self.held + min(budget, _MOST_REPLY), len(self.tokens) - self.holds_back)
         stops = (self.fork, self.last_cut) if takes_snapshots else ()
         end = min((stop for stop in stops if stop > self.held), default=self.prompt_end)
         if end - self.held <= budget:
@@ -85,11 +92,6 @@ class Job:
     sequences: list[Sequence]
     is_scored: bool = False
     cached_tokens: int | None = None
-
-    @property
-    def holds_back(self) -> bool:
-        """Whether reading stops before the last token, which a pair must then read together."""
-        return self.is_scored or len(self.sequences) > 1
 
 
 @dataclasses.dataclass(eq=False)

@@ -81,13 +81,17 @@ class ModelDrafter:
 
     def _twin(self, request: Request) -> Request:
         if request not in self._twins:
-            own = [scheduling.Sequence(x.tokens, x.prompt_end, x.limit) for x in request.sequences]
+            # They share the very arrays of tokens, so only `draws` ever holds a draft.
+            own = [
+                scheduling.Sequence(x.tokens, x.prompt_end, x.limit, x.holds_back)
+                for x in request.sequences
+            ]
             self._twins[request] = dataclasses.replace(request, sequences=own, matcher=None)
             self._runner.add(self._twins[request])
         twin = self._twins[request]
         twin.draws = request.draws.copy()
         for sequence in twin.sequences:  # How a draft rounds does not matter, so all is a prompt.
-            sequence.prompt_end = len(sequence.tokens) - twin.holds_back
+            sequence.prompt_end = len(sequence.tokens) - sequence.holds_back
         return twin
 
     def _burst(self, twin: Request, end: int) -> Turn[Request] | None:
