@@ -50,7 +50,7 @@ class Deltas(Iterator[Delta]):
 
 def _drop(requests: Sequence[Request]) -> None:
     for request in requests:
-        request.is_dropled = True
+        request.is_cancelled = True
         request.news.clear()  # Or the two would wait for the garbage collector.
 
 
