@@ -41,7 +41,7 @@ class ReplyParser:
     """
 
     def __init__(self, form: ReplyForm) -> None:
-        self.markers = {THINK, END_THINK, *([CALL, END_CALL] if form.style else [])}
+        self.markers = {THINK, END_THINK, *([CALL, END_CALL, END_PARAMETER] if form.style else [])}
         self.is_over = False
         self._form = form
         self._unread, self._at, self._is_last = "", 0, False
