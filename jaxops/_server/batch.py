@@ -39,7 +39,20 @@ def numbered(texts: Iterable[str], model: str) -> list[Line]:
         if data := text.removeprefix("\ufeff").strip().encode(errors="surrogateescape"):
             digest = hashlib.sha256(b"%a %d %b" % (model, len(lines), data)).hexdigest()
             lines.append(Line(number, data, f"batch_req_{digest[:24]}"))
+    if _is_one_document(lines):
+        raise ValueError("the input is one JSON document; put each request on a line of its own")
     return lines
+
+
+def _is_one_document(lines: Sequence[Line]) -> bool:
+    """Such as a list of the requests, which would else give an error for every line."""
+    if not lines or (lines[0].data.startswith(b"{") and lines[0].data.endswith(b"}")):
+        return False
+    try:
+        whole = json.loads(b"".join(line.data for line in lines))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(whole, list | dict)
 
 
 class Output:

@@ -54,7 +54,8 @@ def parse(data: bytes) -> Any:
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise Refusal(400, "invalid_json", f"the request is not valid JSON: {error}") from None
+        problem = str(error).replace("line 1 column", "column")  # It may be any line of a file.
+        raise Refusal(400, "invalid_json", f"the request is not valid JSON: {problem}") from None
 
 
 def _at_most(characters: int) -> AfterValidator:

@@ -30,8 +30,14 @@ def url_of(listener: socket.socket) -> str:
 
 def server_of(app: App) -> uvicorn.Server:
     """On SIGTERM or Ctrl-C, it takes no more requests, and lets those that it has finish."""
-    # An access log would hold whatever a client puts in a URL.
     config = uvicorn.Config(
-        app, ws="none", log_config=None, access_log=False, server_header=False, proxy_headers=False
+        app,
+        loop="asyncio",  # What else is installed must not change how it behaves.
+        http="h11",
+        ws="none",
+        log_config=None,
+        access_log=False,  # It would hold whatever a client puts in a URL.
+        server_header=False,
+        proxy_headers=False,
     )
     return uvicorn.Server(config)

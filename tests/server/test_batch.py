@@ -81,6 +81,12 @@ def test_files_as_people_save_them(answer, out, encoding, ending):
     assert texts(read(out)) == ["é\u2028\x85AA", "é\u2028\x85BB"]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_list_of_requests_is_refused_whole(answer, out, indent):
+    status, err = answer([json.dumps(list(map(json.loads, LETTERS)), indent=indent)])
+    assert status == 1 and "a line of its own" in err and not out.exists()
+
+
 def test_a_run_goes_on_from_wherever_its_output_was_cut(answer, out):
     lines = [*LETTERS[:2], "{", LETTERS[0]]
     answer(lines)
