@@ -24,7 +24,11 @@ _HELD = "requests_in_flight", "replies_running", "replies_waiting", "cache_pages
 
 def _metrics(remote: Remote) -> dict[str, float]:
     families = text_string_to_metric_families(remote.get("/metrics")[1])
-    return {x.name.removeprefix("jaxops_"): x.value for family in families for x in family.samples}
+    return {
+        "_".join([x.name.removeprefix("jaxops_"), *x.labels.values()]): x.value
+        for family in families
+        for x in family.samples
+    }
 
 
 def _client(remote: Remote, deadline: float, seed: int) -> int:
@@ -67,8 +71,8 @@ def main() -> None:
         deadline, sizes = time.monotonic() + arguments.seconds, []
         with ThreadPoolExecutor(arguments.clients) as pool:
             clients = [pool.submit(_client, remote, deadline, x) for x in range(arguments.clients)]
-            for _ in range(_SAMPLES):
-                time.sleep(arguments.seconds / _SAMPLES)
+            for left in range(_SAMPLES, 0, -1):
+                time.sleep(max(deadline - time.monotonic(), 0) / left)
                 sizes.append(_metrics(remote)["process_resident_memory_bytes"] / 1e6)
         requests = sum(client.result() for client in clients)
         time.sleep(2)
@@ -79,6 +83,8 @@ def main() -> None:
     print(f"{requests} requests, {after['completion_tokens_total']:.0f} tokens")
     print("Resident MB:", *(f"{size:.0f}" for size in sizes))
     print("At the end:", ", ".join(f"{name} {after[name]:.0f}" for name in _HELD))
+    if failures := after.get("responses_total_500"):
+        sys.exit(f"The server failed {failures:.0f} requests.")
     if last > middle * (1 + _MOST_GROWTH) or any(after[name] for name in _HELD):
         sys.exit("The server has kept something.")
 

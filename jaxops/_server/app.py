@@ -92,8 +92,7 @@ class App:
                 self._guard.check_key(Headers(scope=scope))
         except Refusal as refusal:
             return await _refused(refusal)(scope, receive, send)
-        with contextlib.suppress(ClientDisconnect):
-            await self._routes(scope, receive, send)
+        await self._routes(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def _life(self, _: Starlette) -> AsyncIterator[None]:
@@ -157,6 +156,8 @@ async def _body(request: Request) -> bytes:
     except TimeoutError:
         message = f"the body did not arrive in {limits.STALL_SECONDS:g} seconds"
         raise Refusal(408, "request_timeout", message) from None
+    except ClientDisconnect:
+        raise Refusal(400, "incomplete_body", "the connection ended within the body") from None
     return bytes(data)
 
 

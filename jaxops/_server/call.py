@@ -112,7 +112,8 @@ class Call:
     def _follow(self) -> Iterator[Delta]:
         with blaming_the_client():  # A grammar may prove too costly only on the way.
             for delta in self._deltas:
-                self.first_token_time = self.first_token_time or time.monotonic()
+                if delta.draws and not self.first_token_time:
+                    self.first_token_time = time.monotonic()
                 self.tokens["completion"] += len(delta.draws)
                 if delta.completion:
                     self._stats.append(stats := delta.completion.stats)

@@ -112,8 +112,10 @@ def test_a_large_body_is_refused_before_it_has_come(server):
     assert refusal(server, CHAT, iter([b" " * (1 << 20)] * 9))[0] == 413
 
 
-def test_a_body_that_stalls_is_given_up(server, monkeypatch):
+def test_a_body_that_breaks_off_or_stalls(server, monkeypatch):
+    before = server.metrics().get("responses_total_400", 0)
     server.send(CHAT, b"{", {"Content-Length": 9}).close()
+    server.wait_for(responses_total_400=before + 1)
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.05)
     assert refusal(server, CHAT, b"{", {"Content-Length": 9})[0] == 408
 
