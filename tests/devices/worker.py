@@ -7,6 +7,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 from jaxlib import _jax
 
@@ -41,6 +42,8 @@ def main(address, process, folder):
     with jaxops.options(threads=1 + int(process)):  # Only one of them has to compile again.
         # Another seed stands for a CPU that rounds otherwise.
         completions = jaxops.generate(model, PROMPTS, **SETTINGS, seed=int(process))
+        with pytest.raises(RuntimeError, match="the processes were given different requests"):
+            jaxops.generate(model, [[3 + int(process)], *PROMPTS[1:]], **SETTINGS)
     results = {
         "logits": multihost_utils.process_allgather(logits, tiled=True).tolist(),
         "tokens": [completion.tokens for completion in completions],
