@@ -162,16 +162,22 @@ async def _body(request: Request) -> bytes:
 
 
 async def _events(job: Job) -> AsyncIterator[bytes]:
-    while True:
+    """All that is ready goes in one write. Between many, the loop could not see a disconnect."""
+    ready: list[Any] = []
+    while None not in ready:
         try:
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                result = await job.results.get()
+                ready = [await job.results.get()]
         except TimeoutError:
-            result = b": waiting\n\n"
-        if result is None:
-            break
-        yield _event(_as_refusal(result).body()) if isinstance(result, Exception) else result
-    yield b"data: [DONE]\n\n"
+            ready = [b": waiting\n\n"]
+        ready += [job.results.get_nowait() for _ in range(job.results.qsize())]
+        yield b"".join(map(_as_event, ready))
+
+
+def _as_event(result: bytes | Exception | None) -> bytes:
+    if isinstance(result, Exception):
+        return _event(_as_refusal(result).body())
+    return b"data: [DONE]\n\n" if result is None else result
 
 
 def _event(value: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Clients that crowd, leave or stall, and a server that fails or is told to end."""
 
+import asyncio
 import contextlib
 import re
 import signal
@@ -90,6 +91,18 @@ def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(service, monkeypatc
         stack.callback(stalled.close)
         server.wait_for(request_seconds_count=1, requests_in_flight=0, cache_pages_in_use=0)
         assert hello(server).content == REPLY
+
+
+def test_a_backlog_of_events_is_one_write():
+    """Or asyncio would log a line for each that goes to a client which has left."""
+
+    async def writes():
+        job = app.Job()
+        for result in b"a", b"b", None:
+            job.results.put_nowait(result)
+        return [write async for write in app._events(job)]
+
+    assert asyncio.run(writes()) == [b"abdata: [DONE]\n\n"]
 
 
 def test_a_stream_that_waits_is_kept_alive(server, paused, monkeypatch):
