@@ -1,11 +1,11 @@
 """llama.cpp as a peer on many sequences at once, each with a sequence id of its own."""
 
-import importlib
 import itertools
 import timeit
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +16,10 @@ _TRIAL_STEPS = 4
 
 
 class _Batcher:
-    def __init__(self, path: Path, requests: Requests, flash: bool, unified: bool) -> None:
+    def __init__(self, llama: Any, requests: Requests, flash: bool, unified: bool) -> None:
         import llama_cpp as library
 
-        # It loads the weights and silences the log; its own context has room for one sequence.
-        self._llama = library.Llama(str(path), n_ctx=32, verbose=False)
-        self._library, self._requests = library, requests
+        self._library, self._llama, self._requests = library, llama, requests
         lengths = [len(p) + n for p, n in zip(requests.prompts, requests.new_tokens, strict=True)]
         settings = library.llama_context_default_params()
         settings.n_seq_max, settings.n_batch = len(lengths), sum(lengths)
@@ -37,7 +35,7 @@ class _Batcher:
         system = library.llama_print_system_info().decode().strip(" |")
         cache = "one cache" if unified else "a cache each"
         choices = f"flash attention {'on' if flash else 'off'}, {cache}"
-        self.note = f"{library.__version__}, {path.name}, {choices}, {system}"
+        self.note = f"{library.__version__}, {Path(llama.model_path).name}, {choices}, {system}"
 
     def _logits(self, texts: Sequence[tuple[int, list[int], int]]) -> list[np.ndarray]:
         """After each text, which is a sequence id, its tokens and how many of them are new."""
@@ -77,7 +75,10 @@ class _Batcher:
 
 def prepare(path: Callable[[], Path], requests: Requests) -> Run:
     """With whichever settings of flash attention and of the cache are fastest at the start."""
-    importlib.import_module("llama_cpp")  # If it is absent, no file is written.
+    import llama_cpp
+
+    # It loads the weights and silences the log. Its own context has room for only one sequence.
+    llama = llama_cpp.Llama(str(path()), n_ctx=32, verbose=False)
     choices = itertools.product((False, True), repeat=2)
-    best = min((_Batcher(path(), requests, *choice) for choice in choices), key=_Batcher.seconds)
+    best = min((_Batcher(llama, requests, *choice) for choice in choices), key=_Batcher.seconds)
     return Run(best.regrets, note=best.note)

@@ -10,7 +10,7 @@ from bench.case import OURS, Case, Run
 from bench.models import files, llama_cpp_batches
 from bench.models.requests import Requests, random_prompts
 
-_SEQUENCES, _STEPS, _PREFIX = 16, 32, 1000
+_SEQUENCES, _PREFIX = 16, 1000
 _MIXED_PROMPTS = 40, 300, 12, 90, 512, 25, 150, 60, 8, 200, 33, 120, 18, 400, 70, 50
 # llama.cpp batches only neighbouring sequences if each has a cache, so the last must end first.
 _MIXED_REPLIES = range(64, 0, -4)
@@ -59,10 +59,10 @@ def _first_tokens(*calls: list[list[int]], after: list[int] | None = None) -> Ca
 
 
 def cases() -> Iterator[Case]:
-    for size in "360M", "1.7B":
+    for size, steps in ("360M", 32), ("1.7B", 16):
         for mix in "q4_0", "q8_0":
-            lengths = [1] * _SEQUENCES, [_STEPS] * _SEQUENCES
-            yield _beside_llama_cpp(size, mix, f"{_SEQUENCES} × decode {_STEPS}", *lengths)
+            lengths = [1] * _SEQUENCES, [steps] * _SEQUENCES
+            yield _beside_llama_cpp(size, mix, f"{_SEQUENCES} × decode {steps}", *lengths)
     yield _beside_llama_cpp("360M", "q4_0", "16 mixed requests", _MIXED_PROMPTS, _MIXED_REPLIES)
 
     prompts = random_prompts([512] + [16] * 15)
