@@ -11,9 +11,9 @@ from bench.models import files, llama_cpp_batches
 from bench.models.requests import Requests, random_prompts
 
 _SEQUENCES, _PREFIX = 16, 1000
-_MIXED_PROMPTS = 40, 300, 12, 90, 512, 25, 150, 60, 8, 200, 33, 120, 18, 400, 70, 50
+_MIXED_PROMPTS = 20, 150, 6, 45, 256, 12, 75, 30, 4, 100, 17, 60, 9, 200, 35, 25
 # llama.cpp batches only neighbouring sequences if each has a cache, so the last must end first.
-_MIXED_REPLIES = range(64, 0, -4)
+_MIXED_REPLIES = range(32, 0, -2)
 
 
 def _path(size: str, mix: str) -> Path:
