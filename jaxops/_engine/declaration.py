@@ -4,8 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from types import UnionType
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,8 +61,8 @@ def declared(cls: type) -> dict[str, Setting]:
     """The settings of a dataclass. The type of `int | None` is int."""
 
     def of(field: Any) -> Setting:
-        kind = get_args(field.type)[0] if isinstance(field.type, UnionType) else field.type
-        return field.metadata["setting"]._replace(type=kind)
+        optional = (kind for kind in (int, float, str) if field.type == kind | None)
+        return field.metadata["setting"]._replace(type=next(optional, field.type))
 
     return {field.name: of(field) for field in dataclasses.fields(cls)}
 
