@@ -28,8 +28,17 @@ def run(arguments: argparse.Namespace) -> None:
     lines = batch.numbered(text_file.lines(arguments.input), service.names(arguments)[0])
     if not lines:
         raise ValueError(f"{text_file.name_of(arguments.input)} holds no requests")
-    path = Path("/dev/stdout") if arguments.output == Path("-") else arguments.output
-    with batch.opened(path, lines) as written:
+    path = arguments.output
+    is_stdout = path == Path("-")
+    if (
+        not is_stdout
+        and path.is_file()
+        and arguments.input.exists()
+        and path.samefile(arguments.input)
+    ):
+        raise ValueError(f"{path} is the input; write the replies to another file")
+    stdout = contextlib.nullcontext(batch.Output(sys.stdout.buffer))
+    with stdout if is_stdout else batch.opened(path, lines) as written:
         if written.count:
             output.note(f"{path} has {written.count} of the {len(lines)} replies.")
         if written.count < len(lines):

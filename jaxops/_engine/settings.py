@@ -167,7 +167,8 @@ class Settings:
         (), "More tokens that end a reply, as the model's end tokens do.", check=_stop_ids)
     ignore_eos: bool = _length(False, "Bans the model's end tokens.", "--ignore-eos")
     min_new_tokens: int = _length(
-        0, "Nothing but a limit ends a reply that has fewer tokens.", "--min-tokens", least=0)
+        0, "Bans end tokens and ignores `stop` until a reply has this many tokens.",
+        "--min-tokens", least=0)
 
     n: int = _result(
         1, "Replies to each prompt. More than one come as a list.", least=1, most=2**16)

@@ -27,6 +27,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "dynatemp_range": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "grammar_lazy": (False,),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
@@ -37,12 +38,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n_probs": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
+    "reasoning_format": ("auto", "deepseek"),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "samplers": (),
     "skip_special_tokens": (True,),
     "structured_outputs": (),
     "suffix": ("",),
     "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
     "web_search_options": (),
     "xtc_probability": (0,),
 }
@@ -82,17 +88,32 @@ def _prompts(given: Any) -> Any:
     return prompts
 
 
+def _biases(given: Any) -> Any:
+    """Stops at the first mistake, which pydantic cannot do for a dict."""
+    if not isinstance(given, dict):
+        return given
+    biases = {}
+    for token, bias in given.items():
+        try:
+            biases[int(token)] = bias + 0.0
+        except (TypeError, ValueError, OverflowError):
+            message = f"must map token ids to numbers; got {token!r:.40}: {bias!r:.40}"
+            raise ValueError(message) from None
+    return biases
+
+
 def _either(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
+_FAST = Field(fail_fast=True)  # Or a list of a million mistakes takes seconds to refuse.
 _Schema = Annotated[dict[str, Any], _at_most(limits.GRAMMAR_CHARACTERS)]
 _Grammar = Annotated[str, _at_most(limits.GRAMMAR_CHARACTERS)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
-_Stops = Annotated[list[_Stop], Field(max_length=limits.STOPS), BeforeValidator(_stops)]
+_Stops = Annotated[list[_Stop], Field(max_length=limits.STOPS), _FAST, BeforeValidator(_stops)]
 _Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=limits.MESSAGES)]
-_Tools = Annotated[list[dict[str, Any]], _at_most(limits.TOOLS_CHARACTERS)]
+_Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=limits.MESSAGES), _FAST]
+_Tools = Annotated[list[dict[str, Any]], _FAST, _at_most(limits.TOOLS_CHARACTERS)]
 
 
 class _Object(pydantic.BaseModel, strict=True):
@@ -125,7 +146,7 @@ class _StreamOptions(_Object):
 
 
 class _NamedSchema(_Object):
-    definition: _Schema = Field({}, alias="schema")
+    definition: _Schema = Field(alias="schema")
 
 
 class _ResponseFormat(_Object):
@@ -179,7 +200,7 @@ class Generation(_Passed):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     seed: int = -1
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] = {}
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases)] = {}
     response_format: _ResponseFormat | None = None
     best_of: int | None = None
 
@@ -242,6 +263,7 @@ class Chat(Generation):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    continue_final_message: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
@@ -251,6 +273,9 @@ class Chat(Generation):
     def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "invalid_value", "top_logprobs needs logprobs", "top_logprobs")
+        if not self.continue_final_message and self.messages[-1].get("role") == "assistant":
+            message = "a last message from the assistant is always continued"
+            raise Refusal(400, "unsupported_parameter", message, "continue_final_message")
         arguments: dict[str, Any] = {}
         if effort := self.reasoning_effort:  # Templates know it by one name or the other.
             arguments = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -279,4 +304,4 @@ class Tokenize(_Object):
 
 
 class Detokenize(_Object):
-    tokens: list[int]
+    tokens: Annotated[list[int], _FAST]

@@ -117,7 +117,8 @@ class Call:
                 self.tokens["completion"] += len(delta.draws)
                 if delta.completion:
                     self._stats.append(stats := delta.completion.stats)
-                    if delta.index % self._body.n == 0:  # The others take its pages.
+                    # The others take its pages, and it those that its own scoring has left.
+                    if delta.index % self._body.n == 0 and not self._is_scored:
                         self.tokens["cached"] += int(stats["cached_tokens"])
                 yield delta
 

@@ -1,21 +1,12 @@
 """Renders chat templates. They come with a model, so they run in a sandbox, within limits."""
 
-import atexit
-import contextlib
-import functools
-import importlib.util
 import json
-import os
 import re
 import secrets
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from jaxops._text import sandbox
 from jaxops._text.call_styles import CALL, END_CALL, Style, style_of
 from jaxops._text.messages import Message, Tool, continued_text
 from jaxops._text.named_templates import NAMED_TEMPLATES
@@ -66,7 +57,7 @@ def _with_calls_as_text(message: Message, template: str) -> Message:
 
 
 def _run(template: str, variables: Mapping[str, Any]) -> str:
-    answer = _sandbox_of(os.getpid()).ask(
+    answer = _sandbox().ask(
         template=template,
         variables=variables,
         seconds=_MAX_SECONDS + _SECONDS_PER_MESSAGE * len(variables["messages"]),
@@ -91,72 +82,8 @@ def _check_nothing_is_left_out(
 
 def prepare() -> None:
     """Has the sandbox start while the caller does other work."""
-    _sandbox_of(os.getpid()).prepare()
+    _sandbox().prepare()
 
 
-class _Sandbox:
-    """The process of `template_sandbox`, which is started when there is none."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: subprocess.Popen[bytes] | None = None
-        atexit.register(self._close)
-
-    def prepare(self) -> None:
-        with self._lock:
-            self._idle = self._idle or _start()
-
-    def ask(self, **request: Any) -> dict[str, str]:
-        with self._lock:
-            # Only one with no open request is used again, so no interruption can mix up answers.
-            process, self._idle = self._idle, None
-            if process is None or process.poll() is not None:
-                process = _start()
-            try:
-                answer = _exchange(process, request)
-            except BaseException:
-                _end(process)
-                raise
-            self._idle = process
-            return answer
-
-    def _close(self) -> None:
-        if self._idle:
-            _end(self._idle)
-
-
-@functools.cache
-def _sandbox_of(process_id: int) -> _Sandbox:
-    """A forked process must not share its parent's."""
-    return _Sandbox()
-
-
-def _start() -> subprocess.Popen[bytes]:
-    if importlib.util.find_spec("jinja2") is None:  # Only the sandbox spends time on importing it.
-        raise ModuleNotFoundError("No module named 'jinja2'", name="jinja2")
-    return subprocess.Popen(
-        [sys.executable, "-P", "-S", Path(__file__).with_name("template_sandbox.py")],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # The terminal's Ctrl-C is for the caller to act on.
-    )
-
-
-def _exchange(process: subprocess.Popen[bytes], request: Mapping[str, Any]) -> dict[str, str]:
-    assert process.stdin and process.stdout
-    with contextlib.suppress(BrokenPipeError):
-        process.stdin.write(f"{json.dumps(request)}\n".encode())
-        process.stdin.flush()
-    if (line := process.stdout.readline()).endswith(b"\n"):
-        return json.loads(line)
-    if process.wait() == -signal.SIGPROF:
-        seconds = request["seconds"]
-        raise ValueError(f"the chat template failed: it ran for over {seconds:.0f} seconds")
-    raise ValueError(f"the chat template failed: its process ended with status {process.wait()}")
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
+def _sandbox() -> sandbox.Sandbox:
+    return sandbox.of("template_sandbox.py", needs="jinja2")

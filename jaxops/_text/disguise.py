@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"]{1,99})\1\s*,\s*(?:''|"")\s*\)""")
+
 
 class Disguise:
     """Swaps the spellings of special tokens for digits that no text holds, and back.
@@ -19,6 +21,8 @@ class Disguise:
         self._prefix = f"{secrets.randbits(96):030}"
         self._any_code = re.compile(self._prefix + r"\d{10}")
         self._codes: dict[str, str] = {}
+        deleted = "|".join(re.escape(_unescaped(x[2])) for x in _DELETION.finditer(template))
+        self._before_deleted = re.compile(rf"(?<=\S)(?=(?:{deleted or '(?!)'})\S)")
 
     def hide(self, value: Any) -> Any:
         """A copy of JSON's types. A value of another type becomes text."""
@@ -29,7 +33,9 @@ class Disguise:
         if isinstance(value, int | float | None):
             return value
         text = value if isinstance(value, str) else str(value)
-        return self._hide_ends(self._spellings.whole.sub(lambda match: self._code(match[0]), text))
+        text = self._spellings.whole.sub(lambda match: self._code(match[0]), text)
+        # What a template deletes from the middle of a word must not join the halves of a spelling.
+        return self._hide_ends(self._before_deleted.sub(lambda _: self._code(""), text))
 
     def is_in(self, text: str) -> bool:
         return bool(self._any_code.search(text))
@@ -58,6 +64,11 @@ class Disguise:
             if not re.search(rf"""\.{name}\b|['"]{name}['"]""", self._template):
                 return self._code(key)
         return self.hide(key)
+
+
+def _unescaped(literal: str) -> str:
+    """As Jinja reads a string."""
+    return literal.encode("ascii", "backslashreplace").decode("unicode-escape", "replace")
 
 
 class _Spellings:

@@ -9,9 +9,11 @@ from typing import Any, Self
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
+from jaxops._text import sandbox
 from jaxops._text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1 << 18
+_MAX_SECONDS = 1
 # Left free, a model can write whitespace until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Or it would encode the text that must come next, and make control tokens of their spellings.
@@ -42,6 +44,12 @@ def _refusal(reason: object) -> str:
     return f"the schema, pattern or grammar cannot be used: {reason!s:.500}"
 
 
+def _try_in_sandbox(definition: str) -> None:
+    trial = sandbox.of("grammar_sandbox.py", needs="llguidance")
+    if error := trial.ask(definition=definition, seconds=_MAX_SECONDS).get("error"):
+        raise ValueError(_refusal(f"it is too deep or too complex ({error})"))
+
+
 @functools.lru_cache(4)  # Making one takes about a second.
 def _vocabulary(tokenizer: Tokenizer, size: int, end_tokens: tuple[int, ...]) -> Any:
     if not end_tokens:
@@ -62,7 +70,8 @@ class Matcher:
         self, definition: str, tokenizer: Tokenizer, size: int, end_tokens: tuple[int, ...]
     ) -> None:
         vocabulary = _vocabulary(tokenizer, size, end_tokens)
-        self._state = llguidance.LLMatcher(vocabulary, definition + _NO_FORCING, log_level=0)
+        _try_in_sandbox(definition := definition + _NO_FORCING)
+        self._state = llguidance.LLMatcher(vocabulary, definition, log_level=0)
         self._mask_bytes = -(-size // 32) * 4
         self._state.compute_bitmask()  # Some faults show only now.
         if self._state.is_error():

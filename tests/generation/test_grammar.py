@@ -25,6 +25,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 RANDOM = {"temperature": 30.0}
+CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(3000)) + 'a3000: "a"'
 PAIRS = r"\((ab|é)+\)\d{2}"
 
 
@@ -113,6 +114,9 @@ def test_a_reply_that_cannot_go_on_fails_alone(model):
         ({"json_schema": {"const": {1}}}, "cannot be used: .*not JSON serializable"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "cannot be used: .*uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be used"),
+        ({"grammar": CHAIN}, "too deep or too complex"),
+        ({"grammar": CHAIN.replace("start:", "start: <|header|>")}, "too deep or too complex"),
+        ({"regex": "a?" * 60000}, "too deep or too complex"),
         ({"regex": "a" * 2**20}, "has 1048576 characters, and the most is 262144"),
     ],
 )

@@ -60,6 +60,14 @@ def test_messages_stay_text_in_a_copy_of_a_model(tmp_path, clone):
     assert clone(model).tokenizer.encode_chat(user("<|eot|>")) == expected
 
 
+def test_a_template_that_deletes_words_cannot_join_a_special_token(tmp_path):
+    template = scripted.TEMPLATE.replace("content | trim", "content.replace('/think', '') | trim")
+    tokenizer = jaxops.load(scripted.write(tmp_path, chat_template=template)).tokenizer
+    for text, kept in ("<|e/thinkot|>", b"<|eot|>"), ("Be brief. /think", b"Be brief."):
+        expected = [BOS, HEADER, *b"user:", *kept, END_OF_TURN, HEADER, *b"assistant:"]
+        assert tokenizer.encode_chat(user(text)) == expected
+
+
 def without_added_tokens(in_vocabulary):
     definition = json.loads(scripted.byte_tokenizer().to_str()) | {"added_tokens": []}
     for text in [] if in_vocabulary else scripted.SPECIAL:

@@ -150,3 +150,13 @@ def test_a_kill_loses_and_repeats_nothing(answer, launch, folder, tmp_path, out)
     assert out.read_bytes().startswith(before[: before.rindex(b"\n")])
     assert [x["custom_id"] for x in read(out)] == list(map(str, range(300)))
     assert texts(read(out)) == ["a" * (place % 7) for place in range(300)]
+
+
+def test_the_input_is_never_the_output_and_stdout_is_only_written(run, folder, tmp_path):
+    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 0}}
+    (path := tmp_path / "both.jsonl").write_text(json.dumps(request))
+    command = "batch", "-m", str(folder), "-i", str(path), "-o"
+    status, _, err = run(*command, str(path))
+    assert status == 1 and "is the input" in err and json.loads(path.read_text()) == request
+    status, out, _ = run(*command, "-")
+    assert (status, json.loads(out)["response"]["status_code"]) == (0, 200)
