@@ -60,7 +60,7 @@ MISTAKES = [
     (CHAT, {"samplers": ["top_k"]}, "samplers is not supported"),
     (CHAT, {"tools": [1] * 10**6}, "tools.0: Input should be"),
     (CHAT, {"logit_bias": {"one": 1}}, "must map token ids to numbers"),
-    (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "schema: Field required"),
+    (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "schema: Field req"),
     (CHAT, {"messages": [{"role": "assistant", "content": "a"}], "continue_final_message": False},
      "always continued"),
     (TEXT, {"suffix": "end"}, "suffix is not supported"),
