@@ -20,6 +20,7 @@ from jaxops._core.options import options
 from jaxops._core.records import VERSION as __version__
 from jaxops._ops.attention import attention
 from jaxops._ops.conv import causal_conv1d, causal_conv1d_update
+from jaxops._ops.delta_rule import gated_delta_rule
 from jaxops._ops.embed import embed
 from jaxops._ops.expert_linear import expert_linear
 from jaxops._ops.flax_attention import flax_attention
@@ -75,6 +76,7 @@ __all__ = [
     "filter_logits",
     "flax_attention",
     "fused_linear",
+    "gated_delta_rule",
     "info",
     "linear",
     "load_kernels",

@@ -1,4 +1,4 @@
-"""Checks the keywords that divide a Mamba op's tokens into sequences, and shapes them for an Op.
+"""Checks the keywords that divide a recurrent op's tokens into sequences, shaped for an Op.
 
 An Op's row holds tokens [r, t], a pool of states and b sequences, in one of three ways:
 
@@ -83,7 +83,7 @@ def _run(
         # Bounds that never decrease keep any two sequences from sharing a token.
         arrays["cu_seqlens"] = lax.cummax(arrays["cu_seqlens"])
     y, state = op(**arrays, **dict(settings))
-    return lax.squeeze(y, axes["x"]), state
+    return lax.squeeze(y, axes[next(iter(op.operands))]), state
 
 
 def read_batch(
@@ -96,7 +96,11 @@ def read_batch(
     *,
     slot_per_token: bool = False,
 ) -> SequenceBatch:
-    """Reads the keywords for tokens `x`, which start with `axes`."""
+    """Reads the keywords for tokens `x`, which start with `axes`.
+
+    With `slot_per_token`, the op takes back drafts by keeping the state after each of them.
+    """
+    slot_per_token &= num_accepted is not None
     given = _as_arrays(op, keywords)
     if num_accepted is not None:
         given["num_accepted"] = checks.integers(op, "num_accepted", num_accepted)
@@ -106,6 +110,11 @@ def read_batch(
     count = x.shape[0] if bounds is None else bounds.size - 1
     tables = [name for name in ("slots", "dst_slots") if name in given]
     _check_slots(op, given, count, state, slot_per_token)
+    if slot_per_token and axes == "b L" and x.shape[1] > given["slots"].shape[1]:
+        raise ValueError(
+            f"{op}: slots must have a column for each of the {x.shape[1]} tokens, "
+            f"got {list(given['slots'].shape)}"
+        )
     for name, value in given.items():
         if not (slot_per_token and name in tables):
             checks.shape(op, name, value.shape, b=count)

@@ -1,4 +1,4 @@
-"""What the sequence keywords mean, for the references of all four Mamba ops.
+"""What the sequence keywords mean, for the references of the recurrent ops.
 
 `ffi/common/ops/sequences.h` says the same for the kernels.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core import signature
 from jaxops._core.export import positive
@@ -18,6 +19,12 @@ from jaxops._ops import sequence_arguments
 from jaxops._ops.pages import count_at_most
 
 _KEYWORDS = signature.parse(sequence_arguments.OPERANDS)
+Stepped = tuple[Array, tuple[Array, Array | None]]  # The state; y, and the state if it is kept.
+
+
+def grouped(x: Array, axis: int, groups: int) -> Array:
+    """Splits an axis of heads as [groups, the heads of each]."""
+    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
 def _flat(x: Array) -> Array:
@@ -122,7 +129,7 @@ class Sequences:
             return where(written, states, pool)
         return self._scatter(pool, slots, written, states)
 
-    def write_each_token(self, pool: Array, states: Array) -> Array:
+    def _write_each_token(self, pool: Array, states: Array) -> Array:
         """Stores the state [r, t, ...] after each token in that token's slot."""
         last = self._destinations.shape[1] - 1
         slots = self._destinations[self.owner, jnp.clip(self.position, 0, last)]
@@ -134,7 +141,23 @@ class Sequences:
         slots = jnp.where(written & self._in_pool(slots), slots, self._pool_size)
         return _put(pool, slots, states)
 
-    def scan(
+    def recur(
+        self,
+        step: Callable[[Array, Any], Stepped],
+        pool: Array,
+        tokens: Any,
+        size: int,
+        groups: int,
+        dtype: DTypeLike,
+    ) -> tuple[Array, Array]:
+        """y and the new pool, from a `step` for `_scan` that takes `grouped` heads of `dtype`."""
+        first = grouped(self.read(pool).astype(dtype), 1, groups)
+        last, (y, each) = self._scan(step, first, tokens, size)
+        if each is None:
+            return lax.collapse(y, 2, 4), self.write(pool, lax.collapse(last, 1, 3))
+        return lax.collapse(y, 2, 4), self._write_each_token(pool, lax.collapse(each, 2, 4))
+
+    def _scan(
         self, step: Callable[[Array, Any], tuple[Array, Any]], states: Array, tokens: Any, size: int
     ) -> tuple[Array, Any]:
         """Runs `step(states [r, ...], chunk [r, size, ...])` along every sequence.
@@ -187,14 +210,19 @@ class Sequences:
 
 
 def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callable[..., Any]:
-    """An Op's reference, from `row(sequences, **others)`, which returns y and the state."""
-    per_row = {name for name, operand in signature.parse(operands).items() if operand.per_row}
+    """An Op's reference, from `row(sequences, **others)`, which returns y and the state.
+
+    y is shaped and typed like the first operand.
+    """
+    parsed = signature.parse(operands)
+    first = next(iter(parsed))
+    per_row = {name for name, operand in parsed.items() if operand.per_row}
 
     def one_row(shared: dict[str, Any], own: dict[str, Any]) -> tuple[Array, Array]:
         if own["own_state"] is not None:
             y, state = one_row(shared, own | {"state": own["own_state"][None], "own_state": None})
             return y, state[0]
-        x, state, bounds = own["x"], own["state"], own["cu_seqlens"]
+        x, state, bounds = own[first], own["state"], own["cu_seqlens"]
         if x.size == 0 or state.shape[0] == 0 or (bounds is not None and bounds.size == 1):
             return jnp.zeros_like(x), state
         keywords = {name: own[name] for name in _KEYWORDS}
@@ -205,7 +233,7 @@ def reference(operands: str, row: Callable[..., tuple[Array, Array]]) -> Callabl
 
     def all_rows(**arguments: Any) -> tuple[Array, Array]:
         shared = {name: value for name, value in arguments.items() if name not in per_row}
-        rank = len(signature.parse(operands)["x"].leading_shape(arguments["x"]))
+        rank = len(parsed[first].leading_shape(arguments[first]))
         function = for_each(functools.partial(one_row, shared), rank)
         return function({name: arguments[name] for name in per_row})
 

@@ -1,4 +1,4 @@
-"""The Mamba ops in float64, one sequence and one token at a time."""
+"""The recurrent ops in float64, one sequence and one token at a time."""
 
 import dataclasses
 
@@ -17,6 +17,13 @@ class Sequence:
     start: np.ndarray  # A copy of its row of the state, or zeros.
     destinations: list  # None where nothing is written.
     accepted: int | None
+
+    def store(self, states, pool, written):
+        """Of the states after each token, those that the op keeps."""
+        kept = states if self.accepted else states[-1:]
+        for slot, value in zip(self.destinations, kept, strict=False):
+            if slot is not None:
+                pool[slot], written[slot] = value, True
 
 
 def sequences(
@@ -90,11 +97,27 @@ def ssm(
             y[token] = np.sum(S * of_heads(C[token]), -1)
             y[token] += 0 if D is None else channels(D) * f64(x[token])
             y[token] *= 1 if z is None else silu(f64(z[token]))
-        stored = states if sequence.accepted else [S]
-        for slot, value in zip(sequence.destinations, stored, strict=False):
-            if slot is not None:
-                new[slot], written[slot] = value, True
+        sequence.store(states, new, written)
     return y, new, written
+
+
+def delta_rule(q, k, v, g, beta, scale=None, normalize=False, *, state, **keywords):
+    """Returns o, the new state, and which of its elements were written."""
+    o, new, written = np.zeros(v.shape), f64(state), np.zeros(state.shape, bool)
+    q, k = (np.repeat(f64(x), v.shape[-2] // x.shape[-2], axis=-2) for x in (q, k))
+    if normalize:
+        q, k = (x / np.sqrt(np.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
+    q = q / np.sqrt(q.shape[-1]) if scale is None else q * scale
+    for sequence in sequences(v.shape, state, **keywords):
+        S, states = sequence.start, []
+        for token in sequence.tokens:
+            key, rate = k[token][:, :, None], f64(beta[token])[:, None, None]
+            S = np.exp(f64(g[token]))[:, None, None] * S
+            S = S - rate * key * (key.swapaxes(1, 2) @ S) + rate * key * f64(v[token])[:, None]
+            states.append(S)
+            o[token] = np.einsum("hk,hkv->hv", q[token], S)
+        sequence.store(states, new, written)
+    return o, new, written
 
 
 def assert_matches(actual, expected, before):
@@ -124,4 +147,15 @@ def ssm_inputs(tokens, heads=4, size=5, groups=2, state_size=7, dtype=np.float32
         "D": normal(seed + 5, heads),
         "z": normal(seed + 6, *tokens, heads, size, dtype=dtype),
         "dt_bias": normal(seed + 7, heads) - 2,
+    }
+
+
+def delta_inputs(tokens, heads=4, size=5, key_heads=2, key_size=7, dtype=np.float32, seed=0):
+    """Decays are slow enough for a state to outlast a chunk."""
+    return {
+        "v": normal(seed, *tokens, heads, size, dtype=dtype),
+        "q": normal(seed + 1, *tokens, key_heads, key_size, dtype=dtype),
+        "k": normal(seed + 2, *tokens, key_heads, key_size, dtype=dtype),
+        "g": -np.exp(normal(seed + 3, *tokens, heads) - 4),
+        "beta": (1 / (1 + np.exp(normal(seed + 4, *tokens, heads)))).astype(dtype),
     }

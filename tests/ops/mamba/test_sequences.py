@@ -1,4 +1,4 @@
-"""The sequence keywords, on all four ops."""
+"""The sequence keywords, on all the recurrent ops."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from tests.support import assert_close, assert_same_bits, compiled, f64, normal
 pytestmark = EVERY_TEST
 
 COUNT, SLOTS, COLUMNS = 4, 33, 4
-PER_TOKEN = ("x", "dt", "B", "C", "z")
+PER_TOKEN = ("x", "dt", "B", "C", "z", "q", "k", "v", "g", "beta")
 WILD = [-(2**63), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1]
 
 
@@ -53,8 +53,20 @@ SSM = Family(
     row=(4, 5, 7),
     slot_per_token=True,
 )
-families = pytest.mark.parametrize("family", [CONV, SSM], ids=["conv", "ssm"])
+DELTA = Family(
+    *with_settings(
+        [jaxops.gated_delta_rule, jaxops.gated_delta_rule, oracle.delta_rule], normalize=True
+    ),
+    inputs=oracle.delta_inputs,
+    row=(4, 7, 5),
+    slot_per_token=True,
+)
+families = pytest.mark.parametrize("family", [CONV, SSM, DELTA], ids=["conv", "ssm", "delta"])
 layouts = pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+
+
+def like_y(inputs):
+    return inputs["x"] if "x" in inputs else inputs["v"]
 
 
 def sometimes(rng, values, others):
@@ -83,8 +95,8 @@ def random_keywords(rng, packed, width, table, wild):
 
 def poison_the_unused(inputs, state, keywords):
     """Fills padding, and the slots of new sequences, with NaN."""
-    used = np.zeros(inputs["x"].shape[: 1 if "cu_seqlens" in keywords else 2], bool)
-    for sequence in oracle.sequences(inputs["x"].shape, state, **keywords):
+    used = np.zeros(like_y(inputs).shape[: 1 if "cu_seqlens" in keywords else 2], bool)
+    for sequence in oracle.sequences(like_y(inputs).shape, state, **keywords):
         for token in sequence.tokens:
             used[token] = True
     for name in inputs.keys() & PER_TOKEN:
@@ -126,7 +138,7 @@ def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family)
 @both_implementations
 def test_without_slots_a_larger_pool_is_used_from_its_start(implementation, family):
     inputs, state = family.inputs((2, 1)), normal(9, 3, *family.row)
-    assert_matches(family.update(state, **inputs), family.oracle(**inputs, state=state), state)
+    assert_matches(family.update(state=state, **inputs), family.oracle(**inputs, state=state), state)
 
 
 @families
@@ -136,7 +148,7 @@ def test_any_split_between_prefill_and_decode_agrees(implementation, family):
     inputs, start = family.inputs((COUNT, total)), normal(9, COUNT, *family.row)
     for seed in range(3):
         rng, state, done = np.random.default_rng(seed), start, np.zeros(COUNT, int)
-        y = np.zeros_like(inputs["x"])
+        y = np.zeros_like(like_y(inputs))
         while (done < total).any():
             op, width = (family.prefill, 40) if rng.random() < 0.3 else (family.update, 1)
             lengths = np.minimum(rng.integers(0, width + 1, COUNT), total - done)
@@ -154,7 +166,7 @@ ON_A_CPU = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a promise 
 
 def packed_after_another(op, inputs, state, begin, end, other):
     """Runs tokens [begin, end) through slot 1, after `other` of a neighbour and before padding."""
-    index = np.resize(np.r_[:other, begin:end], len(inputs["x"]) + 20)
+    index = np.resize(np.r_[:other, begin:end], len(like_y(inputs)) + 20)
     piece = {name: inputs[name][index] for name in inputs.keys() & PER_TOKEN}
     bounds, slots = np.int32([0, other, other + end - begin]), np.int32([0, 1])
     y, state = op(**inputs | piece, state=state, cu_seqlens=bounds, slots=slots)
@@ -180,7 +192,7 @@ def test_up_to_8_tokens_have_the_bits_of_decoding(kernel, family):
     state, steps = start, []
     for t in range(8):
         token = {name: inputs[name][t : t + 1] for name in inputs.keys() & PER_TOKEN}
-        y, state = family.update(state, **inputs | token, slots=np.int32([1]))
+        y, state = family.update(state=state, **inputs | token, slots=np.int32([1]))
         steps.append(y)
         together, stored = packed_after_another(family.prefill, inputs, start, 0, t + 1, 20 - t)
         assert_same_bits(together, np.concatenate(steps))
@@ -202,7 +214,7 @@ def test_up_to_8_tokens_have_the_bits_of_decoding(kernel, family):
 def test_nothing_to_do(implementation, family, tokens, slots, keywords):
     inputs, state = family.inputs(tokens), normal(9, slots, *family.row)
     y, new = family.prefill(**inputs, state=state, **keywords)
-    assert_same_bits(y, np.zeros_like(inputs["x"]))
+    assert_same_bits(y, np.zeros_like(like_y(inputs)))
     assert_same_bits(new, state)
 
 
@@ -212,7 +224,7 @@ def test_traced_64_bit_slots_saturate(implementation, family):
     inputs, state = family.inputs((3, 1)), normal(9, 4, *family.row)
     slots = np.uint64([2, 2**32 + 1, 2**64 - 1])
     with jax.enable_x64():
-        result = jax.jit(lambda slots: family.update(state, **inputs, slots=slots))(slots)
+        result = jax.jit(lambda slots: family.update(state=state, **inputs, slots=slots))(slots)
     assert_matches(result, family.oracle(**inputs, state=state, slots=slots), state)
 
 
@@ -221,7 +233,7 @@ def test_traced_64_bit_slots_saturate(implementation, family):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_donated_pool_is_not_copied(implementation, family, count):
     def step(pool, slots, inputs):
-        return family.update(pool, **inputs, slots=slots)
+        return family.update(state=pool, **inputs, slots=slots)
 
     pool, slots = normal(9, 1000, *family.row), np.arange(count)
     program = compiled(step, pool, slots, family.inputs((count, 1)), donate_argnums=0)
@@ -248,7 +260,7 @@ def test_gradients_are_those_of_the_recurrence(family, mode, packed):
     inputs["state"] = normal(9, SLOTS, *family.row)
     poison_the_unused(inputs, inputs["state"], keywords)
     _, _, written = family.oracle(**inputs, **keywords)
-    weights = normal(20, *inputs["x"].shape), normal(21, *written.shape)
+    weights = normal(20, *like_y(inputs).shape), normal(21, *written.shape)
 
     def loss(op, inputs):
         y, state = op(**inputs, **keywords)[:2]
