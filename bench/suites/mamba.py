@@ -4,36 +4,29 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
-from jax import lax
 
 import jaxops
 from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
-from bench.limits import beyond_cache_bytes
+from bench.slots import Arrays, normal, through_slots
 
-HEADS, STATE_SIZE, TAPS, SLOTS = 48, 128, 4, 64
-Arrays = dict[str, np.ndarray]
-
-
-def _normal(*shape: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+HEADS, STATE_SIZE, TAPS = 48, 128, 4
 
 
 def _ssm_inputs(*tokens: int, size: int) -> Arrays:
     return {
-        "x": _normal(*tokens, HEADS, size),
-        "dt": np.logaddexp(_normal(*tokens, HEADS, seed=1) - 3, 0),
-        "A": -np.exp(_normal(HEADS, seed=2)),
-        "B": _normal(*tokens, 1, STATE_SIZE, seed=3),
-        "C": _normal(*tokens, 1, STATE_SIZE, seed=4),
-        "D": _normal(HEADS, seed=5),
+        "x": normal(*tokens, HEADS, size),
+        "dt": np.logaddexp(normal(*tokens, HEADS, seed=1) - 3, 0),
+        "A": -np.exp(normal(HEADS, seed=2)),
+        "B": normal(*tokens, 1, STATE_SIZE, seed=3),
+        "C": normal(*tokens, 1, STATE_SIZE, seed=4),
+        "D": normal(HEADS, seed=5),
     }
 
 
 def _conv_inputs(*tokens: int, channels: int) -> Arrays:
-    weights = {"weight": _normal(channels, TAPS, seed=1), "bias": _normal(channels, seed=2)}
-    return {"x": _normal(*tokens, channels)} | weights
+    weights = {"weight": normal(channels, TAPS, seed=1), "bias": normal(channels, seed=2)}
+    return {"x": normal(*tokens, channels)} | weights
 
 
 def _prompt(op: Callable[..., Any], inputs: Arrays, implementation: str, **settings: Any) -> Run:
@@ -84,60 +77,6 @@ def _conv(tokens: int, channels: int) -> Case:
     return Case(f"conv T={tokens}, {channels} channels", contenders)
 
 
-def _decode(
-    name: str,
-    op: Callable[..., Any],
-    torch_step: Callable[..., Any],
-    inputs: Arrays,
-    row: tuple[int, ...],
-) -> Case:
-    """A loop of steps through enough pools that no state is still cached when its turn comes."""
-    batch, row_bytes = len(inputs["x"]), 4 * int(np.prod(row))
-    pools = -(-beyond_cache_bytes() // (2 * SLOTS * row_bytes))
-    rng = np.random.default_rng(0)
-    steps = np.concatenate([rng.permutation(SLOTS) + i * SLOTS for i in range(pools)])
-    steps = steps.astype(np.int32).reshape(-1, batch)
-
-    def states() -> np.ndarray:
-        return np.resize(_normal(3, *row), (pools * SLOTS, *row))
-
-    def with_jax(implementation: str) -> Run:
-        @functools.partial(jax.jit, donate_argnums=0)
-        def loop(pool: Any, steps: Any, inputs: Any) -> Any:
-            def step(carry: Any, slots: Any) -> Any:
-                return op(carry[1], **inputs, slots=slots), None
-
-            return lax.scan(step, (inputs["x"], pool), steps)[0]
-
-        pool, arguments = jax.numpy.array(states()), jax.device_put((steps, inputs))
-        with jaxops.options(implementation=implementation):
-            program = loop.lower(pool, *arguments).compile()
-
-        def call() -> Any:
-            nonlocal pool
-            y, pool = jax.block_until_ready(program(pool, *arguments))
-            return y
-
-        return Run(call, repeats=len(steps))
-
-    def torch() -> Run:
-        pool, tensors = to_torch(states()), {name: to_torch(x) for name, x in inputs.items()}
-
-        def call() -> Any:
-            for slots in to_torch(steps).long():
-                y = torch_step(pool, slots, **tensors)
-            return y
-
-        return Run(call, repeats=len(steps))
-
-    contenders = {
-        OURS: lambda: with_jax("native"),
-        "plain JAX": lambda: with_jax("xla"),
-        "torch": torch,
-    }
-    return Case(f"{name}, {batch} of {SLOTS} slots", contenders, bytes=2 * batch * row_bytes)
-
-
 def _state_update(batch: int, size: int) -> Case:
     def torch_step(pool: Any, slots: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> Any:
         """In place and a slot at a time, which beats gathering the states."""
@@ -149,7 +88,7 @@ def _state_update(batch: int, size: int) -> Case:
 
     name, inputs = f"state update {HEADS}×{size}, N={STATE_SIZE}", _ssm_inputs(batch, size=size)
     row = HEADS, size, STATE_SIZE
-    return _decode(name, jaxops.selective_state_update, torch_step, inputs, row)
+    return through_slots(name, jaxops.selective_state_update, torch_step, inputs, row)
 
 
 def _conv_update(batch: int, channels: int) -> Case:
@@ -161,7 +100,7 @@ def _conv_update(batch: int, channels: int) -> Case:
 
     op = functools.partial(jaxops.causal_conv1d_update, activation="silu")
     inputs = _conv_inputs(batch, channels=channels)
-    return _decode(
+    return through_slots(
         f"conv update, {channels} channels", op, torch_step, inputs, (TAPS - 1, channels)
     )
 

@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._ops import delta_rule_reference
 from jaxops._ops import sequence_arguments as arguments
@@ -17,11 +18,25 @@ _OPERANDS = (
     "v: ... r t h p, q: ... r t g n, k: ... r t g n, g: ... r t h, beta: ... r t h, "
     f"state: ... slots h n p, own_state: ... h n p, {arguments.OPERANDS} -> r t h p"
 )
+_MAX_GPU_KEY = 256  # A warp holds some columns of the state in registers.
+
+
+def _gpu_misfit(k: Array, **_: Any) -> str | None:
+    if k.shape[-1] > _MAX_GPU_KEY:
+        return f"the key size must be at most {_MAX_GPU_KEY} on a GPU, got {k.shape[-1]}"
+    return None
+
+
+def _gpu_kind(v: Array, num_accepted: Array | None, **_: Any) -> str:
+    return "decoding" if v.shape[-3] == 1 or num_accepted is not None else "prompt"
+
+
 _op = Op(
     "gated_delta_rule",
     _OPERANDS,
     reference(_OPERANDS, delta_rule_reference.scan),
     split="h g?",
+    kernels={"cuda": Kernel(misfit=_gpu_misfit, kind=_gpu_kind)},
     aliases=arguments.ALIASES,
     expanded=["q", "k", "v"],
 )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import checks
+from jaxops._core.export import is_symbolic
 from jaxops._core.rows import where
 from jaxops._ops import chunks, products
 from jaxops._ops.sequences import Sequences, Stepped, grouped
@@ -42,11 +43,13 @@ def _inverse(lower: Array) -> Array:
 
     A series in the powers of `lower` takes as many products, but cancels when keys are alike.
     """
-    token = jnp.arange(lower.shape[-1], dtype=jnp.int32)
+    size = lower.shape[-1]
+    token = jnp.arange(size, dtype=jnp.int32)
     apart = token[:, None] ^ token
     times = functools.partial(products.einsum, "...ij,...jk->...ik")
     inverse = jnp.where(apart == 0, 1, jnp.where(apart == 1, -lower, 0))
-    for level in range(1, (_CHUNK - 1).bit_length()):
+    most = _CHUNK if is_symbolic(size) else size
+    for level in range(1, (most - 1).bit_length()):
         inverse -= times(times(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
     return inverse
 

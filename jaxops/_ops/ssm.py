@@ -204,7 +204,9 @@ def _call(
     (heads, head_size), (groups, state_size) = x.shape[-2:], arrays["B"].shape[-2:]
     if groups == 0 or heads % groups:
         raise ValueError(f"{op.name}: the groups of B must divide the {heads} heads, got {groups}")
-    batch = arguments.read_batch(op.name, x, axes, state, keywords, num_accepted, slot_per_token=True)
+    batch = arguments.read_batch(
+        op.name, x, axes, state, keywords, num_accepted, slot_per_token=True
+    )
     if state is None:
         shape = batch.count, heads, head_size, state_size
         arrays["state"] = jnp.zeros(shape, checks.sum_dtype(x))

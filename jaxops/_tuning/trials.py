@@ -242,6 +242,22 @@ def _mamba() -> Iterator[Trial]:
     yield Trial("selective_state_update", "all", *call, has_state=True)
 
 
+def _delta_rule() -> Iterator[Trial]:
+    def recur(state: Array, q: Array, k: Array, v: Array, gates: Array, **keywords: Any) -> Any:
+        g, beta = -jnp.exp(gates[..., 0] - 3), jax.nn.sigmoid(gates[..., 1])
+        return jaxops.gated_delta_rule(q, k, v, g, beta, normalize=True, state=state, **keywords)
+
+    def inputs(batch: int, tokens: int, size: int = 128) -> tuple[Any, ...]:
+        shapes = (16, size), (16, size), (32, size), (32, 2)
+        rest = (normal(batch, tokens, *shape, seed=1 + i) for i, shape in enumerate(shapes))
+        return normal(batch, 32, size, size), *rest
+
+    ragged = partial(recur, slots=[2, -1, 0], lengths=[37, 40, 5]), partial(inputs, 3, 40, 18)
+    yield Trial("gated_delta_rule", None, *ragged, has_state=True)
+    for name, sizes in ("decoding", (8, 1)), ("prompt", (1, 1024)):
+        yield Trial("gated_delta_rule", name, recur, partial(inputs, *sizes), has_state=True)
+
+
 def _decoding() -> Iterator[Trial]:
     def formats() -> tuple[Any, ...]:
         return tuple((weight(format, 8, 256),) for format in FORMATS)
@@ -275,6 +291,6 @@ def _nvfp4() -> Iterator[Trial]:
 
 _GROUPS = (
     *(_products, _attention, _appends, _paged_attention, _paged_writes),
-    *(_sampling, _top_k, _experts, _mamba, _decoding, _nvfp4),
+    *(_sampling, _top_k, _experts, _mamba, _delta_rule, _decoding, _nvfp4),
 )
 ALL = [trial for group in _GROUPS for trial in group()]

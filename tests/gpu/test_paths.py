@@ -13,7 +13,7 @@ import pytest
 
 import jaxops
 from tests.ops.attention_oracle import cache_of, inputs, random_indices, store_int8_unturned
-from tests.ops.mamba.oracle import ssm_inputs
+from tests.ops.mamba.oracle import delta_inputs, ssm_inputs
 from tests.ops.paged_oracle import Paged
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, weight_and_values
 from tests.support import assert_close, compiled, kernels_in, normal
@@ -192,6 +192,13 @@ def test_nan_reaches_no_earlier_token_of_a_chunk(name, dtype):
     arrays["dt"] = np.exp(normal(2, 1, 45, 2) - 2)
     arrays[name][0, 22].flat[0] = arrays[name][0, 5].flat[-1] = np.nan
     check(jaxops.mamba_chunk_scan, A=-np.ones(2, np.float32), **arrays)
+
+
+@pytest.mark.parametrize(("size", "key_size", "dtype"), [(8, 128, "bfloat16"), (5, 13, "float32")])
+def test_gated_delta_rule(size, key_size, dtype):
+    arrays = delta_inputs((100,), 4, size, 2, key_size, dtype)
+    function = functools.partial(jaxops.gated_delta_rule, normalize=True)
+    check(function, **arrays, state=normal(9, 5, 4, key_size, size), **SEQUENCES)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED + DENSE)

@@ -1,4 +1,4 @@
-"""The Mamba ops beside their plain JAX, and the chunked form as models usually write it."""
+"""The recurrent ops beside their plain JAX, and Mamba's chunks as models usually write them."""
 
 import functools
 from collections.abc import Iterator
@@ -96,6 +96,25 @@ def _conv(batch: int, tokens: int, channels: int = 3328) -> Case:
     )
 
 
+def _delta_rule(batch: int, tokens: int, heads: int, size: int = 128) -> Case:
+    def recur(state: Array, slots: Array, *inputs: Array) -> tuple[Array, Array]:
+        return jaxops.gated_delta_rule(*inputs, normalize=True, state=state, slots=slots)
+
+    def arguments() -> tuple[Any, ...]:
+        counts = enumerate([16, 16, heads])
+        qkv = (normal(batch, tokens, n, size, dtype="bfloat16", seed=seed) for seed, n in counts)
+        a, b = (normal(batch, tokens, heads, seed=seed) for seed in (3, 4))
+        gates = -jax.nn.softplus(a - 3), jax.nn.sigmoid(b)
+        return normal(batch, heads, size, size), _slots(batch), *qkv, *gates
+
+    return Case(
+        f"gated_delta_rule B={batch} T={tokens} {heads}×{size}×{size}, through slots",
+        ours_and_plain(recur, arguments, stateful=True),
+        bytes=2 * 4 * batch * heads * size * size * (tokens == 1),
+        tolerance=0.01,
+    )
+
+
 def cases() -> Iterator[Case]:
     yield _scan(4, 4096, 48, "bfloat16")
     yield _scan(1, 512, 48, "float32")
@@ -103,3 +122,5 @@ def cases() -> Iterator[Case]:
     yield _update(1, 48)
     yield _conv(4, 4096)
     yield _conv(64, 1)
+    yield _delta_rule(1, 2048, 16)
+    yield _delta_rule(64, 1, 32)

@@ -1,4 +1,4 @@
-// What the sequence keywords mean, for the kernels of all four Mamba ops on every platform.
+// What the sequence keywords mean, for the kernels of the recurrent ops on every platform.
 // jaxops/_ops/sequences.py says the same for the references.
 //
 // A row of the call holds tokens [lines, width], a pool of states and some sequences: one per
@@ -63,11 +63,16 @@ struct Sequences {
     return s;
   }
 
-  // The slot that a sequence with tokens writes, or kNoSlot. A speculative state update writes
-  // after every token, and passes the token's position as `column`.
+  // The slot that a sequence with tokens writes (first, if it writes several), or kNoSlot.
   JAXOPS_HOST_DEVICE int64_t Destination(const Sequence& s, int64_t column = 0) const {
     if (column >= slot_columns) return kNoSlot;
     return dst_slots ? Slot(dst_slots, s, column) : Slot(slots, s, column);
+  }
+
+  // Where a recurrence's state goes after the token at `position`. Only drafts keep every one.
+  JAXOPS_HOST_DEVICE int64_t DestinationAfter(const Sequence& s, int64_t position) const {
+    if (speculative()) return Destination(s, position);
+    return position == s.length - 1 ? Destination(s) : kNoSlot;
   }
 
  private:

@@ -36,6 +36,18 @@ def _ssm_shared(seed):
     return -np.exp(normal(seed, HEADS)), normal(seed + 1, HEADS)
 
 
+def _delta_rows(seed, tokens):
+    return (
+        normal(seed, BATCH, 2 * HEADS, STATE_SIZE, SIZE),
+        normal(seed + 1, BATCH, tokens, HEADS, STATE_SIZE),
+        normal(seed + 2, BATCH, tokens, HEADS, STATE_SIZE),
+        normal(seed + 3, BATCH, tokens, 2 * HEADS, SIZE),
+        -np.exp(normal(seed + 4, BATCH, tokens, 2 * HEADS) - 2),
+        np.abs(np.tanh(normal(seed + 5, BATCH, tokens, 2 * HEADS))),
+        _lengths(seed, tokens + 1),
+    )
+
+
 _STATE = {"state": 0, "new_state": lambda result: result[1]}
 
 CASES = [
@@ -77,6 +89,16 @@ CASES = [
         rows=_ssm_rows,
         shared=_ssm_shared,
         split=(1, 1, 1, None, None, 0, 0),
+        **_STATE,
+    ),
+    Case(
+        "gated_delta_rule",
+        lambda state, q, k, v, g, beta, lengths: jaxops.gated_delta_rule(
+            q, k, v, g, beta, normalize=True, state=state, lengths=lengths
+        ),
+        rows=lambda seed: _delta_rows(seed, 3),
+        symbolic={3: "t"},
+        split=(1, 2, 2, 2, 2, 2, None),
         **_STATE,
     ),
 ]

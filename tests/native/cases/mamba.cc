@@ -1,4 +1,6 @@
-// The convolution and the state-space ops, each over prompts and in single steps.
+// The convolution, the state-space ops and the gated delta rule, each over prompts and in single
+// steps.
+#include <cmath>
 #include <utility>
 
 #include "cases/suite.h"
@@ -78,6 +80,26 @@ void Ssm(Builder& b, DType dtype, int64_t width, bool is_update) {
   b.AliasedOutput("state");
 }
 
+void DeltaRule(Builder& b, DType dtype, int64_t width) {
+  const bool speculative = width > 0 && width < 5 && b.OneIn(3);
+  const Layout s = AddSequences(b, width, speculative, speculative ? width : 1);
+  const int64_t key_heads = b.Between(1, 2), heads = key_heads * b.Between(1, 2);
+  const int64_t key_size = width > 4 ? b.Pick({1, 5, 16, 19}) : b.Pick({1, 5, 33, 128});
+  const int64_t value_size = b.Pick({1, 17, 32, 32, 64, 70});
+  const Shape keys = {s.lines, width, key_heads, key_size}, gates = {s.lines, width, heads};
+  b.Normals("v", dtype, {s.lines, width, heads, value_size});
+  b.Normals("q", b.FloatType(), keys);
+  // Long keys would make the state grow, and its rounding errors with it.
+  const float length = b.SetInt("normalize", b.OneIn(2)) ? 3 : 1 / std::sqrt(float(key_size));
+  b.Floats("k", b.FloatType(), keys, [&] { return b.Uniform(-length, length); });
+  b.Floats("g", b.FloatType(), gates, [&] { return b.Uniform(-0.3f, 0); });
+  b.Floats("beta", b.FloatType(), gates, [&] { return b.Uniform(0, 1); });
+  b.Normals("state", b.FloatType(), {s.slots, heads, key_size, value_size});
+  b.SetFloat("scale", 0.3);
+  b.Output("o", dtype, {s.lines, width, heads, value_size});
+  b.AliasedOutput("state");
+}
+
 }  // namespace
 
 void AddMambaCases(Suite& suite) {
@@ -97,6 +119,9 @@ void AddMambaCases(Suite& suite) {
     for (const int64_t width : {1, 1, 1, 1, 1, 1, 1, 1, 2, 3, 4, 14}) {
       suite.Add("selective_state_update", kRounding,
                 [&](Builder& b) { Ssm(b, dtype, width, true); });
+    }
+    for (const int64_t width : {0, 1, 1, 1, 1, 1, 2, 4, 15, 16, 17, 50}) {
+      suite.Add("gated_delta_rule", kRounding, [&](Builder& b) { DeltaRule(b, dtype, width); });
     }
   }
 }

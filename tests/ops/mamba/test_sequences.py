@@ -138,7 +138,9 @@ def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family)
 @both_implementations
 def test_without_slots_a_larger_pool_is_used_from_its_start(implementation, family):
     inputs, state = family.inputs((2, 1)), normal(9, 3, *family.row)
-    assert_matches(family.update(state=state, **inputs), family.oracle(**inputs, state=state), state)
+    assert_matches(
+        family.update(state=state, **inputs), family.oracle(**inputs, state=state), state
+    )
 
 
 @families

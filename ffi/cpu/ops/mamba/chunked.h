@@ -8,7 +8,8 @@
 // which puts channels in the lanes of every product.
 #pragma once
 
-#include "cpu/ops/mamba/lookahead.h"
+#include "cpu/ops/mamba/ssm_head.h"
+#include "cpu/ops/recurrent/lookahead.h"
 
 namespace jaxops {
 
@@ -123,7 +124,8 @@ class ChunkedScan {
     const int64_t tiles = heads_ * CeilDiv(pitch_, kStrip) * CeilDiv(a_.state_size, kTileRows);
     Lookahead* lookahead = lookaheads_;
     for (const Tensor* x : {&a_.x, &a_.y, &a_.z}) {
-      lookahead++->Plan(*x, first, heads_, next, tokens, std::max<int64_t>(tiles, 1));
+      lookahead++->Plan(*x, first.s.row, first.Entry(next) * a_.head_size, heads_ * a_.head_size,
+                        tokens, std::max<int64_t>(tiles, 1));
     }
   }
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cpu/kernel.h"
-#include "cpu/ops/mamba/padding.h"
+#include "cpu/ops/recurrent/sequences.h"
 #include "cpu/simd/bytes.h"
 
 namespace jaxops {

@@ -48,14 +48,11 @@ class Recurrence {
     } else {
       Widen(head.State(s.source), a_.state.dtype, size_, state);
     }
-    const auto store = [&](int64_t to) {
-      if (to != kNoSlot) Narrow(state, size_, a_.state.dtype, head.State(to));
-    };
     for (int64_t t = 0; t < s.length; ++t) {
       rate_per_element_ ? Step<true>(head, t, state, state) : Step<false>(head, t, state, state);
-      if (a_.sequences.speculative()) store(a_.sequences.Destination(s, t));
+      const int64_t to = a_.sequences.DestinationAfter(s, t);
+      if (to != kNoSlot) Narrow(state, size_, a_.state.dtype, head.State(to));
     }
-    if (!a_.sequences.speculative()) store(slot);
   }
 
  private:

@@ -1,7 +1,7 @@
 // mamba_chunk_scan and selective_state_update. Each sequence takes the form that suits its length.
 #include "cpu/ops/mamba/chunked.h"
-#include "cpu/ops/mamba/padding.h"
 #include "cpu/ops/mamba/recurrence.h"
+#include "cpu/ops/recurrent/sequences.h"
 
 namespace jaxops {
 namespace {
@@ -19,15 +19,12 @@ void ZeroPaddingOfHeads(const SsmArgs& a, const Sequence& s, int64_t first, int6
 void RunTokenByToken(const SsmArgs& a, Threads& threads) {
   const int64_t mean_length = CeilDiv(a.sequences.tokens_per_row(), a.sequences.per_row);
   const int64_t work = mean_length * a.head_size * a.state_size;
-  // A batch is padded with empty sequences, which would leave the threads that got them idle.
-  int64_t count = a.sequences.count();
-  while (count > 0 && a.sequences[count - 1].length == 0) {
-    ZeroPaddingOfHeads(a, a.sequences[--count], 0, a.heads);
-  }
-  threads.ForRanges(count * a.heads, work, [&](int64_t begin, int64_t end) {
+  const Scratch<Sequence> room(a.sequences.count());
+  const std::span<const Sequence> active = FinishIdle(a.y, a.sequences, room);
+  threads.ForRanges(active.size() * a.heads, work, [&](int64_t begin, int64_t end) {
     const Recurrence recurrence(a);
     for (int64_t i = begin; i < end; ++i) {
-      const Sequence s = a.sequences[i / a.heads];
+      const Sequence& s = active[i / a.heads];
       ZeroPaddingOfHeads(a, s, i % a.heads, 1);
       recurrence.Run({a, s, i % a.heads});
     }

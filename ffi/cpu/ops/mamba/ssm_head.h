@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/ops/ssm.h"
-#include "cpu/kernel.h"
+#include "cpu/ops/recurrent/floats.h"
 
 namespace jaxops {
 
@@ -23,29 +23,12 @@ JAXOPS_INLINE Floats StepSize(const SsmArgs& a, Floats dt) {
   return Min(Splat(a.dt_max), Max(Splat(a.dt_min), dt));
 }
 
-inline float ReadFloat(const Tensor& tensor, int64_t row, int64_t index) {
-  return WithFloat(tensor.dtype, [&]<typename T>(T*) {
-    T lanes[kLanes] = {*tensor.Row<T>(row, index)};
-    return Load(lanes)[0];
-  });
-}
-
 // Widens entry `entry` of [entries, stored] to `count` values. `stored` is that many, or 1.
 inline void ReadBroadcast(const Tensor& tensor, int64_t row, int64_t entry, int64_t stored,
                           int64_t count, float* to) {
   if (stored != 1) return Widen(tensor.Row(row, entry * stored), tensor.dtype, count, to);
   const Floats value = Splat(ReadFloat(tensor, row, entry));
   ForEachVector(count, [&](int64_t i, auto lanes) { Store(value, to + i, lanes); });
-}
-
-// Widens `tokens` runs of `count` values, which lie `stride` apart, into rows `pitch` apart.
-inline void WidenRows(const void* from, DType dtype, int64_t stride, int64_t tokens, int64_t count,
-                      float* to, int64_t pitch) {
-  WithFloat(dtype, [&]<typename T>(T*) {
-    for (int64_t t = 0; t < tokens; ++t) {
-      Convert(static_cast<const T*>(from) + t * stride, count, to + t * pitch);
-    }
-  });
 }
 
 // One head of one sequence: where its values are.

@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kChunkThreads) ScanChunks(SsmArgs args) {
   const int head = blockIdx.x / slabs % heads, slab = blockIdx.x % slabs * kSlab;
   const int channels = Min<int>(kSlab, args.head_size - slab), size = args.state_size;
   const int64_t first = head * args.head_size + slab, stride = args.heads * args.head_size;
-  ZeroPadding(args, s, first, channels, threadIdx.x, kChunkThreads);
+  ZeroPadding(args.y, s, first, channels, threadIdx.x, kChunkThreads);
   if (s.length == 0) return;
 
   const int64_t group = (s.begin * args.groups + args.GroupOf(head)) * size;

@@ -5,6 +5,7 @@
 #include "common/ops/ssm.h"
 #include "gpu/floats.h"
 #include "gpu/kernel.h"
+#include "gpu/ops/recurrent/padding.h"
 
 namespace jaxops::gpu::mamba {
 
@@ -21,18 +22,6 @@ __device__ inline float StepSize(const SsmArgs& args, float biased_dt) {
   float delta = biased_dt;
   if (args.dt_softplus) delta = delta > 20 ? delta : log1pf(expf(delta));
   return delta < args.dt_min ? args.dt_min : delta > args.dt_max ? args.dt_max : delta;
-}
-
-// Zeroes `count` channels of y from `first`, for the tokens of the span that are not real. The
-// work is shared between `workers` callers.
-__device__ inline void ZeroPadding(const SsmArgs& args, const Sequence& s, int64_t first, int count,
-                                   int worker, int workers) {
-  const Floats y = FloatsOf(args.y, s.row, first);
-  const int64_t before = s.begin - s.span_begin, padding = s.span_end - s.span_begin - s.length;
-  for (int64_t i = worker; i < padding * count; i += workers) {
-    const int64_t token = s.span_begin + i / count + (i / count < before ? 0 : s.length);
-    y.Set(token * args.heads * args.head_size + i % count, 0);
-  }
 }
 
 // Neighbouring lanes share kChannels rows of a state, and each holds kChunks vectors of every row.
@@ -62,7 +51,7 @@ __global__ void __launch_bounds__(kRecurrenceThreads)
   const int first = active ? wanted : 0;
   const int head = first / int(args.head_size), channel = first % int(args.head_size);
   const int group = head / (int(args.heads) / int(args.groups));
-  if (active) ZeroPadding(args, s, first, kChannels, lane, lanes);
+  if (active) ZeroPadding(args.y, s, first, kChannels, lane, lanes);
   if (s.length == 0) return;
 
   // Calls `visit(index in registers, column)` for each vector of a row that this lane holds.
@@ -125,11 +114,8 @@ __global__ void __launch_bounds__(kRecurrenceThreads)
         }
       }
     });
-    if (args.sequences.speculative() || token == s.end() - 1) {
-      const int64_t column = args.sequences.speculative() ? token - s.begin : 0;
-      for_each_in_slot(args.sequences.Destination(s, column),
-                       [](auto* stored, float* held) { StoreFloats<kVector>(held, stored); });
-    }
+    for_each_in_slot(args.sequences.DestinationAfter(s, token - s.begin),
+                     [](auto* stored, float* held) { StoreFloats<kVector>(held, stored); });
     for (int mask = lanes / 2; mask > 0; mask /= 2) {
 #pragma unroll
       for (int p = 0; p < kChannels; ++p) y[p] += ShuffleXor(y[p], mask);

@@ -1,7 +1,7 @@
-// Prefetches the next chunk's part of a [tokens, channels] operand while this chunk is computed.
+// Prefetches the next chunk's part of an operand while this chunk is computed.
 #pragma once
 
-#include "cpu/ops/mamba/ssm_head.h"
+#include "cpu/kernel.h"
 
 namespace jaxops {
 
@@ -9,14 +9,15 @@ namespace jaxops {
 // at once would stall the products, so it goes a few at a time, in the order of their addresses.
 class Lookahead {
  public:
-  // Plans to fetch `heads` heads of `tokens` tokens from `position` on, in `steps` steps.
-  void Plan(const Tensor& x, const Head& first, int64_t heads, int64_t position, int64_t tokens,
+  // Plans to fetch `count` elements of each of `tokens` tokens, in `steps` steps. The first is
+  // element `index` of a `row` of x [lines, width, heads, size].
+  void Plan(const Tensor& x, int64_t row, int64_t index, int64_t count, int64_t tokens,
             int64_t steps) {
     tokens_ = x ? tokens : 0;
     if (tokens_ <= 0) return;
-    token_ = static_cast<char*>(first.Channels(x, position));
-    stride_ = first.token_stride() * SizeOf(x.dtype);
-    bytes_ = heads * first.a.head_size * SizeOf(x.dtype);
+    token_ = x.Row<char>(row, index);
+    stride_ = x.dims[2] * x.dims[3] * SizeOf(x.dtype);
+    bytes_ = count * SizeOf(x.dtype);
     lines_per_step_ = CeilDiv(tokens * CeilDiv(bytes_, kLine), steps);
     at_ = 0;
   }

@@ -1,7 +1,8 @@
-// The zeros that the Mamba ops give for tokens of no sequence.
+// What the recurrent ops do about padding and idle sequences: zeros, and no other work.
 #pragma once
 
 #include <cstring>
+#include <span>
 
 #include "common/ops/sequences.h"
 
@@ -25,6 +26,19 @@ inline bool FinishIfEmpty(const Tensor& y, const Sequences& sequences) {
   if (sequences.per_row > 0) return false;
   std::memset(y.data, 0, sequences.rows * y.row_size * SizeOf(y.dtype));
   return true;
+}
+
+// Completes the sequences that have no tokens, which would leave the threads that got them idle.
+// The others are listed in `room`.
+inline std::span<Sequence> FinishIdle(const Tensor& y, const Sequences& sequences, Sequence* room) {
+  const int64_t width = y.row_size / sequences.tokens_per_row();
+  Sequence* end = room;
+  for (int64_t i = 0; i < sequences.count(); ++i) {
+    const Sequence s = sequences[i];
+    if (s.length == 0) ZeroPadding(y, s, width, 0, width);
+    if (s.length > 0) *end++ = s;
+  }
+  return {room, end};
 }
 
 }  // namespace jaxops
