@@ -80,6 +80,7 @@ void AddArithmetic(Operations& all) {
       [](float a, float b) { return a * (std::abs(b) > 0x1p126f ? 0 : Approximate(1 / b)); });
   all["rcp.approx.ftz.f32"] =
       Lanewise([](float a) { return Flushed(Approximate(1 / Flushed(a))); });
+  all["rsqrt.approx.f32"] = Lanewise([](float a) { return Approximate(1 / std::sqrt(a)); });
   all["ex2.approx.f32"] = Lanewise([](float a) { return Approximate(std::exp2(a)); });
   all["ex2.approx.ftz.f32"] = Lanewise([](float a) { return Flushed(Approximate(std::exp2(a))); });
 }

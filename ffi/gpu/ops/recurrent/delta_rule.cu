@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads)
     float of_query = args.scale, of_key = 1;
     if (args.normalize) {
       SumOverLanes(squares, lanes);
-      of_query /= sqrtf(squares[0] + DeltaRuleArgs::kNormEpsilon);
-      of_key /= sqrtf(squares[1] + DeltaRuleArgs::kNormEpsilon);
+      of_query *= rsqrtf(squares[0] + DeltaRuleArgs::kNormEpsilon);
+      of_key *= rsqrtf(squares[1] + DeltaRuleArgs::kNormEpsilon);
     }
 
     float recalled[kColumns] = {}, read[kColumns] = {};
