@@ -56,7 +56,7 @@ def test_only_a_familys_own_folder_names_it():
     found = list(families._descendants(families.Family))
     names = {name for family in found for name in (*family.model_types, *family.architectures)}
     # GGUF also has a kind of tokenizer, and rules for splitting text, that are called so.
-    others = {"gguf/tokenizer.py", "gguf/vocabulary.py", "gguf/token_ids.py"}
+    others = {f"gguf/{x}.py" for x in ("tokenizer", "vocabulary", "token_ids", "pretokenizers")}
     for path in ROOT.rglob("*.py"):
         if path.parent.name != "families" and f"{path.parent.name}/{path.name}" not in others:
             nodes = ast.walk(ast.parse(path.read_text("utf-8")))

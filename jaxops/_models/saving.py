@@ -78,8 +78,7 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
         tensors = rope.reordered(config, tensors, to_gguf=True)
     file = Description(config, tensors, [*vars(type(family)).get("architectures", ()), ""][0])
     family.to_gguf(file)
-    metadata = file.metadata() | {"general.name": name}
-    metadata |= vocabulary.describe(tokenizer, config.vocab_size)
+    metadata = file.metadata() | vocabulary.describe(tokenizer, config.vocab_size, name)
     singled_out = config.end_tokens, config.suppressed_tokens, config.vocab_size
     metadata |= token_ids.describe_rules(*singled_out, Container(metadata, {}).fields(name))
     return config, Container(metadata | extras.describe(path, tokenizer), file.tensors)

@@ -16,8 +16,9 @@ INFILL_ENDS = {
     "fim_sep": {"<|file_sep|>", "<|plamo:file_separator|>"},
 }
 SPELLINGS = TURN_ENDS.union(*INFILL_ENDS.values())
-# In a vocabulary that has one of the others, these come in the middle of a reply.
-_UNLESS = {"<|end|>": {"<|return|>", "<|flush|>"}, "</s>": {"<|tool_response>"}}
+# In a vocabulary that has one of the others, these come in the middle of a reply. There </s> is
+# the tag of HTML.
+_UNLESS = {"<|end|>": {"<|return|>", "<|flush|>"}, "</s>": {"<|tool_response>", "<end_of_turn>"}}
 
 
 def spelled(vocabulary: Iterable[tuple[int, str]]) -> list[int]:

@@ -147,7 +147,7 @@ def a_tokenizer_of_millions_of_lists(path):
 
 @refused_with("tokenizer cannot be read")
 def a_tokenizer_with_as_many_lists_as_are_allowed(path):
-    return _tokenizer(path, 749_000)
+    return _tokenizer(path, 1_049_000)
 
 
 @refused_with("not valid JSON")

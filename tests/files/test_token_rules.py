@@ -50,6 +50,7 @@ def test_the_reply_ends_at_the_tokenizers_eos_and_a_suppressed_token_never_comes
         ({"generation": {"eos_token_id": 7, "stop_strings": "<|header|>"}}, {7, HEADER}),
         ({"added": ["<|im_end|>", "<|im_start|>", "<|file_sep|>"]}, {7, ADDED, ADDED + 2}),
         ({"added": ["</s>", "<|tool_response>"]}, {7, ADDED + 1}),
+        ({"added": ["</s>", "<end_of_turn>"]}, {7, ADDED + 1}),
         ({"generation": {"eos_token_id": [5, 6, 7, 8, 9]}}, {5, 6, 7, 8, 9}),
     ],
 )
@@ -76,6 +77,14 @@ def test_a_gguf_file_ends_where_llama_cpp_does(tmp_path):
     keys["tokenizer.ggml.tokens"][200:202] = ["<turn|>", "<reponame>"]  # Whatever their type.
     model = jaxops.load(samples.write(tmp_path / "m.gguf", keys=keys))
     assert set(model.config.end_tokens) == {9, 200, 201, *SPELLED}
+
+
+def test_what_ends_only_a_part_of_a_reply_is_no_end_token_and_html_is_text(tmp_path):
+    keys = samples.byte_vocabulary()
+    keys["tokenizer.ggml.tokens"][200:204] = ["<|return|>", "<|call|>", "<end_of_turn>", "</s>"]
+    model = jaxops.load(samples.write(tmp_path / "m.gguf", keys=keys))
+    assert set(model.config.end_tokens) == {200, 201, 202, END_OF_TURN}  # Though <|end|> is named.
+    assert model.tokenizer.decode([202, 203]) == "</s>"
 
 
 def test_banned_tokens_are_read_from_each_place_and_written(tmp_path):

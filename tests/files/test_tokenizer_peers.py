@@ -126,11 +126,11 @@ def llama_server(path):
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "qwen35", "gpt-4o", "gemma4"])
 def test_a_gguf_file_is_read_as_llama_cpp_reads_it(tmp_path, kind):
     model = jaxops.load(path := gguf_file(tmp_path, kind))
     ours = model.tokenizer
-    control = set(ours.encode("".join(CONTROL)))
+    control = set(ours.encode("".join(CONTROL) + "<|tool_response>" * (kind == "gemma4")))
     with llama_server(path) as ask:
 
         def encode(text, parse=True):

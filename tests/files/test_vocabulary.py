@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
@@ -113,13 +115,47 @@ def test_sentencepiece_joins_the_best_pair_first_and_falls_back_to_bytes(tmp_pat
 def test_a_written_tokenizer_gets_its_name_and_gives_the_same_tokens(tmp_path, kind):
     original, path = vocabularies.tokenizer(kind), tmp_path / "model.gguf"
     save_gguf(vocabularies.folder(tmp_path, original), path, "f32")
-    key, name = ("model", "llama") if kind == "sentencepiece" else ("pre", kind)
+    models = {"sentencepiece": "llama", "gemma4": "gemma4"}
+    key, name = ("model", models[kind]) if kind in models else ("pre", kind)
     assert gguf.GGUFReader(path).fields[f"tokenizer.ggml.{key}"].contents() == name
     copy = jaxops.load(path).tokenizer
     for text in (AWKWARD, PROSE, ""):
         tokens = original.encode(text).ids
         assert copy.encode(text) == tokens
         assert copy.decode([*tokens, vocabularies.VOCAB - 1]) == original.decode(tokens)
+
+
+def test_a_gemma4_vocabulary_always_adds_bos(tmp_path):
+    original = vocabularies.tokenizer("gemma4")
+    original.post_processor = None
+    folder, bos = vocabularies.folder(tmp_path, original), original.token_to_id("<s>")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    save_gguf(folder, tmp_path / "written.gguf", "f32")
+    assert jaxops.load(tmp_path / "written.gguf").tokenizer.encode("") == [bos]
+    keys = {"model": "gemma4", "tokens": [*"ab▁", "a▁"], "merges": ["a ▁"], "bos_token_id": 1}
+    keys = {f"tokenizer.ggml.{x}": value for x, value in (keys | {"add_bos_token": False}).items()}
+    assert load(tmp_path, keys).tokenizer.encode("a a") == [1, 3, 0]
+
+
+@pytest.mark.parametrize(("name", "strips"), [("tuned", True), ("Phi-3", True), ("phi3", False)])
+def test_the_name_says_whether_markers_swallow_spaces(tmp_path, name, strips):
+    original, path = vocabularies.tokenizer("sentencepiece"), tmp_path / "model.gguf"
+    original.add_special_tokens(["<unk>", "<|endoftext|>"])
+    each = ["</s>", "<|end|>", "<think>"]
+    original.add_special_tokens([AddedToken(x, rstrip=strips, normalized=False) for x in each])
+    (tmp_path / name).mkdir()
+    save_gguf(vocabularies.folder(tmp_path / name, original), path, "f32")
+    copy = jaxops.load(path).tokenizer
+    assert copy.encode(AWKWARD) == original.encode(AWKWARD).ids
+    assert (copy.encode("<|end|>\na") == copy.encode("<|end|>a")) == strips
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_counts_if_the_tokenizer_has_none(tmp_path, name):
+    folder = vocabularies.folder(tmp_path, vocabularies.tokenizer("gpt-2"))
+    for file in name, "tokenizer_config.json":
+        (folder / file).write_text(json.dumps({"chat_template": file}))
+        assert jaxops.load(folder).tokenizer.template == file
 
 
 def test_spacing_that_gguf_cannot_hold_gets_a_warning(tmp_path):

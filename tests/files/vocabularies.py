@@ -14,6 +14,7 @@ PROSE = " ".join(topics["execmodel"].split())
 AWKWARD = (
     "  Hello,world! It's 2023; I'LL pay $1234567.89...\r\n\r\n\tdef fooBar(x_1):/\n      return"
     "   'é' ß Привет 日本語のテスト 🦙🧑‍🚀 ½ ٣٤\n\n\n                    a.\n/b <|end|> <think>x  "
+    "नमस्ते"
 )
 VOCAB = 800
 _GPT4 = (
@@ -32,8 +33,13 @@ KINDS = {
     "dbrx": _GPT4,
     "llama-bpe": _GPT4,
     "qwen2": _GPT4.replace("{1,3}", ""),
+    "qwen35": _GPT4.replace("{1,3}", "")
+    .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
     "tekken": _TEKKEN,
+    "gpt-4o": _TEKKEN.replace(r"|\p{N}|", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|"),
     "sentencepiece": None,
+    "gemma4": None,
 }
 
 
@@ -84,11 +90,28 @@ def _sentencepiece():
     return tokenizer
 
 
+def _gemma4():
+    """No space before a text, and no token that joins a newline to anything else."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.normalizer = normalizers.Replace(" ", "▁")
+    learner.pre_tokenizer = pre_tokenizers.Split("\n", "contiguous")
+    markers = "<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|>"
+    markers = [*markers.split(), '<|"|>']
+    reserved = [*markers, *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = _bpe(_train(learner, special_tokens=reserved), byte_fallback=True)
+    tokenizer.normalizer = learner.normalizer
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(markers)
+    return tokenizer
+
+
 def tokenizer(kind):
-    result = _sentencepiece() if kind == "sentencepiece" else _byte_level(kind)
+    others = {"sentencepiece": _sentencepiece, "gemma4": _gemma4}
+    result = others[kind]() if kind in others else _byte_level(kind)
     result.add_special_tokens(["<s>", "<|end|>"])
     result.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
-    if kind in ("sentencepiece", "llama-bpe"):
+    if kind in ("sentencepiece", "gemma4", "llama-bpe"):
         result.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", result.token_to_id("<s>"))]
         )

@@ -24,12 +24,16 @@ def named(fields: Fields, name: str) -> int | None:
 
 
 def ends(fields: Fields) -> tuple[int, ...]:
+    tokens = fields.items(f"{AT}.tokens", str, default=[])
+    spelled = end_tokens.spelled(enumerate(tokens))
     ids = [
         *fields.items(_ALL_ENDS, int, default=[]),
         *(named(fields, name) for name in _END_NAMES),
-        *end_tokens.spelled(enumerate(fields.items(f"{AT}.tokens", str, default=[]))),
+        *spelled,
     ]
-    return tuple(index for index in dict.fromkeys(ids) if index is not None)
+    # Some files give it as EOT, though it only ends one part of a reply.
+    within = {tokens.index("<|end|>")}.difference(spelled) if "<|end|>" in tokens else ()
+    return tuple(index for index in dict.fromkeys(ids) if index is not None and index not in within)
 
 
 def suppressed(fields: Fields) -> tuple[int, ...]:

@@ -4,8 +4,10 @@ import enum
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxops._files.fields import Fields
 from jaxops._files.gguf import pretokenizers, token_ids
@@ -21,6 +23,10 @@ NAMED_KEYS = {
     "unk_token": "unknown",
     "pad_token": "padding",
 }
+
+# Phi-3's markers swallow the spaces after them, which GGUF says only by the model's name.
+STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+NEVER_STRIP = {"<unk>", "<s>", "<|endoftext|>"}
 
 _MAX_TOKENS = 1 << 19
 _MAX_PIECE_CUTS = 1 << 21
@@ -50,23 +56,35 @@ class Kind(enum.IntEnum):
 _ADDED = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
 
 
+class _Vocabulary(NamedTuple):
+    tokens: list[str]
+    ids: dict[str, int]  # Of those in use.
+    added: list[tuple[int, str, int]]  # The id, spelling and kind of those that are found uncut.
+
+    def unmerged(self) -> set[str]:
+        """No merge makes an added token, or a message could spell one. Spaces are no marker."""
+        return {x for _, x, kind in self.added if kind != Kind.USER_DEFINED or SPACE not in x}
+
+
 def read(fields: Fields) -> Tokenizer | None:
     model = fields.text(f"{AT}.model", "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
+    readers = {"gpt2": _byte_level, "llama": _by_scores, "gemma4": _by_merges}
+    if model not in readers:
         raise ValueError(
-            f"the tokenizer model {model!r:.80} is not supported; these are: gpt2, llama"
+            f"the tokenizer model {model!r:.80} is not supported; these are: {', '.join(readers)}"
         )
-    tokens, kinds = _tokens(fields)
-    unused = Kind.UNUSED.value
-    vocabulary = {text: i for i, text in enumerate(tokens) if text and kinds[i] != unused}
+    if model == "gemma4":  # Early files say otherwise, and llama.cpp overrules them.
+        fields = Fields(fields.values | {f"{AT}.add_bos_token": True}, fields.origin)
+    vocabulary = _vocabulary(fields)
+    tokens = vocabulary.tokens
     ids = {name: token_ids.named(fields, key) for name, key in NAMED_KEYS.items()}
     named = {name: (tokens[i], i) for name, i in ids.items() if i is not None and i < len(tokens)}
 
-    parts, adds_bos = (_byte_level if model == "gpt2" else _sentencepiece)(fields, vocabulary)
+    parts, adds_bos = readers[model](fields, vocabulary)
     definition = parts | {
-        "added_tokens": _added_tokens(fields),
+        "added_tokens": _added_tokens(fields, vocabulary),
         "post_processor": _post_processor(fields, named, adds_bos),
     }
     template = fields.text("tokenizer.chat_template", "") or None
@@ -78,37 +96,34 @@ def read(fields: Fields) -> Tokenizer | None:
     )
 
 
-def _tokens(fields: Fields) -> tuple[list[str], list[int]]:
+def _vocabulary(fields: Fields) -> _Vocabulary:
     tokens = fields.items(f"{AT}.tokens", str, default=[])
     kinds = fields.items(f"{AT}.token_type", int, default=[1] * len(tokens))
     if len(tokens) > _MAX_TOKENS:
         raise ValueError(f"{fields.origin} has {len(tokens)} tokens; the limit is {_MAX_TOKENS}")
     if len(kinds) != len(tokens):
         fields.refuse(f"{AT}.token_type", f"a list of {len(tokens)} types")
-    control = end_tokens.SPELLINGS | _FILL_IN_SPELLINGS
-    pairs = zip(tokens, kinds, strict=True)
-    return tokens, [Kind.CONTROL if text in control else kind for text, kind in pairs]
+    kinds = list(kinds)
+    fill_in = (index for index, text in enumerate(tokens) if text in _FILL_IN_SPELLINGS)
+    for index in *end_tokens.spelled(enumerate(tokens)), *fill_in:
+        kinds[index] = Kind.CONTROL
+    unused = Kind.UNUSED.value
+    ids = {text: i for i, text in enumerate(tokens) if text and kinds[i] != unused}
+    added = [(i, tokens[i], kind) for i, kind in enumerate(kinds) if kind in _ADDED and tokens[i]]
+    return _Vocabulary(tokens, ids, added)
 
 
-def _added(fields: Fields) -> list[tuple[int, str, int]]:
-    """The id, spelling and kind of each token that is looked for before the text is cut."""
-    rows = zip(itertools.count(), *_tokens(fields))
-    return [(index, text, kind) for index, text, kind in rows if kind in _ADDED and text]
-
-
-def _added_tokens(fields: Fields) -> list[dict[str, Any]]:
-    added = _added(fields)
-    if sum(len(text) for _, text, _ in added) > MAX_ADDED_CHARACTERS:
+def _added_tokens(fields: Fields, vocabulary: _Vocabulary) -> list[dict[str, Any]]:
+    if sum(len(text) for _, text, _ in vocabulary.added) > MAX_ADDED_CHARACTERS:
         raise ValueError(
             f"{fields.origin} has special tokens of over {MAX_ADDED_CHARACTERS} characters in all"
         )
     literal = dict.fromkeys(["single_word", "lstrip", "normalized"], False)
-    # Phi-3's markers swallow the spaces after them, which GGUF says only by the model's name.
-    is_phi3 = bool(re.search("phi-?3", str(fields.get("general.name")), re.IGNORECASE))
+    strips = bool(STRIPPING_NAME.search(str(fields.get("general.name"))))
     return [
         {"id": index, "content": text, "special": kind != Kind.USER_DEFINED, **literal}
-        | {"rstrip": is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")}
-        for index, text, kind in added
+        | {"rstrip": strips and text not in NEVER_STRIP}
+        for index, text, kind in vocabulary.added
     ]
 
 
@@ -136,7 +151,7 @@ def _post_processor(
     }
 
 
-def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, Any], bool]:
+def _byte_level(fields: Fields, vocabulary: _Vocabulary) -> tuple[dict[str, Any], bool]:
     name = fields.text(f"{AT}.pre")
     if name not in pretokenizers.RULES:
         raise ValueError(
@@ -144,8 +159,7 @@ def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, A
             f"these are: {', '.join(pretokenizers.RULES)}"
         )
     rule = pretokenizers.RULES[name]
-    merges = _usable(fields, fields.items(f"{AT}.merges", str), vocabulary)
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    model = {"type": "BPE", "vocab": vocabulary.ids, "merges": _listed_merges(fields, vocabulary)}
     return {
         "normalizer": {"type": "NFC"} if fields.flag(f"{AT}.normalizer.nfc") else None,
         "pre_tokenizer": pretokenizers.pre_tokenizer(rule),
@@ -154,66 +168,81 @@ def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, A
     }, rule.adds_bos
 
 
-def _sentencepiece(fields: Fields, vocabulary: dict[str, int]) -> tuple[dict[str, Any], bool]:
-    tokens = fields.items(f"{AT}.tokens", str)
-    scores = fields.items(f"{AT}.scores", float, int, default=[0] * len(tokens))
-    if len(scores) != len(tokens):
-        fields.refuse(f"{AT}.scores", f"a list of {len(tokens)} numbers")
-    if sum(map(len, vocabulary)) > _MAX_PIECE_CUTS:
-        raise ValueError(f"{fields.origin} has pieces of over {_MAX_PIECE_CUTS} characters in all")
+def _by_scores(fields: Fields, vocabulary: _Vocabulary) -> tuple[dict[str, Any], bool]:
+    merges = _scored_merges(fields, vocabulary)
+    has_prefix = fields.flag(f"{AT}.add_space_prefix", True)
+    return _sentencepiece(fields, vocabulary, merges, has_prefix), True
 
+
+def _by_merges(fields: Fields, vocabulary: _Vocabulary) -> tuple[dict[str, Any], bool]:
+    """SentencePiece's pieces, with a list of merges that stay within a line."""
+    parts = _sentencepiece(fields, vocabulary, _listed_merges(fields, vocabulary), has_prefix=False)
+    return parts | {"pre_tokenizer": pretokenizers.split(r"\n+")}, True
+
+
+def _sentencepiece(
+    fields: Fields, vocabulary: _Vocabulary, merges: list[str], has_prefix: bool
+) -> dict[str, Any]:
     def replace(old: str, new: str) -> dict[str, Any]:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
     normalizers = [replace(" ", SPACE)]
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if fields.flag(f"{AT}.add_space_prefix", True):
+    if has_prefix:
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = token_ids.named(fields, "unknown")
     model = {
         "type": "BPE",
-        "vocab": vocabulary,
-        "merges": _merges_by_score(fields, vocabulary, scores),
+        "vocab": vocabulary.ids,
+        "merges": merges,
         "byte_fallback": True,
-        "unk_token": next((text for text, index in vocabulary.items() if index == unknown), None),
+        "unk_token": next((x for x, index in vocabulary.ids.items() if index == unknown), None),
     }
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": model,
         "decoder": {"type": "Sequence", "decoders": decoders},
-    }, True
+    }
 
 
-def _merges_by_score(
-    fields: Fields, vocabulary: Mapping[str, int], scores: Sequence[float]
-) -> list[str]:
+def _scored_merges(fields: Fields, vocabulary: _Vocabulary) -> list[str]:
     """SentencePiece joins the neighbours that make the best token, the leftmost among equals."""
-    # No merge makes a control token, or a message could spell one.
-    control = {text for _, text, kind in _added(fields) if kind != Kind.USER_DEFINED}
-    cuts = (
-        f"{text[:cut]} {text[cut:]}"
-        for text in vocabulary
-        if len(text) <= _MAX_PIECE_LENGTH and text not in control
+    count, ids = len(vocabulary.tokens), vocabulary.ids
+    scores = fields.items(f"{AT}.scores", float, int, default=[0] * count)
+    if len(scores) != count:
+        fields.refuse(f"{AT}.scores", f"a list of {count} numbers")
+    if sum(map(len, ids)) > _MAX_PIECE_CUTS:
+        raise ValueError(f"{fields.origin} has pieces of over {_MAX_PIECE_CUTS} characters in all")
+    unmerged = vocabulary.unmerged()
+    each = (
+        (f"{left} {right}", cut, index)
+        for text, index in ids.items()
+        if len(text) <= _MAX_PIECE_LENGTH and " " not in text and text not in unmerged
         for cut in range(1, len(text))
+        if (left := text[:cut]) in ids and (right := text[cut:]) in ids
     )
+    found = _within_limit(fields, each)
+    cuts, made = (np.array([row[column] for row in found], int) for column in (1, 2))
+    # In a run of spaces, whose tokens all tie, the leftmost piece is the longest so far.
+    order = np.lexsort((-cuts, -np.array(scores, float)[made]))
+    return [found[place][0] for place in order.tolist()]
 
-    def rank(merge: str) -> tuple[float, int]:
-        # In a run of spaces, whose tokens all tie, the leftmost piece is the longest so far.
-        return -scores[vocabulary[merge.replace(" ", "")]], -merge.index(" ")
 
-    return sorted(_usable(fields, cuts, vocabulary), key=rank)
-
-
-def _usable(fields: Fields, merges: Iterable[str], vocabulary: Mapping[str, int]) -> list[str]:
+def _listed_merges(fields: Fields, vocabulary: _Vocabulary) -> list[str]:
     """Those that join two tokens into a third. llama.cpp passes over the others."""
+    ids, unmerged = vocabulary.ids, vocabulary.unmerged()
 
     def is_usable(merge: str) -> bool:
         left, _, right = merge.partition(" ")
-        known = left in vocabulary and right in vocabulary and left + right in vocabulary
-        return known and " " not in right
+        known = left in ids and right in ids and (made := left + right) in ids
+        return known and " " not in right and made not in unmerged
 
-    usable = list(itertools.islice(filter(is_usable, merges), _MAX_MERGES + 1))
-    if len(usable) > _MAX_MERGES:
+    return _within_limit(fields, filter(is_usable, fields.items(f"{AT}.merges", str)))
+
+
+def _within_limit(fields: Fields, merges: Iterable[Any]) -> list[Any]:
+    kept = list(itertools.islice(merges, _MAX_MERGES + 1))
+    if len(kept) > _MAX_MERGES:
         raise ValueError(f"{fields.origin} has over {_MAX_MERGES} merges")
-    return usable
+    return kept

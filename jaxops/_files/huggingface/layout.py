@@ -12,6 +12,8 @@ REFUSED = {
     "adapter_config.json": "adapters are not supported. Merge it into the weights; if that has "
     "been done, load a copy of the folder without this file",
 }
+# Beside a model that also takes images, these may hold the chat template.
+PROCESSOR_SETTINGS = "chat_template.json", "processor_config.json"
 _SETTINGS = (
     *REFUSED,
     "config.json",
@@ -22,6 +24,7 @@ _SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    *PROCESSOR_SETTINGS,
 )
 _OTHER_TEMPLATES = "additional_chat_templates/*.jinja"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

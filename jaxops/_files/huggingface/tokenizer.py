@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from jaxops._files.fields import Fields, read_text
-from jaxops._files.huggingface import added_tokens
+from jaxops._files.huggingface import added_tokens, layout
 from jaxops._text.tokenizer import Tokenizer
 
-_MAX_BYTES = 32 << 20
-_MAX_ITEMS = 1_500_000  # Llama 3's has a million.
+_MAX_BYTES = 48 << 20
+_MAX_ITEMS = 2_100_000  # One with 262,144 tokens has 1.9 million.
 
 
 def read(folder: Path) -> Tokenizer | None:
@@ -31,6 +31,9 @@ def _definition(path: Path) -> str:
 def _template(folder: Path, settings: Fields) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
+    for name in layout.PROCESSOR_SETTINGS:
+        if settings.get("chat_template") is None:
+            settings = Fields.read(folder / name, optional=True)
     template = settings.get("chat_template")
     if template is None or isinstance(template, str):
         return template
