@@ -1,13 +1,11 @@
 """Renders chat templates. They come with a model, so they run in a sandbox, within limits."""
 
 import json
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from jaxops._text import sandbox
-from jaxops._text.call_styles import CALL, END_CALL, Style, style_of
+from jaxops._text import sandbox, template_needs
 from jaxops._text.messages import Message, Tool, continued_text
 from jaxops._text.named_templates import NAMED_TEMPLATES
 
@@ -26,11 +24,9 @@ def render(
 ) -> str:
     """The text of a conversation, up to where the assistant's reply begins or goes on."""
     template = NAMED_TEMPLATES.get(template.strip(), template)
-    if not re.search("""['"]developer['"]""", template):
-        messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
     start, mark = continued_text(messages), f"{secrets.randbits(96):030}"
-    if "tool_calls" not in template:
-        messages = [_with_calls_as_text(message, template) for message in messages]
+    messages = template_needs.messages_for(template, messages)
+    tools = template_needs.tools_for(template, tools)
     if start is not None:  # The space shows whether the template trims the message.
         messages = [*messages[:-1], messages[-1] | {"content": f"{start}{mark} "}]
     given = {"messages": messages, "tools": tools, "add_generation_prompt": start is None}
@@ -40,20 +36,11 @@ def render(
     text = _run(template, {"documents": None, **arguments, **named_tokens, **given})
     _check_nothing_is_left_out(template, messages, tools or [], text)
     if start is None:
-        return text
+        return template_needs.reopened(template, text)
     before, found, after = text.rpartition(mark)
     if not found:
         raise ValueError("the chat template leaves out the last message, so it cannot be continued")
     return before if after.startswith(" ") or not start.strip() else before.rstrip()
-
-
-def _with_calls_as_text(message: Message, template: str) -> Message:
-    """For a template that tells the model how to call, but expects its calls in the content."""
-    calls = [json.dumps(x["function"], ensure_ascii=False) for x in message.get("tool_calls", ())]
-    if calls and style_of(template) is not Style.HERMES:
-        raise ValueError("the model's chat template leaves out the tool calls of the messages")
-    parts = message["content"], *(f"{CALL}\n{call}\n{END_CALL}" for call in calls)
-    return message | {"content": "\n".join(filter(None, parts))}
 
 
 def _run(template: str, variables: Mapping[str, Any]) -> str:

@@ -13,16 +13,24 @@ class Disguise:
     """Swaps the spellings of special tokens for digits that no text holds, and back.
 
     So it does with a part of one that the template could complete, as in `<function={{ name }}>`.
+
+    Args:
+        markers: Added tokens that are not special, and are hidden all the same.
     """
 
-    def __init__(self, special_tokens: Iterable[str], template: str) -> None:
-        self._spellings, self._template = _spellings_of(tuple(special_tokens)), template
+    def __init__(
+        self, special_tokens: Iterable[str], markers: Iterable[str], template: str
+    ) -> None:
+        self._special = _spellings_of(special := tuple(special_tokens))
+        self._spellings, self._template = _spellings_of((*special, *markers)), template
         # Digits pass unchanged through a template's filters.
         self._prefix = f"{secrets.randbits(96):030}"
         self._any_code = re.compile(self._prefix + r"\d{10}")
         self._codes: dict[str, str] = {}
         deleted = "|".join(re.escape(_unescaped(x[2])) for x in _DELETION.finditer(template))
-        self._before_deleted = re.compile(rf"(?<=\S)(?=(?:{deleted or '(?!)'})\S)")
+        deleted = f"(?:{deleted or '(?!)'})"
+        # Not within a tag such as </think>, which the template may also look for.
+        self._before_deleted = re.compile(rf"(?<=\S)(?={deleted}\S)(?!(?<=<){deleted}>)")
 
     def hide(self, value: Any) -> Any:
         """A copy of JSON's types. A value of another type becomes text."""
@@ -32,10 +40,14 @@ class Disguise:
             return [self.hide(item) for item in value]
         if isinstance(value, int | float | None):
             return value
-        text = value if isinstance(value, str) else str(value)
-        text = self._spellings.whole.sub(lambda match: self._code(match[0]), text)
-        # What a template deletes from the middle of a word must not join the halves of a spelling.
-        return self._hide_ends(self._before_deleted.sub(lambda _: self._code(""), text))
+        return self._hide_text(value if isinstance(value, str) else str(value), self._spellings)
+
+    def hide_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Instructions may show the model its markers, and its own words may hold them."""
+        if message["role"] not in ("system", "developer", "assistant"):
+            return self.hide(message)
+        content = self._hide_text(message["content"], self._special)
+        return self.hide({**message, "content": ""}) | {"content": content}
 
     def is_in(self, text: str) -> bool:
         return bool(self._any_code.search(text))
@@ -47,8 +59,11 @@ class Disguise:
     def _code(self, part: str) -> str:
         return self._codes.setdefault(part, f"{self._prefix}{len(self._codes):010}")
 
-    def _hide_ends(self, text: str) -> str:
-        spellings, core = self._spellings, text.strip()  # A template may trim it.
+    def _hide_text(self, text: str, spellings: "_Spellings") -> str:
+        text = spellings.whole.sub(lambda match: self._code(match[0]), text)
+        # What a template deletes from the middle of a word must not join the halves of a spelling.
+        text = self._before_deleted.sub(lambda _: self._code(""), text)
+        core = text.strip()  # A template may trim it.
         sizes = range(1, min(spellings.longest, len(core)) + 1)
         if head := next((core[:n] for n in sizes if core[:n] in spellings.endings), ""):
             text = text.replace(head, self._code(head), 1)
@@ -82,4 +97,4 @@ class _Spellings:
         self.tag_names = {x[1:-1].removeprefix("/") for x in bracketed}
 
 
-_spellings_of = functools.lru_cache(maxsize=4)(_Spellings)
+_spellings_of = functools.lru_cache(maxsize=8)(_Spellings)

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxops._text.call_styles import END_THINK, THINK, Schemas, Style
+from jaxops._text.call_styles import Schemas, Style
+from jaxops._text.markers import MESSAGE, Reasoning
 from jaxops._text.tokenizer import Tokenizer
 
-_LAST_TOKENS = 16  # They hold a template's opening tag and the space after it, even as bytes.
+_LAST_TOKENS = 32  # They hold a template's opening tag and the space after it, even as bytes.
 
 
 class Opening(NamedTuple):
@@ -15,14 +16,17 @@ class Opening(NamedTuple):
 
     is_thinking: bool = False
     is_continued: bool = False
+    reasoning: Reasoning = Reasoning.TAGS
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], continued: str | None) -> "Opening":
         """`continued` is the text of a last message from the assistant."""
-        if continued:
-            return cls(continued.lstrip().startswith(THINK) and END_THINK not in continued, True)
-        ending = tokenizer.decode(prompt[-_LAST_TOKENS:], skip_special_tokens=False)
-        return cls(ending.rstrip().endswith(THINK))
+        tags, words = Reasoning.of(tokenizer.template or ""), (continued or "").strip()
+        last = prompt[-_LAST_TOKENS - len(words.encode()) :]
+        ending = tokenizer.decode(last, skip_special_tokens=False).rstrip().removesuffix(words)
+        has_begun = ending.rstrip().endswith(tags.start) or words.startswith(tags.start)
+        is_in_message = tags is Reasoning.HARMONY and ending.endswith(MESSAGE)
+        return cls(has_begun and tags.end not in words, bool(continued) or is_in_message, tags)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,27 +1,30 @@
 """Splits a chat's reply, as it comes, into text, reasoning and tool calls."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
 from jaxops._text import call_styles
-from jaxops._text.call_styles import (
-    CALL,
-    END_CALL,
-    END_PARAMETER,
-    END_THINK,
-    PARAMETER,
-    PYTHON_TAG,
-    THINK,
-    Style,
-    ToolCall,
+from jaxops._text.call_styles import Style, ToolCall
+from jaxops._text.markers import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    FUNCTIONS,
+    MARKER,
+    MESSAGE,
+    START,
+    Reasoning,
 )
+from jaxops._text.messages import arguments_of
 from jaxops._text.reply_form import ReplyForm
 
 _T = TypeVar("_T")
 _Reading = Generator[None, None, _T]  # It yields to wait for more text.
 _SPACE = re.compile(r"\s*")
+_RECIPIENT = re.compile(r"\bto=(?!assistant\b)([^\s<]+)")
 
 
 class Parts(NamedTuple):
@@ -33,7 +36,8 @@ class Parts(NamedTuple):
 class ReplyParser:
     """The parts add up to the same however the reply is cut, and each character is read once.
 
-    Only the start of a reply can be reasoning. The space around it and before a call is dropped.
+    Only the start of a reply can be reasoning, unless its messages have channels. The space around
+    reasoning and before a call is dropped.
 
     Attributes:
         markers: Their spellings must be added even if they are special tokens.
@@ -41,13 +45,16 @@ class ReplyParser:
     """
 
     def __init__(self, form: ReplyForm) -> None:
-        self.markers = {THINK, END_THINK, *([CALL, END_CALL, END_PARAMETER] if form.style else [])}
+        tags, style = form.opening.reasoning, form.style
+        self.markers = {*MARKER.findall(tags.start), tags.end}
+        self.markers |= {START, CONSTRAIN} if tags is Reasoning.HARMONY else set()
+        self.markers |= {style.start, style.end, *style.inner} - {""} if style else set()
         self.is_over = False
         self._form = form
         self._unread, self._at, self._is_last = "", 0, False
         self._text, self._reasoning = _Output(), _Output()
         self._calls: list[ToolCall] = []
-        self._steps = self._reply()
+        self._steps = self._messages() if tags is Reasoning.HARMONY else self._reply()
 
     def add(self, piece: str, is_last: bool = False) -> Parts:
         """What has become certain."""
@@ -57,25 +64,70 @@ class ReplyParser:
         return Parts(self._text.take(), self._reasoning.take(), calls)
 
     def _reply(self) -> _Reading[None]:
-        is_thinking, is_continued = self._form.opening
+        (is_thinking, is_continued, tags), style = self._form.opening, self._form.style
         if not is_continued:
             space = yield from self._space()
-            if is_thinking := (yield from self._skip(THINK)) or is_thinking:
+            if is_thinking := (yield from self._skip(tags.start)) or is_thinking:
                 yield from self._space()
             else:
                 self._text.write_trimmed(space)
         if is_thinking:
-            yield from self._until(self._reasoning.write_trimmed, END_THINK)
+            # In this style a model may call before it has closed its reasoning.
+            calls = [style.start] if style is Style.FENCED else []
+            end = yield from self._until(self._reasoning.write_trimmed, tags.end, *calls)
+            self._at -= len(end) * (end in calls)
             yield from self._space()
-        if self._form.style is Style.LLAMA:
-            yield from self._whole_call()
-        elif self._form.style:
-            yield from self._tagged_calls(self._form.style)
+        if style is Style.LLAMA:
+            yield from self._whole_call(style)
+        elif style:
+            yield from self._marked_calls(style)
         else:
             yield from self._until(self._text.write)
 
-    def _whole_call(self) -> _Reading[None]:
-        tag = PYTHON_TAG * (yield from self._skip(PYTHON_TAG))
+    def _messages(self) -> _Reading[None]:
+        is_thinking, is_continued, _ = self._form.opening
+        if is_continued:
+            header = CHANNEL + ("analysis" if is_thinking else "commentary")  # More may follow.
+        else:
+            header = yield from self._header()
+        while header:
+            channel = header.rpartition(CHANNEL)[2].lstrip()
+            if recipient := _RECIPIENT.search(header):
+                if (yield from self._addressed(header, recipient[1].removeprefix(FUNCTIONS))):
+                    return
+            else:
+                output = self._reasoning if channel.startswith("analysis") else self._text
+                output.begin_paragraph()
+                yield from self._until(output.write_trimmed, END)
+                if channel.startswith("final"):
+                    self._text.write("")
+                    return
+            header = yield from self._header()
+
+    def _header(self) -> _Reading[str]:
+        """Empty at the end. Without a header, the rest of the reply is text."""
+        space = yield from self._space()
+        for opening in CHANNEL, START, "to=":
+            if (yield from self._skip(opening)):
+                parts = [opening]
+                return "".join(parts) if (yield from self._until(parts.append, MESSAGE)) else ""
+        self._text.write(space)
+        yield from self._until(self._text.write)
+        return ""
+
+    def _addressed(self, header: str, name: str) -> _Reading[bool]:
+        """Reads a message to a tool, and says whether the reply is over."""
+        body: list[str] = []
+        yield from self._call_body(body.append, Style.HARMONY, END)
+        with contextlib.suppress(ValueError):
+            if self._form.style and (text := "".join(body).strip()):
+                return self._keep([{"name": name, "arguments": arguments_of(text)}])
+        self._text.begin_paragraph()
+        self._text.write(header + MESSAGE + "".join(body))
+        return False
+
+    def _whole_call(self, style: Style) -> _Reading[None]:
+        tag = style.start * (yield from self._skip(style.start))
         start = yield from self._space()
         if not (yield from self._skip("{")):
             self._text.write(tag + start)
@@ -83,21 +135,21 @@ class ReplyParser:
             return
         body = [start, "{"]
         yield from self._until(body.append)
-        if call := call_styles.read(Style.LLAMA, "".join(body), self._form.schemas):
-            self._calls.append(call)
+        if calls := call_styles.read(style, "".join(body), self._form.schemas):
+            self._keep(calls)
         else:
             self._text.write(tag + "".join(body))
 
-    def _tagged_calls(self, style: Style) -> _Reading[None]:
-        while (yield from self._until(self._text.write_trimmed, CALL)):
+    def _marked_calls(self, style: Style) -> _Reading[None]:
+        while (yield from self._until(self._text.write_trimmed, style.start)):
             body: list[str] = []
-            end = yield from self._call_body(body.append, style)
-            if not (call := call_styles.read(style, "".join(body), self._form.schemas)):
-                self._text.write(CALL + "".join(body) + end)
+            end = yield from self._call_body(body.append, style, style.end or style.start)
+            if not style.end:  # What ended it begins the next.
+                self._at, end = self._at - len(end), ""
+            if not (calls := call_styles.read(style, "".join(body), self._form.schemas)):
+                self._text.write(style.start + "".join(body) + end)
                 continue
-            self._calls.append(call)
-            self._text.drop_space()
-            if not self._form.is_parallel:
+            if self._keep(calls):
                 return
             space = yield from self._space()
             if self._at == len(self._unread):
@@ -105,11 +157,16 @@ class ReplyParser:
             self._text.write_trimmed(space * self._text.has_begun)
         self._text.write("")
 
-    def _call_body(self, keep: Callable[[str], None], style: Style) -> _Reading[str]:
-        """Up to the closing tag, which it returns. Within an argument, that is only text."""
-        escapes = () if style is Style.XML else ("\\\\", '\\"')
-        opening, *closings = (PARAMETER, END_PARAMETER) if style is Style.XML else ('"', '"', "\n")
-        while (marker := (yield from self._until(keep, END_CALL, opening))) == opening:
+    def _keep(self, calls: list[ToolCall]) -> bool:
+        """Says whether the reply is over."""
+        self._calls += calls if self._form.is_parallel else calls[:1]
+        self._text.drop_space()
+        return not self._form.is_parallel
+
+    def _call_body(self, keep: Callable[[str], None], style: Style, end: str) -> _Reading[str]:
+        """Up to `end`, which it returns if it comes. Within an argument, that is only text."""
+        while (marker := (yield from self._until(keep, end, *style.quotes))) in style.quotes:
+            closings, escapes = style.quotes[marker]
             keep(marker)
             while (marker := (yield from self._until(keep, *closings, *escapes))) in escapes:
                 keep(marker)
@@ -174,6 +231,9 @@ class _Output:
         if words := text.rstrip():
             self.write(words)
         self._space.append(text[len(words) :])
+
+    def begin_paragraph(self) -> None:
+        self._space = ["\n\n"] * self.has_begun
 
     def drop_space(self) -> None:
         self._space = []

@@ -13,6 +13,7 @@ import tokenizers
 
 from jaxops._text import chat_template, long_text
 from jaxops._text.disguise import Disguise
+from jaxops._text.markers import MARKER, Reasoning
 from jaxops._text.messages import checked_template_arguments, checked_tools, normalized
 from jaxops._text.token_bytes import TokenBytes
 
@@ -89,6 +90,7 @@ class Tokenizer:
         """The ids of a conversation, up to where the assistant's reply begins or goes on.
 
         Only the template can write special tokens: their spellings in what it is given stay text.
+        So do those of other markers, except in the text of the system and the assistant.
 
         Args:
             messages: In OpenAI's form. A last one from the assistant is left open.
@@ -103,10 +105,11 @@ class Tokenizer:
         """Like `encode_chat`, but it reads little more of the text than is asked for."""
         if self.template is None:
             raise ValueError("the model has no chat template")
-        disguise = Disguise(self.special_tokens, self.template)
+        disguise = Disguise(self.special_tokens, self._markers, self.template)
         arguments = checked_template_arguments(template_arguments) or {}
         try:
-            chat, tools = disguise.hide([normalized(messages), checked_tools(tools)])
+            chat = list(map(disguise.hide_message, normalized(messages)))
+            tools = disguise.hide(checked_tools(tools))
             arguments = {name: disguise.hide(value) for name, value in arguments.items()}
         except RecursionError:
             raise ValueError("the chat's values are nested too deeply") from None
@@ -124,9 +127,10 @@ class Tokenizer:
             # SentencePiece may put a space before a text, but none after a special token.
             separators = int(start > 0)
             passage = _SEPARATOR * separators + disguise.show(text[start:end])
-            return itertools.islice(self.iter_encode(passage, False, False), separators, None)
+            tokens = (token for _, _, token in _spans(self._unmarked, passage))
+            return itertools.islice(tokens, separators, None)
 
-        spellings = {token: spelling for spelling, token in self.special_tokens.items()}
+        spellings = {token: text for text, token in (self.special_tokens | self._markers).items()}
         run: list[int] = []
         run_start = 0
         for start, end, token in _spans(self._parser, text):
@@ -163,11 +167,23 @@ class Tokenizer:
         return _build(self.definition)
 
     @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        """The added tokens that are not special, and yet give a chat its structure."""
+        known = f"{self.template} {Reasoning.TAGS.start} {Reasoning.TAGS.end}"
+        others = {x.content: index for index, x in self.added_tokens.items() if not x.special}
+        return {
+            text: index
+            for text, index in others.items()
+            if MARKER.fullmatch(text) and (text in known or text.startswith(("<|", "<｜")))
+        }
+
+    @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        backend = _build(self.definition)
-        backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
-        backend.encode_special_tokens = True
-        return backend
+        return _literal_copy(self._parser, markers=())
+
+    @functools.cached_property
+    def _unmarked(self) -> tokenizers.Tokenizer:
+        return _literal_copy(self._parser, self._markers)
 
 
 def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -195,6 +211,18 @@ def _build(definition: str) -> tokenizers.Tokenizer:
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
+    return backend
+
+
+def _literal_copy(parser: tokenizers.Tokenizer, markers: Iterable[str]) -> tokenizers.Tokenizer:
+    """It reads special tokens and `markers` as text, and shares the vocabulary's memory."""
+    backend = tokenizers.Tokenizer(parser.model)
+    backend.normalizer, backend.pre_tokenizer = parser.normalizer, parser.pre_tokenizer
+    backend.post_processor = parser.post_processor
+    backend.add_tokens([token for _, token in sorted(parser.get_added_tokens_decoder().items())])
+    backend.add_special_tokens(list(markers))
+    backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
+    backend.encode_special_tokens = True
     return backend
 
 

@@ -7,13 +7,16 @@ import pytest
 import jaxops
 from jaxops._engine.conversation import Conversation
 from jaxops._text.call_styles import Style
+from jaxops._text.markers import Reasoning
 from tests.generation.support import streamed
-from tests.text.support import tokenizer
+from tests.models import scripted
+from tests.text.support import TEMPLATES, tokenizer
 
 BODY = '{"name": "now", "arguments": {}}'
 NOW = {"name": "now", "arguments": {}}
 TOOLS = [{"name": "now"}]
 REPLY = f"<think>a\n</think>b<tool_call>{BODY}</tool_call>c"
+ENDS = (scripted.END_OF_TURN,)  # Without <|end|>, which harmony has within a reply.
 THINKS = {"template_arguments": {"thinks": True}}
 
 
@@ -66,7 +69,9 @@ def test_only_the_template_or_the_assistant_opens_the_reasoning(speaker):
 
 @pytest.mark.parametrize("style", Style)
 def test_a_forced_call_follows_the_reasoning(speaker, style):
-    model, ended = speaker(style), tokenizer(style, "special").special_tokens["</think>"]
+    model, reasoning = speaker(style), Reasoning.of(TEMPLATES[style])
+    ended = model.tokenizer.special_tokens[reasoning.end]
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, end_tokens=ENDS))
     schema = {"properties": {"n": {"enum": ["7"]}}, "required": ["n"]}
     tools = [{"name": "now"}, {"name": "f", "parameters": schema}]
     settings = {"chat": True, "logit_bias": {ord("["): 2e3, ended: 1e3}, "presence_penalty": 1e4}
@@ -77,6 +82,16 @@ def test_a_forced_call_follows_the_reasoning(speaker, style):
     assert (named.reasoning, named.tool_calls) == ("[", [{"name": "f", "arguments": {"n": "7"}}])
     assert (required.reasoning, required.tool_calls) == (None, [NOW])
     assert {(x.text, x.finish_reason) for x in (named, required)} == {("", "stop")}
+
+
+@pytest.mark.parametrize("markers", ["added", "special"])
+def test_channels_are_read_in_a_chat_without_tools(speaker, markers):
+    model = speaker(Style.FENCED, markers)
+    assert said(model, "a<channel|>b", **THINKS) == ("b", "a", [])
+    model = speaker(Style.HARMONY, markers)
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, end_tokens=ENDS))
+    assert said(model, "<|channel|>final<|message|>b") == ("b", None, [])
+    assert said(model, "c<|end|><|start|><|channel|>final<|message|>b", **THINKS) == ("b", "c", [])
 
 
 def test_a_conversation_gives_the_template_the_reasoning(speaker):

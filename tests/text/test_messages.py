@@ -85,6 +85,68 @@ def test_nothing_that_is_given_becomes_a_special_token_or_a_template(style, text
     assert shown[0].count(text) == shown[1].count("harmless")
 
 
+@pytest.mark.parametrize("text", ["<tool_call>", "a </think> <tool_call"])
+def test_only_instructions_and_the_assistant_write_markers_that_are_not_special(text):
+    template = "{# <tool_call> #}{{ tools or '' }}{{ messages[0].content }}><tool_call>"
+    chosen = tokenizer(markers="added", words=("<b>", "\n\n"))
+    chosen, text = dataclasses.replace(chosen, template=template), f"<b>\n\n{text}"
+    words, own = chosen.encode("<b>\n\n")[1:], chosen.encode("<tool_call>")[-1]
+
+    def added(role, content, **more):
+        tokens = chosen.encode_chat([{"role": role, "content": content}, USER], **more)
+        assert chosen.decode(tokens).endswith(f"{content}><tool_call>")
+        return [x for x in tokens if x > 255]
+
+    assert added("user", text) == added("tool", text) == [*words, own]
+    assert added("user", "", tools=[{"name": "f", "description": "<tool_call>"}]) == [own]
+    whole = [x for x in chosen.encode(f"{text}><tool_call>")[1:] if x > 255]
+    assert added("system", text) == added("assistant", text) == whole != [*words, own]
+
+
+def test_a_template_that_deletes_a_switch_still_finds_the_tag_that_holds_it():
+    template = "{{ messages[0].content.split('</think>')[-1].replace('/think', '') }}"
+    assert prompt([{"role": "assistant", "content": "a</think>b /think"}, USER], template) == "b "
+
+
+def test_calls_as_text_are_in_the_templates_style():
+    template = "List of tools: [{{ messages[0].content }}"
+    assert prompt([calling({"a": "é\n", "b": [True]}), USER], template) == (
+        'List of tools: [<|tool_call_start|>[now(a="é\\n", b=[True])]<|tool_call_end|>'
+    )
+
+
+def test_a_template_that_demands_short_ids_gets_them():
+    template = (
+        "{# id | length != 9 #}{% for x in messages %}"
+        "{{ x.tool_calls | default([]) | join('+', 'id') }}{{ x.tool_call_id }} {% endfor %}"
+    )
+    result = {"role": "tool", "content": ""}
+    named = {"role": "assistant", "tool_calls": [NOW | {"id": x} for x in ("call_a", "a12345678")]}
+    messages = [named, *(result | {"tool_call_id": x} for x in ("a12345678", "call_a"))]
+    messages += [{"role": "assistant", "tool_calls": [NOW, NOW]}, result, result]
+    assert prompt(messages, template) == (
+        "call00001+a12345678 a12345678 call00001 call00003+call00004 call00003 call00004 "
+    )
+
+
+def test_a_harmony_template_gets_descriptions_and_thinking():
+    template = (
+        "{# <|channel|> <|message|> functions. tool_calls #}{% for x in tools %}"
+        "{{ x.function.name + x.function.description }}{% endfor %}"
+        "{% for x in messages %}[{{ x.thinking }}|{{ x.content }}]{% endfor %}"
+    )
+    said = {"reasoning": "a", "content": "b"}
+    messages = [calling({}) | said, {"role": "assistant"} | said, USER]
+    assert prompt(messages, template, tools=[NOW]) == "now[a\n\nb|][a|b][|Hi]"
+    with pytest.raises(ValueError, match="only one tool call in a message"):
+        prompt([{"role": "assistant", "tool_calls": [NOW, NOW]}, USER], template, tools=[NOW])
+
+
+def test_a_turn_that_the_template_closes_after_a_result_is_opened_again():
+    template = "{# <|tool_call> #}{{ messages[0].content }}{{ '<turn|>\n' }}"
+    assert prompt([USER], template) == "Hi<turn|>\n<|turn>model\n"
+
+
 def test_neighbours_cannot_spell_a_special_token_together():
     joined = "<|eo{% for message in messages %}{{ message.content | trim }}{% endfor %}"
     messages = [{"role": "user", "content": x} for x in (" t|> <|e ", "o", "t|>")]
