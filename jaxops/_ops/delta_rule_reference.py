@@ -1,6 +1,6 @@
 """The gated delta rule in plain JAX: token by token, and a chunk at a time.
 
-Value heads are split as [g, e], so that the e heads of a key head share q and k without a copy.
+Value heads are split as [g, e], so that the e heads of a key head share q and k.
 """
 
 import functools
@@ -16,6 +16,7 @@ from jaxops._ops import chunks, products
 from jaxops._ops.sequences import Sequences, Stepped, grouped
 
 _CHUNK = 32
+_product = functools.partial(products.einsum, "...ij,...jk->...ik")
 
 
 class _Tokens(NamedTuple):
@@ -46,11 +47,10 @@ def _inverse(lower: Array) -> Array:
     size = lower.shape[-1]
     token = jnp.arange(size, dtype=jnp.int32)
     apart = token[:, None] ^ token
-    times = functools.partial(products.einsum, "...ij,...jk->...ik")
     inverse = jnp.where(apart == 0, 1, jnp.where(apart == 1, -lower, 0))
     most = _CHUNK if is_symbolic(size) else size
     for level in range(1, (most - 1).bit_length()):
-        inverse -= times(times(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
+        inverse -= _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
     return inverse
 
 
@@ -61,11 +61,15 @@ def _chunk_step(state: Array, tokens: _Tokens) -> Stepped:
     size, dtype = k.shape[2], v.dtype
     between, from_start = chunks.decays(log_decay, dtype)
 
+    def repeated(x: Array) -> Array:
+        """For each value head, since XLA would otherwise transpose the larger state."""
+        return jnp.repeat(x[:, :, None], v.shape[2], axis=2)
+
     def from_state(x: Array) -> Array:
-        return products.einsum("rgin,rgenp->rgeip", x, state) * from_start[..., None]
+        return _product(repeated(x), state) * from_start[..., None]
 
     def matches(x: Array) -> Array:
-        return products.einsum("rgin,rgjn->rgij", x, k)[:, :, None] * between
+        return _product(x, k.mT)[:, :, None] * between
 
     lower = jnp.where(jnp.tri(size, k=-1, dtype=bool), beta[..., None] * matches(k), 0)
     # A NaN in the triangle would spread to earlier tokens, so it moves to the other side.
@@ -75,7 +79,7 @@ def _chunk_step(state: Array, tokens: _Tokens) -> Stepped:
 
     seen = jnp.where(jnp.tri(size, dtype=bool), matches(q), 0)
     o = from_state(q) + chunks.causal_product(seen, updates, dtype)
-    added = products.einsum("rgnj,rgejp->rgenp", k.mT, updates * between[..., -1, :, None])
+    added = _product(repeated(k).mT, updates * between[..., -1, :, None])
     return from_start[..., -1, None, None] * state + added, (jnp.moveaxis(o, 3, 1), None)
 
 
