@@ -13,7 +13,7 @@ namespace jaxops::delta {
 namespace {
 
 // The tokens that are prepared at a time, and that pass a tile before the next one's turn.
-constexpr int64_t kBlock = 16;
+constexpr int64_t kBlock = 32;
 
 // Runs `width` columns of one head of a sequence, from column `first` on.
 class Recurrence {
