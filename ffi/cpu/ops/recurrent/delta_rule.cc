@@ -24,19 +24,15 @@ class Recurrence {
         first_(first),
         width_(width),
         pitch_(RoundUp(width, kTileWidth)) {
-    if (pitch_ == width_) return;
-    // What fills up the last tile is never stored, but a subnormal there would be slow.
-    std::fill_n(values_.data(), kBlock * pitch_, 0.0f);
+    // What fills up the last tile is never stored, but must have a value.
+    if (pitch_ != width_) std::fill_n(values_.data(), kBlock * pitch_, 0.0f);
   }
 
   void Run(const Sequence& s, int64_t head) {
     s_ = s;
     head_ = head;
     ZeroPadding(a_.o, s, a_.heads * a_.value_size, a_.ValueAt(0, head) + first_, width_);
-    const int64_t slot = a_.sequences.Destination(s);
-    if (s.length == 1 && s.source != kNoSlot && slot != kNoSlot && pitch_ == width_) {
-      return WithFloat(a_.state.dtype, [&]<typename T>(T*) { StepInPool<T>(slot); });
-    }
+    if (CanStayInPool()) return WithFloat(a_.state.dtype, [&]<typename T>(T*) { RunInPool<T>(); });
     // Between the tokens of one call, the state is never rounded.
     LoadState();
     const int64_t block = a_.sequences.speculative() ? 1 : kBlock;
@@ -61,24 +57,38 @@ class Recurrence {
             betas_[t]};
   }
 
-  // Decoding, which memory limits. While one tile is updated, the next is on its way.
-  template <typename T>
-  void StepInPool(int64_t slot) {
-    ReadTokens(0, 1);
-    const T* const from = State<T>(s_.source);
-    T* const to = State<T>(slot);
-    const int64_t stride = a_.value_size;
-    const char* ahead = reinterpret_cast<const char*>(from + rows_ * stride);
-    const auto prefetch = [&] {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += kTileWidth * sizeof(T) / 2;
-    };
-    for (int64_t column = 0; column < width_; column += kTileWidth) {
-      const Columns recalled = Recall(from + column, rows_, stride, keys_, prefetch);
-      Update(from + column, to + column, rows_, stride, TokenOfBlock(0, column), recalled, keys_,
-             outputs_ + column, prefetch);
+  // Whether each token finds its state in the pool, unrounded, and has a slot for the new one.
+  bool CanStayInPool() const {
+    if (s_.source == kNoSlot || pitch_ != width_) return false;
+    if (s_.length > 1 && a_.state.dtype != DType::kF32) return false;
+    for (int64_t t = 0; t < s_.length; ++t) {
+      if (a_.sequences.DestinationAfter(s_, t) == kNoSlot) return false;
     }
-    WriteOutputs(0, 1);
+    return true;
+  }
+
+  // Decoding and drafts, which memory limits. Each token prefetches the slot that the next will
+  // write, and the last one the next head.
+  template <typename T>
+  void RunInPool() {
+    const int64_t stride = a_.value_size;
+    const auto after = [&](int64_t t) { return State<T>(a_.sequences.DestinationAfter(s_, t)); };
+    for (int64_t t = 0; t < s_.length; ++t) {
+      ReadTokens(t, 1);
+      const T* const from = t == 0 ? State<T>(s_.source) : after(t - 1);
+      T* const to = after(t);
+      const T* ahead = t + 1 < s_.length ? after(t + 1) : State<T>(s_.source) + rows_ * stride;
+      const auto prefetch = [&] {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += kTileWidth / 2;  // There are two passes.
+      };
+      for (int64_t column = 0; column < width_; column += kTileWidth) {
+        const Columns recalled = Recall(from + column, rows_, stride, keys_, prefetch);
+        Update(from + column, to + column, rows_, stride, TokenOfBlock(0, column), recalled, keys_,
+               outputs_ + column, prefetch);
+      }
+      WriteOutputs(t, 1);
+    }
   }
 
   [[gnu::noinline]] void RunTile(int64_t column, int64_t tokens) {
