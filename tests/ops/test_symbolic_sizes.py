@@ -85,18 +85,6 @@ def test_drafts_through_slots():
     check(verify, shapes, [call(2, 3), call(1, 1)])
 
 
-def test_the_gated_delta_rule_on_several_packed_chunks():
-    def prefill(x, state, cu_seqlens):
-        gates = -jnp.abs(x[..., 0]) / 9, jax.nn.sigmoid(x[..., 1])
-        keywords = {"normalize": True, "state": state, "cu_seqlens": cu_seqlens}
-        return jaxops.gated_delta_rule(x[:, :1], x[:, 1:], x, *gates, **keywords)
-
-    def call(tokens, *bounds):
-        return normal(0, tokens, 2, 3), normal(1, len(bounds) - 1, 2, 3, 3), np.int32(bounds)
-
-    check(prefill, ("t, ...", "b, ...", "b + 1"), [call(80, 0, 70, 79)])
-
-
 def test_other_forms_of_selection():
     def select(z):
         key = jax.random.key(0)

@@ -110,6 +110,11 @@ def test_any_cut_and_every_draft_has_the_bits_of_decoding(kernel, size):
     assert_same_bits(pool[1:4], [pool[1] for pool in pools[3:6]])
 
 
+def test_a_16_bit_state_is_not_rounded_between_drafts(kernel):
+    state = normal(9, 4, 4, 7, 32, dtype=jnp.bfloat16)
+    check(delta_inputs((1, 3), size=32), state, slots=[[2, 0, 3]], num_accepted=[2])
+
+
 def test_float64_stays_float64():
     inputs = jax.tree.map(f64, delta_inputs((1, 3)))
     with jax.enable_x64():

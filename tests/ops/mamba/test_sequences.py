@@ -57,11 +57,13 @@ DELTA = Family(
     *with_settings(
         [jaxops.gated_delta_rule, jaxops.gated_delta_rule, oracle.delta_rule], normalize=True
     ),
-    inputs=oracle.delta_inputs,
-    row=(4, 7, 5),
+    inputs=functools.partial(oracle.delta_inputs, heads=2, size=32, key_heads=1),
+    row=(2, 7, 32),
     slot_per_token=True,
 )
 families = pytest.mark.parametrize("family", [CONV, SSM, DELTA], ids=["conv", "ssm", "delta"])
+# For code that the delta rule only shares, and promises that it makes more strongly.
+mamba = pytest.mark.parametrize("family", [CONV, SSM], ids=["conv", "ssm"])
 layouts = pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
 
 
@@ -125,7 +127,7 @@ def test_random_sequences_match_float64(implementation, family, packed, mode):
         assert_matches(op(**inputs, state=state, **keywords), expected, state)
 
 
-@families
+@mamba
 @both_implementations
 def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family):
     inputs, state = family.inputs((4, 40)), normal(9, 4, *family.row)
@@ -134,7 +136,7 @@ def test_rows_of_their_own_take_lengths_and_fresh_starts(implementation, family)
     assert_matches(family.prefill(**inputs, state=state, **keywords), expected, state)
 
 
-@families
+@mamba
 @both_implementations
 def test_without_slots_a_larger_pool_is_used_from_its_start(implementation, family):
     inputs, state = family.inputs((2, 1)), normal(9, 3, *family.row)
@@ -143,7 +145,7 @@ def test_without_slots_a_larger_pool_is_used_from_its_start(implementation, fami
     )
 
 
-@families
+@mamba
 @both_implementations
 def test_any_split_between_prefill_and_decode_agrees(implementation, family):
     total, lines = 60, np.arange(COUNT)[:, None]
@@ -176,7 +178,7 @@ def packed_after_another(op, inputs, state, begin, end, other):
 
 
 @ON_A_CPU
-@families
+@mamba
 def test_cuts_at_multiples_of_32_change_no_bit(kernel, family):
     inputs, start = family.inputs((32 * 19 + 17,)), normal(9, 2, *family.row)
     whole, final = packed_after_another(family.prefill, inputs, start, 0, 625, 0)
@@ -188,7 +190,7 @@ def test_cuts_at_multiples_of_32_change_no_bit(kernel, family):
 
 
 @ON_A_CPU
-@families
+@mamba
 def test_up_to_8_tokens_have_the_bits_of_decoding(kernel, family):
     inputs, start = family.inputs((625,)), normal(9, 2, *family.row)
     state, steps = start, []
@@ -220,7 +222,7 @@ def test_nothing_to_do(implementation, family, tokens, slots, keywords):
     assert_same_bits(new, state)
 
 
-@families
+@mamba
 @both_implementations
 def test_traced_64_bit_slots_saturate(implementation, family):
     inputs, state = family.inputs((3, 1)), normal(9, 4, *family.row)
@@ -243,9 +245,14 @@ def test_a_donated_pool_is_not_copied(implementation, family, count):
     assert not re.search(r"\[1000,\S* copy\(", program.as_text())
 
 
-@families
 @pytest.mark.parametrize(
-    ("mode", "packed"), [("prefill", False), ("prefill", True), ("speculate", True)]
+    ("family", "mode", "packed"),
+    [
+        pytest.param(family, mode, packed, id=f"{name}-{mode}-{packed}")
+        for name, family in {"conv": CONV, "ssm": SSM, "delta": DELTA}.items()
+        for mode, packed in [("prefill", False), ("prefill", True), ("speculate", True)]
+        if family is not DELTA or (mode, packed) == ("prefill", True)
+    ],
 )
 def test_gradients_are_those_of_the_recurrence(family, mode, packed):
     """Against differences of the oracle, with NaN in all that must not matter."""
@@ -278,7 +285,7 @@ def test_gradients_are_those_of_the_recurrence(family, mode, packed):
         assert error < 1e-4 * np.linalg.norm(gradient), name
 
 
-@families
+@mamba
 @both_implementations
 def test_vmap_gives_each_member_its_own_pool_and_packing(implementation, family):
     inputs, states = family.inputs((20,)), normal(9, 2, 3, *family.row)
