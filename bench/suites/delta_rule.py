@@ -61,7 +61,7 @@ def _prompt(tokens: int, heads: int) -> Case:
         "transformers": transformers,
     }
     name = f"delta rule T={tokens}, {heads}×{SIZE}×{SIZE}"
-    return Case(name, contenders, flops=7 * inputs["v"].size * SIZE)
+    return Case(name, contenders, flops=6 * inputs["v"].size * SIZE)
 
 
 def _step(batch: int) -> Case:

@@ -29,14 +29,19 @@ class _Tokens(NamedTuple):
     beta: Array
 
 
+def _for_each_head(x: Array, state: Array) -> Array:
+    """Repeats q or k [r, g, ...], since XLA would otherwise transpose the larger state."""
+    return jnp.repeat(x[:, :, None], state.shape[2], axis=2)
+
+
 def _token_step(keep_states: bool, state: Array, tokens: _Tokens) -> Stepped:
     """The specification. `state` is [r, g, e, n, p]."""
     q, k, v, log_decay, beta = (value[:, 0] for value in tokens)
-    q, k = q[:, :, None, :, None], k[:, :, None, :, None]
-    state = jnp.exp(log_decay)[..., None, None] * state
-    update = beta[..., None] * (v - jnp.sum(state * k, axis=-2))
-    state += k * update[..., None, :]
-    return state, (jnp.sum(state * q, axis=-2)[:, None], state[:, None] if keep_states else None)
+    q, k = (_for_each_head(x, state)[..., None, :] for x in (q, k))
+    decay = jnp.exp(log_decay)[..., None, None]
+    update = beta[..., None, None] * (v[..., None, :] - decay * _product(k, state))
+    state = decay * state + k.mT * update
+    return state, (jnp.moveaxis(_product(q, state), 3, 1), state[:, None] if keep_states else None)
 
 
 def _inverse(lower: Array) -> Array:
@@ -61,12 +66,8 @@ def _chunk_step(state: Array, tokens: _Tokens) -> Stepped:
     size, dtype = k.shape[2], v.dtype
     between, from_start = chunks.decays(log_decay, dtype)
 
-    def repeated(x: Array) -> Array:
-        """For each value head, since XLA would otherwise transpose the larger state."""
-        return jnp.repeat(x[:, :, None], v.shape[2], axis=2)
-
     def from_state(x: Array) -> Array:
-        return _product(repeated(x), state) * from_start[..., None]
+        return _product(_for_each_head(x, state), state) * from_start[..., None]
 
     def matches(x: Array) -> Array:
         return _product(x, k.mT)[:, :, None] * between
@@ -79,7 +80,7 @@ def _chunk_step(state: Array, tokens: _Tokens) -> Stepped:
 
     seen = jnp.where(jnp.tri(size, dtype=bool), matches(q), 0)
     o = from_state(q) + chunks.causal_product(seen, updates, dtype)
-    added = _product(repeated(k).mT, updates * between[..., -1, :, None])
+    added = _product(_for_each_head(k, state).mT, updates * between[..., -1, :, None])
     return from_start[..., -1, None, None] * state + added, (jnp.moveaxis(o, 3, 1), None)
 
 

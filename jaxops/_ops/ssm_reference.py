@@ -35,7 +35,8 @@ class _Dtypes(NamedTuple):
 def _token_step(A: Array, keep_states: bool, state: Array, tokens: _Tokens) -> Stepped:
     x, delta, B, C = (value[:, 0] for value in tokens)
     state = jnp.exp(delta[..., None] * A) * state + (delta * x)[..., None] * B[:, :, None, None]
-    y = jnp.sum(state * C[:, :, None, None], axis=-1)
+    # Written as a product and a sum, this takes XLA's CPU backend 40 times as long.
+    y = products.einsum("rgepn,rgn->rgep", state, C)
     return state, (y[:, None], state[:, None] if keep_states else None)
 
 
