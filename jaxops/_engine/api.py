@@ -1,5 +1,6 @@
 """`generate`, `stream` and `score`: each runs on an engine of its own."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -83,7 +84,9 @@ def engine_for(
     """An engine for one call, in one of a few sizes, and the settings that remain."""
     shared = of_engine(settings)
     rest = {name: value for name, value in settings.items() if name not in shared}
-    counted = Settings.of({name: rest[name] for name in ("n", "guidance_scale") if name in rest})
+    counted = Settings.of(
+        {x: rest[x] for x in ("n", "guidance_scale", "context_size") if x in rest}
+    )
     sequences = max(prompts * counted.n * (1 + counted.is_guided), 1)
     if rest.get("overrides") is not None:  # They may ask for more replies, or for guidance.
         sequences = max(sequences, 4)
@@ -91,4 +94,7 @@ def engine_for(
         sequences = sizes.DEFAULT_SEQUENCES
     if shared.get("max_sequences") is None:
         shared["max_sequences"] = min(1 << (sequences - 1).bit_length(), _MOST_ON_ACCELERATORS)
+    if counted.context_size and rest.get("overrides") is None:
+        config = checked_model(model).config.within(counted.context_size)
+        model = model if config is model.config else dataclasses.replace(model, config=config)
     return Engine(model, **shared), rest

@@ -18,6 +18,7 @@ from jaxops._engine.scheduling import CacheMap, Capacity, Scheduler, Turn, pages
 from jaxops._engine.settings import Settings, Threads
 from jaxops._engine.tables import Tables
 from jaxops._models import Model
+from jaxops._models.blocks.state import UNLIMITED
 
 _PAGES_PER_JOB = 2  # A lane that has so much more of a prompt is worth one more neighbour.
 
@@ -54,6 +55,7 @@ class Runner:
     def __init__(self, model: Model, setup: Setup, threads: Threads, longest_draft: int) -> None:
         self._setup, self._threads, self._mesh = setup, threads, model.mesh
         self.is_exact = sizes.on_cpu_kernels(model, setup.options)
+        self._config = model.config.within(setup.settings.cache_tokens or UNLIMITED)
         self._lane_count = sizes.count_lanes(model)
         self._most_jobs = setup.settings.max_sequences or sizes.DEFAULT_SEQUENCES
         self._set_capacity(sizes.capacity(model, setup.settings, longest_draft, setup.options))
@@ -141,7 +143,8 @@ class Runner:
 
     def _execute(self, model: Model, kind: Kind, size: int, batch: Any, tables: Any) -> Any:
         # Without its tokenizer, a model shares programs with others of its architecture.
-        model, hosts = dataclasses.replace(model, tokenizer=None), self._setup.hosts
+        model = dataclasses.replace(model, config=self._config, tokenizer=None)
+        hosts = self._setup.hosts
         if not self._is_allocated:
             sized = {"capacity": self.capacity, "dtype": self._setup.settings.cache_dtype}
             key = programs.allocate, self._cache is None

@@ -7,7 +7,7 @@ from jax import Array
 
 import jaxops
 from jaxops._core.compiling import compiled
-from jaxops._files import nvfp4, tensors
+from jaxops._files import fp4, tensors
 from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._quant import floats
 
@@ -69,6 +69,6 @@ def _to_nvfp4(name: str, tensor: Tensor) -> Tensor:
     def read(first: int, out: np.ndarray) -> None:
         values = _decoded(tensor, range(first, first + len(out)))
         codes, scales = jaxops.quantize_nvfp4(values, global_scale=global_scale())
-        out[:] = nvfp4.ggml_blocks(np.asarray(codes), np.asarray(scales).view(np.uint8))
+        out[:] = fp4.ggml_blocks(np.asarray(codes), np.asarray(scales).view(np.uint8))
 
     return Tensor(tensor.shape, "nvfp4", read, tensors.computed((1,), global_scale))

@@ -74,6 +74,10 @@ class Fields:
             self.refuse(key, "a positive number from 1e-18 to 1e18")
         return float(value)
 
+    def scale(self, key: str, default: float) -> float:
+        """A positive number, or 0 for the default."""
+        return self.positive(key) if self.get(key) else default
+
     def flag(self, key: str, default: bool = False) -> bool:
         return self._typed(key, default, bool, "true or false")
 

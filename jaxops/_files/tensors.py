@@ -118,13 +118,37 @@ def take(tensor: Tensor, indices: np.ndarray) -> Tensor:
     return dataclasses.replace(tensor, shape=shape, read=read)
 
 
-def take_columns(tensor: Tensor, part: int, parts: int) -> Tensor:
-    """One of equal runs of each row, which must be whole blocks."""
+def take_columns(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    """These entries of each row, which must make whole blocks."""
+    size = block_size(tensor.kind)
+    blocks = indices[::size] // size
+    if not np.array_equal(indices, (size * blocks[:, None] + np.arange(size)).ravel()):
+        raise ValueError(f"the columns of a matrix in {tensor.kind} can move only {size} at a time")
 
     def read(first: int, out: np.ndarray) -> None:
-        out[:] = np.split(tensor.data(range(first, first + len(out))), parts, axis=1)[part]
+        rows = tensor.data(range(first, first + len(out)))
+        out[:] = rows.view(f"V{row_bytes(tensor.kind, size)}").take(blocks, axis=1).view(np.uint8)
 
-    return dataclasses.replace(tensor, shape=(*tensor.shape[:-1], tensor.width // parts), read=read)
+    return dataclasses.replace(tensor, shape=(*tensor.shape[:-1], indices.size), read=read)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Each of a stack of matrices of floats, which is in memory while its rows are being read."""
+    count, width, height = tensor.shape
+
+    def of_matrix(index: int) -> Tensor:
+        @functools.cache
+        def values() -> np.ndarray:
+            return tensor.data(range(index * width, (index + 1) * width)).view(FLOATS[tensor.kind])
+
+        def read(first: int, out: np.ndarray) -> None:
+            out.view(FLOATS[tensor.kind])[:] = values()[:, first : first + len(out)].T
+            if first + len(out) >= height - 1:  # A reader of every other row may end one early.
+                values.cache_clear()
+
+        return Tensor((height, width), tensor.kind, read)
+
+    return stack([of_matrix(index) for index in range(count)])
 
 
 def take_matrices(tensor: Tensor, run: np.ndarray) -> Tensor:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,20 +11,28 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops._models.blocks import Block, RMSNorm, Stream, Tokens
+from jaxops._models.blocks import Block, Earlier, LayerInputs, RMSNorm, Stream, Tokens
 from jaxops._models.parallel import Shards
 from jaxops._models.parameters import Parameter, Split
 
 _Block = TypeVar("_Block", bound=Block)
+Step = Block | Iterable[Block | None] | None  # The block of every layer, or of each; or none.
+
+
+def in_layers(*steps: Step) -> tuple[tuple[Block, ...], ...]:
+    """The blocks of each layer. The first step must list them."""
+    each = (x if isinstance(x, Iterable) else itertools.repeat(x) for x in steps)
+    return tuple(tuple(filter(None, layer)) for layer in zip(*each, strict=False))
 
 
 class Weights(NamedTuple):
     """Arrays, or the `Parameter`s that declare them."""
 
     embedding: Any
-    blocks: tuple[tuple[Any, dict[str, Any]], ...]  # Those of each block's norm, and its own.
+    blocks: tuple[tuple[Any, dict[str, Any]], ...]  # Those of each block's norms, and its own.
     norm: Any
     head: Any  # None when it is the embedding table.
+    layer_inputs: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Config:
         end_tokens: The ids that end a reply.
         suppressed_tokens: The ids that are never generated.
         logits_scaling: Divides the logits.
+        logits_softcap: With a cap c, they then become `c * tanh(logits / c)`.
     """
 
     model_type: str
@@ -52,6 +62,8 @@ class Config:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
+    logits_softcap: float | None = None
+    layer_inputs: LayerInputs | None = dataclasses.field(default=None, repr=False)
 
     @property
     def blocks(self) -> list[Block]:
@@ -60,6 +72,14 @@ class Config:
     def each(self, kind: type[_Block]) -> list[_Block | None]:
         """Every layer's block of this kind, if it has one."""
         return [next((x for x in layer if isinstance(x, kind)), None) for layer in self.layers]
+
+    def first(self, kind: type[_Block]) -> _Block | None:
+        return next(filter(None, self.each(kind)), None)
+
+    def within(self, capacity: int) -> "Config":
+        """As it runs on a cache with room for so many tokens."""
+        layers = tuple(tuple(block.within(capacity) for block in layer) for layer in self.layers)
+        return self if layers == self.layers else dataclasses.replace(self, layers=layers)
 
     @property
     def vocabulary(self) -> Split:
@@ -70,15 +90,17 @@ class Config:
         width = self.hidden_size
 
         def of_block(index: int, block: Block) -> Any:
-            own = block.norm.parameters(width), block.parameters(width)
+            norms = tuple(norm and norm.parameters(width) for norm in (block.norm, block.post_norm))
+            own = norms, block.parameters(width)
             return jax.tree.map(lambda parameter: parameter.in_layer(index), own)
 
-        table = self.vocabulary, width
+        table, inputs = (self.vocabulary, width), self.layer_inputs
         return Weights(
             Parameter("token_embd.weight", table, "matrix"),
             tuple(of_block(i, block) for i, layer in enumerate(self.layers) for block in layer),
             self.norm.parameters(width),
             None if self.tied else Parameter("output.weight", table, "matrix"),
+            inputs and inputs.parameters(width, len(self.layers), self.vocabulary),
         )
 
     def parameters(self) -> Iterator[Parameter]:
@@ -90,24 +112,41 @@ def hidden_states(
     config: Config, weights: Weights, ids: Array, states: Any, tokens: Tokens, shards: Shards
 ) -> tuple[Array, Any]:
     """[T, width] for the packed `ids` [T], and the blocks' new states."""
-    h = shards.sum(jaxops.embed(weights.embedding, shards.own(ids, config.vocabulary)))
+
+    def embedded(table: Any) -> Array:
+        return shards.sum(jaxops.embed(table, shards.own(ids, config.vocabulary)))
+
     is_token = (ids >= 0) & (ids < config.vocab_size)
+    h = embedded(weights.embedding)
     h *= jnp.where(is_token, config.embedding_multiplier, jnp.nan)[:, None]
-    new_states = []
-    for block, own, state in zip(config.blocks, weights.blocks, states, strict=True):
-        h, state = _residual(block, config.residual_multiplier, shards, own, h, state, tokens)
+    inputs: Any = [None] * len(config.layers)
+    if config.layer_inputs:
+        rows = embedded(weights.layer_inputs["table"])
+        inputs = config.layer_inputs(weights.layer_inputs, h, rows)
+    blocks = ((block, x) for layer, x in zip(config.layers, inputs, strict=True) for block in layer)
+    factor, new_states = config.residual_multiplier, list[Any]()
+    for (block, layer_input), own, state in zip(blocks, weights.blocks, states, strict=True):
+        borrowed = block.borrowed(Earlier(new_states, layer_input))
+        h, state = _residual(block, factor, shards, own, h, state, borrowed, tokens)
         new_states.append(state)
     return h, tuple(new_states)
 
 
 @jax.jit(static_argnums=(0, 1, 2))  # Blocks that are alike are then traced and lowered once.
 def _residual(
-    block: Block, factor: float, shards: Shards, weights: Any, h: Array, state: Any, tokens: Tokens
+    block: Block,
+    factor: float,
+    shards: Shards,
+    weights: Any,
+    h: Array,
+    state: Any,
+    borrowed: Any,
+    tokens: Tokens,
 ) -> tuple[Array, Any]:
     if all(x.split_axis is None for x in jax.tree.leaves(block.parameters(h.shape[1]))):
         shards = Shards()  # Every device computes all of it.
     norm_weights, own = weights
-    stream = Stream(h, block.norm, norm_weights, factor, shards, tokens.is_real)
+    stream = Stream(h, block, norm_weights, factor, shards, tokens.is_real, borrowed)
     return block(own, stream, state, tokens)
 
 
@@ -117,4 +156,6 @@ def logits(
     head = weights.embedding if weights.head is None else weights.head
     x, factor = config.norm(weights.norm, h), 1 / config.logits_scaling
     own = jaxops.fused_linear(x, head, factor=factor, where=where)
+    if cap := config.logits_softcap:
+        own = cap * jnp.tanh(own / cap)
     return shards.whole_units(own, config.vocabulary)

@@ -48,7 +48,7 @@ class Model:
         """An empty cache for `batch` sequences of up to `capacity` tokens.
 
         Args:
-            dtype: Of keys and values; float16 by default. Mamba's state is always float32.
+            dtype: Of keys and values; float16 by default. A recurrent state is always float32.
         """
         sizes = {"batch": batch, "capacity": capacity}
         batch, capacity = (checks.size("init_cache", *named) for named in sizes.items())
@@ -168,7 +168,7 @@ def _read_locally(
     positions = packed(cache.lengths[:, None] + steps)
     kv_lengths = jnp.where(lengths > 0, cache.lengths + lengths, 0)
     tokens = Tokens(bounds, lengths, kv_lengths, positions, None, None, length)
-    config, weights = model.config, model.weights
+    config, weights = model.config.within(caches.limit(cache)), model.weights
     h, states = decoder.hidden_states(config, weights, packed(ids), cache.states, tokens, shards)
     if last_only and length not in (0, 1):
         places = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[:, None], axis=1)

@@ -84,16 +84,17 @@ def check_count(count: int, declared: Sequence[Parameter], stored: Mapping[str, 
     """Raises unless the model divides into `count` shards."""
     every_run = (run for x in declared for dim in x.dims for run in runs(dim))
     splits = dict.fromkeys(run for run in every_run if isinstance(run, Split))
-    by_columns = {x.name: stored[x.name] for x in declared if x.kind == "matrix" and _by_columns(x)}
+    by_columns = [x for x in declared if x.kind == "matrix" and _by_columns(x)]
 
     def obstacles(count: int) -> Iterator[str]:
         for split in splits:
             if split.count % count and not (split.is_divisible and count % split.count == 0):
                 yield f"the {split.count} {split.units}"
-        for name, tensor in by_columns.items():
-            block = tensors.block_size(tensor.kind)
-            if count > 1 and tensor.width % (count * block):
-                yield f"the {tensor.width} columns of {name} into {tensor.kind} blocks of {block}"
+        for matrix in by_columns:
+            block = tensors.block_size(kind := stored[matrix.name].kind)
+            for columns in map(length, runs(matrix.dims[-1])):
+                if count > 1 and columns % (count * block):
+                    yield f"the {columns} columns of {matrix.name} into {kind} blocks of {block}"
 
     if obstacle := next(obstacles(count), None):
         most = min((split.count for split in splits if not split.is_divisible), default=count)
@@ -117,7 +118,7 @@ def cut(tensor: Any, parameter: Parameter, shards: Shards, shard: int) -> Any:
     if parameter.kind != "matrix":
         return np.take(tensor, indices, axis)
     if _by_columns(parameter):
-        return tensors.take_columns(tensor, shard, shards.count)
+        return tensors.take_columns(tensor, indices)
     return (tensors.take_matrices if axis + 2 < len(tensor.shape) else tensors.take)(
         tensor, indices
     )

@@ -116,7 +116,7 @@ def _wanted(mix: Mix, config: Config, name: str) -> str:
         return "iq4_nl"  # llama.cpp would not apply the global scale of these.
     if layer is None:
         return mix.base
-    if any(isinstance(x, Experts) and x.count == 8 for x in config.layers[layer]):
+    if any(isinstance(x, Experts) and x.router.count == 8 for x in config.layers[layer]):
         if leaf in ("attn_k.weight", "attn_v.weight"):
             return "q8_0"
         if leaf == "attn_output.weight":

@@ -54,7 +54,7 @@ def save_gguf(
                     f"{config.model_type} models, and gives wrong results",
                     stacklevel=1,
                 )
-            new = _in_mix(old, mix, choices)
+            new = _in_mix(config, old, mix, choices)
             container.write(file, new, progress)
     return Written(new.tensors, choices, sum(tensor.nbytes for tensor in old.tensors.values()))
 
@@ -78,18 +78,25 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
         tensors = rope.reordered(config, tensors, to_gguf=True)
     file = Description(config, tensors, [*vars(type(family)).get("architectures", ()), ""][0])
     family.to_gguf(file)
-    metadata = file.metadata() | vocabulary.describe(tokenizer, config.vocab_size, name)
+    metadata = file.metadata()
+    if not family.has_rope_tensors and file.tensors.keys() & set(rope.TENSORS):
+        file.refuse("the RoPE kind 'llama3', 'longrope' or 'proportional'")
+    described = Container(metadata, file.tensors)
+    file.check_reading(reader.checked(described, described.fields(name))[0])
+    metadata |= vocabulary.describe(tokenizer, config.vocab_size, name)
     singled_out = config.end_tokens, config.suppressed_tokens, config.vocab_size
     metadata |= token_ids.describe_rules(*singled_out, Container(metadata, {}).fields(name))
     return config, Container(metadata | extras.describe(path, tokenizer), file.tensors)
 
 
 def _in_mix(
-    old: Container, mix: quant_mixes.Mix, choices: dict[str, quant_mixes.Choice]
+    config: Config, old: Container, mix: quant_mixes.Mix, choices: dict[str, quant_mixes.Choice]
 ) -> Container:
-    tensors = {}
+    """Matrices that only llama.cpp uses, such as those of a draft layer, stay as they are."""
+    tensors, declared = {}, {parameter.name for parameter in config.parameters()}
     for name, tensor in quant_mixes.apply(choices, old.tensors).items():
-        tensors[name] = tensor if name in choices else converted(name, tensor, "f32")
+        is_kept = name in choices or (name not in declared and len(tensor.shape) > 1)
+        tensors[name] = tensor if is_kept else converted(name, tensor, "f32")
         if scale := tensors[name].scale:
             tensors[reader.scale_name(name)] = converted(name, scale, "f32")
     labels = {

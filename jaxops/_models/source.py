@@ -36,7 +36,8 @@ def find_tensors(
             continue
         stacked, first = find(whole), 0
         for part in whole.parts:
-            height = part.shape[-2 if part.kind == "matrix" else -1]
-            found[part.name] = tensors.take(stacked, np.arange(first, first + height))
+            take, axis = (tensors.take, -2) if part.kind == "matrix" else (tensors.take_columns, -1)
+            height = part.shape[axis]
+            found[part.name] = take(stacked, np.arange(first, first + height))
             first += height
     return found

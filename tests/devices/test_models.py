@@ -38,6 +38,8 @@ def wide(tmp_path_factory):
         ("hybrid-experts", {"model": 2, "data": 2, "kind": AxisType.Auto}),
         ("mamba2", {"model": 4}),
         ("hybrid", {"data": 2}),
+        *((name, {"model": 2}) for name in ("qwen3.5-experts", "gemma4", "gemma4-experts", "lfm2")),
+        *((name, {"model": 2}) for name in ("gpt-oss", "nemotron-experts", "phi3")),
     ],
 )
 def test_logits_match_transformers(tmp_path, name, axes):
@@ -104,7 +106,7 @@ def test_a_vocabulary_need_not_divide_and_gradients_are_whole(tmp_path):
 
         gradient, logits = jax.grad(loss, has_aux=True)(model)
         weights, [down] = gradient.weights, tiny.block(gradient, 0, 1)["output"].matrices
-        return logits, weights.blocks[0][0], down, weights.norm
+        return logits, weights.blocks[0][0][0], down, weights.norm
 
     split = jaxops.load(folder, mesh=make_mesh(data=2, model=2))
     for actual, expected in zip(run(split), run(jaxops.load(folder)), strict=True):

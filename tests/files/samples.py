@@ -1,5 +1,6 @@
 """Tiny models as GGUF files, converted with the `gguf` package and none of jaxops's code."""
 
+import collections
 import dataclasses
 import re
 
@@ -28,6 +29,23 @@ FAMILIES = {
     "hybrid-experts-rope": {},
     "mamba2": {"time_step_limit": None},
 }
+# Those that this module does not convert. llama.cpp itself checks what jaxops writes of them.
+LATER_FAMILIES = {
+    "qwen3.5": {},
+    "qwen3.5-experts": {},
+    "gemma3": {"query_pre_attn_scalar": 16},
+    "gemma4": {},
+    "gemma4-experts": {},
+    "qwen3-experts": {},
+    "gpt-oss": {"swiglu_limit": 7.0, "rope_scaling": tiny.YARN},
+    "lfm2": {},
+    "nemotron": {},
+    "nemotron-experts": {},
+    "phi3": {"sliding_window": None},
+    "smollm3": {},
+    "mixtral": {},
+}
+_CHANGES = collections.defaultdict(dict, FAMILIES | LATER_FAMILIES)
 _NAMES = {
     "(model.embed_tokens|backbone.embeddings)": "token_embd",
     "(model.norm|backbone.norm_f)": "output_norm",
@@ -51,7 +69,7 @@ _NAMES = {
 
 
 def folder(path, name, **changes):
-    return tiny.write(path / name, name, **FAMILIES[name] | changes)
+    return tiny.write(path / name, name, **_CHANGES[name] | changes)
 
 
 def _numbers(value):
@@ -89,13 +107,19 @@ def _drawn(shapes):
 
 def with_tokenizer(path, name, **changes):
     shapes = {
-        key: (scripted.VOCAB, 32) if re.search("embed|lm_head", key) else x.shape
+        key: (scripted.VOCAB, *x.shape[1:])
+        if re.search("embed_|embeddings|lm_head", key)
+        else x.shape
         for key, x in tiny.tensors(name).items()
     }
     if name == "mamba2":  # Older releases of llama.cpp need the state's size to divide the width.
         changes["state_size"], grown = 16, {180: 196, 112: 128}
         shapes = {key: (grown.get(rows, rows), *rest) for key, (rows, *rest) in shapes.items()}
-    changes = FAMILIES[name] | {"logits_scaling": 0.5} | changes
+    changes = (
+        _CHANGES[name]
+        | {"logits_scaling": 0.5, "vocab_size_per_layer_input": scripted.VOCAB}
+        | changes
+    )
     return resized(path / name, name, _drawn(shapes), **changes)
 
 

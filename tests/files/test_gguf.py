@@ -152,15 +152,17 @@ def assert_refused(path, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3' is not supported"),
-        ({"llama.expert_count": 8}, "'llama' with experts"),
+        ({"general.architecture": "gemma2"}, "architecture 'gemma2' is not supported"),
+        ({"llama.expert_count": 8}, "blk.0.ffn_down_exps.weight is missing"),
         ({"llama.block_count": 10**9}, "block_count must be an integer from 1 to 4096"),
         ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
         ({"llama.block_count": 1}, "has the tensor 'blk.1.attn_k.weight'"),
         ({"llama.embedding_length": None}, "has no llama.embedding_length"),
         ({"llama.embedding_length": 64}, r"token_embd.weight is \[48, 32\], but the metadata"),
         ({"llama.attention.head_count_kv": [2, 0]}, "head_count_kv must be at least 1"),
-        ({"llama.rope.scaling.type": "yarn"}, "RoPE kind 'yarn'"),
+        ({"llama.rope.scaling.type": "ntk"}, "RoPE kind 'ntk'"),
+        ({"llama.rope.scaling.type": "longrope"}, "rope_factors_short.weight must be 4 positive"),
+        ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier = 0.1"),
         ({"llama.rope.dimension_count": 4}, "dimension_count must be 8"),
         ({"llama.attention.causal": False}, "attention.causal = False is not supported"),
         ({"llama.attention.scale": 0.5}, "attention.scale = 0.5"),
@@ -180,7 +182,7 @@ def test_bad_metadata_is_refused_in_one_line(path, keys, message):
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        (wide_mlp((np.zeros((32, 110), np.uint8), TYPES.IQ3_S)), "in the type IQ3_S"),
+        (wide_mlp((np.zeros((32, 50), np.uint8), TYPES.IQ1_S)), "in the type IQ1_S.* F32, .*IQ3_S"),
         ({"blk.0.attn_qkv.weight": normal(0, 48, 32)}, r"attn_qkv.weight is \[48, 32\]"),
         ({"blk.0.attn_qkv.weight": normal(0, 64, 32)}, "has the tensor 'blk.0.attn_k.weight'"),
         ({"output.bias": np.zeros(48, np.float32)}, "has the tensor 'output.bias'"),

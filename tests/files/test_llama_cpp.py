@@ -62,6 +62,19 @@ def test_llama_cpp_runs_each_family_as_jaxops_runs_its_safetensors(tmp_path, nam
     assert_same_perplexity(tmp_path / "model.gguf", 1e-3, source=folder)
 
 
+@pytest.mark.parametrize("name", samples.LATER_FAMILIES)
+def test_each_later_family_goes_to_llama_cpp_and_back(tmp_path, name, quick_compiles):
+    folder, ours, theirs = (
+        samples.with_tokenizer(tmp_path, name),
+        tmp_path / "a.gguf",
+        tmp_path / "b.gguf",
+    )
+    save_gguf(folder, ours, "f32")
+    assert_same_perplexity(ours, 1e-3, source=folder)
+    llama("quantize", ours, theirs, "Q8_0", 1)
+    samples.assert_same_model(jaxops.load(theirs), jaxops.load(folder, quantize="q8_0"))
+
+
 @pytest.fixture(scope="module")
 def wide_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")

@@ -14,8 +14,9 @@ import pytest
 import jaxops
 from jaxops._core import compiling
 from jaxops._engine.runner import Runner
-from tests.generation.support import PROMPT, needs_cpu_kernels, perturbed, with_letters
+from tests.generation.support import PROMPT, log_softmax, needs_cpu_kernels, perturbed, with_letters
 from tests.models import tiny
+from tests.support import assert_same_bits
 
 SETTINGS = {"ignore_eos": True, "max_new_tokens": 12, "logprobs": 0}
 TEXT = np.random.default_rng(0).integers(tiny.VOCAB, size=700).tolist()
@@ -267,3 +268,35 @@ def test_jaxs_checks_for_nan_do_not_see_unused_pages(small):
     target._cache = jax.tree.map(lambda x: x * jnp.nan, target._cache)
     with jax.debug_nans(True), jax.debug_infs(True):
         assert len(small.generate([3, 4], **SETTINGS).tokens) == 12
+
+
+@needs_cpu_kernels
+@pytest.mark.parametrize("name", ["qwen3.5-experts", "gemma4", "lfm2"])
+def test_each_kind_of_state_is_reused_and_rolled_back(tmp_path, steps, name):
+    model = jaxops.load(tiny.write(tmp_path, name), quantize="q8_0")
+    engine = jaxops.Engine(model, max_sequences=1, cache_dtype="f32", draft="ngram", draft_tokens=3)
+    first, again = (engine.generate(TEXT[:100], **SETTINGS) for _ in range(2))
+    assert bits(first) == bits(again) and again.stats["cached_tokens"] == 64
+    assert first.stats["drafted"] > first.stats["accepted"]
+    tokens = TEXT[:100] + first.tokens
+    logits = model([tokens], model.init_cache(1, len(tokens), dtype=jnp.float32))[0][0, 99:-1]
+    expected = [
+        log_softmax(x)[token] for x, token in zip(np.asarray(logits), first.tokens, strict=True)
+    ]
+    assert first.logprobs == pytest.approx(expected, abs=0.05)
+
+
+def test_longrope_takes_its_short_factors_only_if_no_sequence_can_be_long(load, tmp_path):
+    def logprobs(model, **settings):
+        return jaxops.generate(model, PROMPT, max_new_tokens=1, logprobs=0, **settings).logprobs
+
+    def with_only(factors):
+        rope = {"type": "longrope", "short_factor": factors, "long_factor": factors}
+        return jaxops.load(tiny.write(tmp_path, "phi3", rope_scaling=rope))
+
+    model, given = load("phi3"), tiny.CONFIGS["phi3"]["rope_scaling"]
+    logits = with_only(given["short_factor"])([PROMPT], last_only=True)[0]
+    assert_same_bits(model([PROMPT], last_only=True)[0], logits)
+    short = pytest.approx([log_softmax(np.asarray(logits)[0, 0]).max()], abs=1e-3)
+    assert logprobs(model, context_size=16) == short
+    assert logprobs(model, context_size=17) != short

@@ -135,7 +135,7 @@ def test_a_quantised_hybrid_stays_close(tmp_path):
     model = jaxops.load(tiny.write(tmp_path, "hybrid-experts"), quantize="q8_0")
     weights = tiny.block(model, 0, 1)
     assert weights["experts"]["output"].matrices[0].format == "q8_0"
-    assert weights["router"].dtype == jnp.float32
+    assert weights["router"]["weight"].dtype == jnp.float32
     errors = np.abs(model(tiny.TOKENS[None])[0][0] - tiny.logits("hybrid-experts")).max(axis=-1)
     # The median, since rounding can send a token to another expert.
     assert np.median(errors) < 0.05 * np.abs(tiny.logits("hybrid-experts")).max()
@@ -157,7 +157,7 @@ def test_rows_that_are_no_whole_blocks_stay_dense(tmp_path):
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
         ({"model_type": None}, "has no model_type"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "RoPE kind 'yarn'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "factor must be a positive"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE kind 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
         ({"rope_parameters": {"full_attention": {}}}, "rope_parameters must be the same for every"),

@@ -7,6 +7,7 @@ are not stored: each is drawn again from its name.
 import dataclasses
 import functools
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -53,6 +54,45 @@ _LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_EXPERTS = _LLAMA | _SMALL_EXPERTS | {"model_type": "qwen3_moe", "head_dim": 16}
+_QWEN35 = _LLAMA | {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_GEMMA = _LLAMA | {"head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 6.0}
+_GEMMA4 = _GEMMA | {
+    "model_type": "gemma4_text",
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.5,
+        },
+    },
+}
+_NEMOTRON = _LLAMA | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "layer_norm_epsilon": 1e-2,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 8,
 }
 
 CONFIGS = {
@@ -102,13 +142,90 @@ CONFIGS = {
         "use_conv_bias": False,
         "time_step_limit": [0.05, 0.3],
     },
+    "qwen3.5": _QWEN35 | {"linear_num_value_heads": 2},
+    "qwen3.5-experts": _QWEN35
+    | _SMALL_EXPERTS
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 64,
+        "rope_scaling": YARN | {"mscale": 1.5, "mscale_all_dim": 0.5},
+    },
+    "gemma3": _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 5,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+    },
+    "gemma4": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB,
+    },
+    "gemma4-experts": _GEMMA4
+    | _SMALL_EXPERTS
+    | {
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+    },
+    "qwen3-experts": _QWEN3_EXPERTS | {"norm_topk_prob": True, "rope_scaling": YARN},
+    "qwen3-mixed": _QWEN3_EXPERTS | {"mlp_only_layers": [0]},
+    "gpt-oss": _LLAMA
+    | _EXPERTS
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "sliding_window": 5,
+        "swiglu_limit": 2.0,
+        "rope_scaling": YARN | {"truncate": False, "beta_fast": 3.0},
+    },
+    "lfm2": _LLAMA
+    | {"model_type": "lfm2", "full_attn_idxs": [1], "norm_eps": 1e-2, "block_multiple_of": 32},
+    "nemotron": _NEMOTRON | {"hybrid_override_pattern": "M-*", "mlp_bias": True},
+    "nemotron-experts": _NEMOTRON
+    | {
+        "hybrid_override_pattern": "*EM",
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 64,
+    },
+    "phi3": _LLAMA
+    | {
+        "model_type": "phi3",
+        "pad_token_id": 0,
+        "sliding_window": 7,
+        "partial_rotary_factor": 0.75,
+        "max_position_embeddings": 128,
+        "original_max_position_embeddings": 16,
+        "rope_scaling": {"type": "su", "short_factor": [1, 1.5, 2], "long_factor": [2, 3, 7.5]},
+    },
+    "smollm3": _LLAMA | {"model_type": "smollm3", "pad_token_id": 0, "num_hidden_layers": 4},
+    "mixtral": _LLAMA
+    | _EXPERTS
+    | {
+        "model_type": "mixtral",
+        "rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0},
+    },
 }
 
 
 def draw(name, shape):
     """Far from the stock initial values, whose ones and tiny matrices would hide mix-ups."""
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    mean = 1 if "norm" in name else -2 if "dt_bias" in name else 0
+    mean = 1 if re.search("norm|scal[ae]", name) else -2 if "dt_bias" in name else 0
     return (mean + 0.3 * values).astype(np.float32)
 
 

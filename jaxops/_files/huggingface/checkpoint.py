@@ -10,12 +10,13 @@ import numpy as np
 import safetensors
 
 from jaxops._core.signature import Shape
-from jaxops._files import nvfp4, tensors
+from jaxops._files import fp4, tensors
 from jaxops._files.fields import MAX_JSON_BYTES
 from jaxops._files.huggingface import layout
 from jaxops._files.tensors import Tensor
 
 _E4M3_NAN = 0x7F  # The bytes above it are negative.
+_E8M0_NAN = 0xFF
 
 
 class _Entry(NamedTuple):
@@ -32,10 +33,14 @@ class Checkpoint:
         self.unused = set(self._entries)  # The names that nobody has asked for.
 
     def has(self, name: str) -> bool:
-        return name in self._entries or f"{name}_packed" in self._entries
+        return any(name + ending in self._entries for ending in ("", "_packed", "_blocks"))
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
-        """In floats, or a matrix in NVFP4."""
+    def tensor(self, name: str, shape: Shape, *, is_transposed: bool = False) -> Tensor:
+        """In floats, or a matrix in NVFP4 or MXFP4. Only a stack of floats `is_transposed`."""
+        if len(shape) > 1 and f"{name}_blocks" in self._entries:
+            return self._mxfp4(f"{name}_blocks", f"{name}_scales", shape)
+        if is_transposed:
+            return tensors.transposed(self._floats(name, (shape[0], shape[2], shape[1])))
         if len(shape) > 1 and f"{name}_packed" in self._entries:
             # compressed-tensors stores a divisor, and ModelOpt a multiplier.
             scale = self._global_scale(f"{name}_global_scale", shape, power=-1)
@@ -90,9 +95,27 @@ class Checkpoint:
             stored_scales.read(first, scales)
             if scales.max() >= _E4M3_NAN:
                 raise ValueError(f"the tensor {scales_name} holds a scale that is NaN or negative")
-            out[:] = nvfp4.ggml_blocks(codes, scales)
+            out[:] = fp4.ggml_blocks(codes, scales)
 
         return Tensor(shape, "nvfp4", read, scale)
+
+    def _mxfp4(self, codes_name: str, scales_name: str, shape: Shape) -> Tensor:
+        *leading, width = shape
+        blocks, rest = divmod(width, 32)
+        if rest:
+            raise ValueError(f"the tensor {codes_name} cannot be MXFP4: its rows are {width} long")
+        stored_codes = self._entry(codes_name, (*leading, blocks, 16), ["U8"])
+        stored_scales = self._entry(scales_name, (*leading, blocks), ["U8"])
+
+        def read(first: int, out: np.ndarray) -> None:
+            codes, scales = (np.empty((len(out), n * blocks), np.uint8) for n in (16, 1))
+            stored_codes.read(first, codes)
+            stored_scales.read(first, scales)
+            if scales.max() == _E8M0_NAN:
+                raise ValueError(f"the tensor {scales_name} holds a scale that is NaN")
+            out[:] = fp4.ggml_blocks(codes, scales, run=32, runs_in_block=1)
+
+        return Tensor(shape, "mxfp4", read)
 
 
 def _entries(path: Path) -> dict[str, _Entry]:

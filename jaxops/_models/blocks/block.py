@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 
@@ -12,52 +13,72 @@ from jaxops._models.blocks.state import Room, State, Tokens
 from jaxops._models.parallel import Shards
 
 
+class Earlier(NamedTuple):
+    """What the decoder has computed when it comes to a block."""
+
+    states: Sequence[State | None]  # The new ones, of the blocks before it.
+    layer_input: Array | None  # Its layer's, if the model has those.
+
+
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """The hidden states `h` [T, width] as a block meets them: behind its norm."""
+    """The hidden states `h` [T, width] as a `block` meets them: between its norms."""
 
     h: Array
-    norm: RMSNorm
-    norm_weights: Any
+    block: "Block"
+    norm_weights: tuple[Any, Any]
     factor: float  # Multiplies what the block adds.
     shards: Shards
     is_real: Array | None  # [T]. The products skip the rest.
+    borrowed: Any
 
     def normed(self) -> Array:
-        return self.norm(self.norm_weights, self.h)
+        return self.block.norm(self.norm_weights[0], self.h)
 
-    def plus(self, term: Array) -> Array:
-        """The new hidden states, from this device's `term` of the block's output."""
-        return self.h + self.factor * self.shards.sum(term)
+    def plus(self, output: Array) -> Array:
+        """The new hidden states, from the block's whole output."""
+        norm = self.block.post_norm
+        return self.h + self.factor * (norm(self.norm_weights[1], output) if norm else output)
 
     def read(self, linear: Linear) -> Array:
         """`linear(self.normed())`, in one kernel if there is one."""
-        if type(self.norm) is RMSNorm:
-            return linear(self.h, norm=self.norm_weights, eps=self.norm.eps, where=self.is_real)
+        if type(norm := self.block.norm) is RMSNorm:
+            return linear(self.h, norm=self.norm_weights[0], eps=norm.eps, where=self.is_real)
         return linear(self.normed(), where=self.is_real)
 
     def write(self, linear: Linear, x: Array, **steps: Any) -> Array:
-        """`self.plus(linear(x))`, likewise."""
+        """`self.plus(linear(x))`, likewise. On a mesh, each device has one term of the product."""
         steps["where"] = self.is_real
-        if self.shards.count == 1:
-            return linear(x, residual=self.h, factor=self.factor, **steps)
-        h = self.plus(Linear(linear.matrices, None)(x, **steps))
-        return h if linear.bias is None else h + self.factor * linear.bias
+        if self.shards.count > 1:
+            y = self.shards.sum(Linear(linear.matrices, None)(x, **steps))
+            return self.plus(y if linear.bias is None else y + linear.bias)
+        if self.block.post_norm:
+            return self.plus(linear(x, **steps))
+        return linear(x, residual=self.h, factor=self.factor, **steps)
 
 
 @dataclasses.dataclass(frozen=True)
 class Block(abc.ABC):
-    """The settings of one step `h += f(norm(h))`. Its weights and its state are passed in."""
+    """The settings of one step `h += post_norm(f(norm(h)))`. Weights and state are passed in."""
 
     is_recurrent: ClassVar = False  # Whether its state has one size, however long the sequence.
 
     norm: RMSNorm
+    post_norm: RMSNorm | None = dataclasses.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def parameters(self, width: int) -> dict[str, Any]:
         """A pytree of `Parameter`s. Its weights come back in the same form."""
 
+    def within(self, capacity: int) -> Self:
+        """As it runs on a cache with room for so many tokens."""
+        return self
+
     def empty_state(self, room: Room) -> State | None:
+        return None
+
+    def borrowed(self, earlier: Earlier) -> Any:
+        """What it needs beside its own state. The stream brings that to it."""
         return None
 
     @abc.abstractmethod

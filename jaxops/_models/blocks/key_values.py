@@ -16,16 +16,12 @@ from jaxops._models.pytrees import static
 _LEAST_SPARE, _MOST_SPARE = 32, 256  # Beyond its window, a ring has room for a quarter more.
 
 
-def _page_size(capacity: int, window: int | None, spare: int) -> int:
-    return positive(jax.core.min_dim(capacity, window - 1 + spare) if window else capacity)
-
-
 @exportable
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KeyValues(State):
-    """With a sliding `window` the page is a ring, in which new tokens replace the oldest.
+    """With a sliding `window` the page may be a ring, in which new tokens replace the oldest.
 
-    It keeps `spare` tokens more than the next one will see.
+    A ring keeps `spare` tokens more than the next one will see. Other pages have 0 there.
     """
 
     split_axes: ClassVar = {"pool": 1}
@@ -36,22 +32,33 @@ class KeyValues(State):
     spare: int = static()
 
     @classmethod
-    def empty(cls, room: Room, kv_heads: int, head_dim: int, window: int | None) -> "KeyValues":
-        spare = max(min((window or 0) // 4, _MOST_SPARE), _LEAST_SPARE)
-        sizes = positive(room.rows), _page_size(room.capacity, window, spare), kv_heads, head_dim
+    def empty(
+        cls, room: Room, kv_heads: int, head_dim: int, window: int | None, is_ring: bool
+    ) -> "KeyValues":
+        size, spare = room.capacity, 0
+        if window and is_ring:
+            spare = max(min(window // 4, _MOST_SPARE), _LEAST_SPARE)
+            size = jax.core.min_dim(size, window - 1 + spare)
+        sizes = positive(room.rows), positive(size), kv_heads, head_dim
         return cls(PagedKVCache.create(*sizes, dtype=room.dtype), room.capacity, window, spare)
+
+    def _table(self, tokens: Tokens) -> Array:
+        if tokens.places:
+            return tokens.places.pages[self.window or 0]
+        columns = -(-self.capacity // self.pool.page_size)
+        return lax.broadcasted_iota("int32", (tokens.lengths.size, columns), 0)
+
+    def read(self, query: Array, tokens: Tokens, **how: Any) -> Array:
+        """The attention of new tokens that have been stored already."""
+        sequences = self._table(tokens), tokens.kv_lengths, tokens.cu_seqlens
+        how["local_window_size"] = self.window and self.window - 1
+        return paged_attention(query, self.pool, *sequences, **how)
 
     def attend(
         self, query: Array, key: Array, value: Array, tokens: Tokens, **how: Any
     ) -> tuple[Array, "KeyValues"]:
         """Stores the new tokens, and gives each one's attention to those up to it."""
-        places, shape = (
-            tokens.places,
-            (tokens.lengths.size, -(-self.capacity // self.pool.page_size)),
-        )
-        table = (
-            places.pages[self.window or 0] if places else lax.broadcasted_iota("int32", shape, 0)
-        )
+        table = self._table(tokens)
         how["local_window_size"] = self.window and self.window - 1
 
         def at_once(pool: PagedKVCache, inputs: tuple[Array, ...]) -> tuple[PagedKVCache, Array]:
@@ -60,7 +67,7 @@ class KeyValues(State):
             return pool, paged_attention(query, pool, table, *sequences, **how)
 
         count, size = query.shape[0], self.spare
-        is_ring = not places and self.window and not at_most(self.capacity, self.pool.page_size)
+        is_ring = size and not tokens.places and not at_most(self.capacity, self.pool.page_size)
         if not is_ring or at_most(tokens.longest, size):
             pool, y = at_once(self.pool, (query, key, value, tokens.kv_lengths, tokens.cu_seqlens))
             return y, dataclasses.replace(self, pool=pool)

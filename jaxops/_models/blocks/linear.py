@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops._models.parameters import Dimension, Parameter, Split
+from jaxops._models.parameters import Dimension, Parameter, Split, runs
 from jaxops._models.pytrees import pytree
 
 Activation = str | Callable[[Array], Array]  # A name that `fused_linear` knows, or any function.
@@ -34,15 +34,15 @@ class Linear:
     def declare(
         cls,
         name: str,
-        rows: Dimension | Mapping[str, int | Split],
-        columns: int | Split,
+        rows: Dimension | Mapping[str, Dimension],
+        columns: Dimension,
         *,
         bias: bool = False,
         experts: tuple[Split, ...] = (),
     ) -> "Linear":
         """`rows` may be those of several maps, by their names."""
         parts = rows if isinstance(rows, Mapping) else {}
-        height = tuple(rows.values()) if isinstance(rows, Mapping) else rows
+        height = sum(map(runs, rows.values()), ()) if isinstance(rows, Mapping) else rows
 
         def declared(suffix: str, kind: Any, *last: Dimension) -> Parameter:
             each = (Parameter(x + suffix, (*experts, n, *last), kind) for x, n in parts.items())
@@ -65,4 +65,6 @@ class Linear:
         return y if self.bias is None else y + self.bias
 
     def of_experts(self, x: Array, experts: Array) -> Array:
-        return jnp.concatenate([jaxops.expert_linear(x, w, experts) for w in self.matrices], -1)
+        """Zeros where a number names no expert."""
+        y = jnp.concatenate([jaxops.expert_linear(x, w, experts) for w in self.matrices], -1)
+        return y if self.bias is None else y + jaxops.embed(self.bias, experts)

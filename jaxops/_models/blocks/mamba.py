@@ -8,25 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from jaxops._core.export import exportable
 from jaxops._models.blocks import recurrent
 from jaxops._models.blocks.block import Block, Stream
 from jaxops._models.blocks.linear import Linear
-from jaxops._models.blocks.state import Room, State, Tokens
+from jaxops._models.blocks.recurrent import RecurrentState
+from jaxops._models.blocks.state import Room, Tokens
 from jaxops._models.parallel import Shards
 from jaxops._models.parameters import Parameter, Split
-
-
-@exportable
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class MambaState(State):
-    """Always float32, since a recurrence adds up its rounding errors."""
-
-    # Joined by channels, the shards of `conv` would pass for a whole in another order.
-    split_axes: ClassVar = {"conv": 1, "ssm": 1}
-
-    conv: Array  # [R, W - 1, C]
-    ssm: Array  # [R, H, P, N]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,17 +67,14 @@ class Mamba(Block):
             "output": Linear.declare("ssm_out", width, inner, bias=self.bias),
         }
 
-    def empty_state(self, room: Room) -> MambaState:
+    def empty_state(self, room: Room) -> RecurrentState:
         channels = sum(map(room.shards.length, self._channels))
-        heads = self.heads // room.shards.count
-        return MambaState(
-            jnp.zeros((room.rows, self.conv_width - 1, channels), jnp.float32),
-            jnp.zeros((room.rows, heads, self.head_dim, self.state_size), jnp.float32),
-        )
+        heads = self.heads // room.shards.count, self.head_dim, self.state_size
+        return RecurrentState.empty(room, self.conv_width, channels, heads)
 
     def __call__(
-        self, weights: dict[str, Any], stream: Stream, state: MambaState, tokens: Tokens
-    ) -> tuple[Array, MambaState]:
+        self, weights: dict[str, Any], stream: Stream, state: RecurrentState, tokens: Tokens
+    ) -> tuple[Array, RecurrentState]:
         shards, count = stream.shards, tokens.positions.size
         inner, size, _ = map(shards.length, self._channels)
         gate, xbc, dt = jnp.split(
@@ -115,7 +100,7 @@ class Mamba(Block):
             **recurrent.sequences(tokens),
         )
         y = self._normed(y.reshape(gate.shape), gate, weights["norm"], shards)
-        return stream.write(weights["output"], y), MambaState(conv, ssm)
+        return stream.write(weights["output"], y), RecurrentState(conv, ssm)
 
     def _normed(self, y: Array, gate: Array, weight: Array, shards: Shards) -> Array:
         groups, eps = self._of_groups(self.inner_size // self.groups), self.norm.eps

@@ -19,3 +19,15 @@ class RMSNorm:
 
     def __call__(self, weights: Any, x: Array) -> Array:
         return jaxops.rms_norm(x, weights, eps=self.eps)
+
+
+@dataclasses.dataclass(frozen=True)
+class NoNorm(RMSNorm):
+    name: str = ""
+    eps: float = 0.0
+
+    def parameters(self, width: int) -> None:
+        return None
+
+    def __call__(self, weights: None, x: Array) -> Array:
+        return x

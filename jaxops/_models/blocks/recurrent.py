@@ -1,12 +1,33 @@
-"""What recurrent blocks share: how their ops find each sequence, and the short convolution."""
+"""What recurrent blocks share: their state, how ops find each sequence, and the convolution."""
 
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops._models.blocks.state import Tokens
+from jaxops._core.export import exportable
+from jaxops._models.blocks.state import Room, State, Tokens
+
+
+@exportable
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RecurrentState(State):
+    """Always float32, since a recurrence adds up its rounding errors."""
+
+    # Joined by channels, the shards of `conv` would pass for a whole in another order.
+    split_axes: ClassVar = {"conv": 1, "ssm": 1}
+
+    conv: Array  # [R, W - 1, C]
+    ssm: Any  # A matrix for each head, [R, H, ...]; or None.
+
+    @classmethod
+    def empty(
+        cls, room: Room, conv_width: int, channels: int, heads: tuple[int, ...] = ()
+    ) -> "RecurrentState":
+        conv = jnp.zeros((room.rows, conv_width - 1, channels), jnp.float32)
+        return cls(conv, jnp.zeros((room.rows, *heads), jnp.float32) if heads else None)
 
 
 def _checks_drafts(tokens: Tokens) -> bool:
@@ -33,13 +54,18 @@ def sequences(tokens: Tokens) -> dict[str, Any]:
 
 
 def convolve(
-    state: Array, x: Array, weight: Array, bias: Array | None, tokens: Tokens
+    state: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    tokens: Tokens,
+    activation: str | None = "silu",
 ) -> tuple[Array, Array]:
-    """A causal convolution of `x` [T, C], with SiLU, and its new state."""
+    """A causal convolution of `x` [T, C], and its new state."""
     if not _checks_drafts(tokens):
         op: Any = jaxops.causal_conv1d_update if tokens.longest == 1 else jaxops.causal_conv1d
         return op(
-            state=state, x=x, weight=weight, bias=bias, activation="silu", **sequences(tokens)
+            state=state, x=x, weight=weight, bias=bias, activation=activation, **sequences(tokens)
         )
 
     # To leave a state after each token, each is the end of a short sequence of its own.
@@ -51,7 +77,7 @@ def convolve(
         x.at[(token + 1 - lengths)[:, None] + jnp.arange(taps)].get(mode="clip"),
         weight,
         bias,
-        activation="silu",
+        activation=activation,
         state=state,
         lengths=lengths,
         slots=tokens.places.slots[owners],

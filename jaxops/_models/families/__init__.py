@@ -4,9 +4,13 @@ import abc
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
+from jaxops._files import tensors
+from jaxops._files.huggingface.checkpoint import Checkpoint
 from jaxops._files.tensors import Tensor
 from jaxops._models.decoder import Config
 from jaxops._models.gguf.description import Description
@@ -22,9 +26,14 @@ class Family(abc.ABC):
         architectures: Its names in GGUF, of which the first is written. They are not inherited.
         defaults: What transformers takes for a key that `config.json` leaves out.
         activations: The values of `hidden_act` that it implements.
-        layers: What precedes a layer's number in Hugging Face's names.
+        json_limits: Keys that would change the result and are not implemented, with the values
+            that do nothing. Here are those that transformers or the converter reads for any family.
+        gguf_limits: Likewise, of llama.cpp.
+        layers: What may precede a layer's number in Hugging Face's names.
         names: Hugging Face's spellings of each GGUF tensor, with spaces between them. `*` stands
             for "weight" or "bias", and `{}` for the number of an expert.
+        spare: Matches the names, in either format, of tensors that a model may have and not use.
+        has_rope_tensors: Whether llama.cpp reads divisors of RoPE's frequencies for it.
         reorders_heads: Whether GGUF moves the rows of queries and keys, to turn neighbours in RoPE.
         has_old_nvfp4: Whether every llama.cpp that reads NVFP4 applies its global scales.
     """
@@ -33,8 +42,24 @@ class Family(abc.ABC):
     architectures: ClassVar[Sequence[str]]
     defaults: ClassVar[Mapping[str, Any]]
     activations: ClassVar[Sequence[str]] = ("silu", "swish")
+    json_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "is_causal": (True,),
+        "use_bidirectional_attention": (False,),
+        "attention_chunk_size": (),
+        "kv_sharing_modes": (),
+        "per_layer_config": ({},),
+        "transformers_weights": (),
+    }
+    gguf_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "attention.causal": (True,),
+        "classifier_free_guidance": (False,),
+        "expert_group_count": (0, 1),
+        "nextn_predict_layers": (0,),
+    }
     layers: ClassVar[str] = "model.layers"
     names: ClassVar[Mapping[str, str]]
+    spare: ClassVar[str] = "(?!)"
+    has_rope_tensors: ClassVar[bool] = True
     reorders_heads: ClassVar[bool] = True
     has_old_nvfp4: ClassVar[bool] = True
 
@@ -44,16 +69,41 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def from_gguf(self, keys: GgufKeys) -> Config: ...
 
-    def to_gguf(self, file: Description) -> None:  # noqa: B027
+    def to_gguf(self, file: Description) -> None:
         """Adds what `from_gguf` reads beyond the shared keys, or refuses."""
+        file.keep_within_windows()
 
-    def as_in_gguf(self, name: str, tensor: Tensor) -> Tensor:
+    def stored(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
+        """For a tensor that a safetensors file has in another shape."""
+        return checkpoint.tensor(name, shape)
+
+    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
         """For a tensor whose values in a safetensors file are not GGUF's."""
         return tensor
 
     def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
         """As llama.cpp guesses it, to give such a model's values more bits."""
         return False
+
+
+def without(table: Mapping[str, Any], *beginnings: str) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if not key.startswith(beginnings)}
+
+
+def mapped(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    """A function of a small tensor's values, in float32."""
+    return tensors.computed(tensor.shape, lambda: function(tensor.values().astype(np.float32)))
+
+
+def expert_names(module: str, maps: str = "gate_proj up_proj down_proj") -> dict[str, str]:
+    """Each expert has `maps` of its own, or as transformers 5 holds them, they are stacked."""
+    gate, up, down = (f"{module}.{{}}.{name}.*" for name in maps.split())
+    return {
+        "ffn_gate_up_exps": f"{module}.gate_up_proj",
+        "ffn_gate_exps": gate,
+        "ffn_up_exps": f"{up} {module}.up_proj",
+        "ffn_down_exps": f"{down} {module}.down_proj",
+    }
 
 
 def of_model_type(name: str) -> Family:

@@ -37,13 +37,13 @@ class Granite(Family):
         traits: dict[str, Any] = {}
         if keys.count("attention.head_count", least=0):
             traits["scale"] = keys.scale("attention.scale", keys.head_dim**-0.5)
-        if not keys.fields.flag(keys.key(HAS_ROPE), True):
-            traits["frequencies"] = ()
+        if not keys.flag(HAS_ROPE, True):
+            traits["rope"] = None
         scales = {name: keys.scale(key, 1.0) for name, key in _MULTIPLIERS.items()}
-        return keys.config(keys.attentions(other, **traits), keys.experts() or keys.mlp(), **scales)
+        return keys.config(keys.attentions(other, **traits), keys.mlp_or_experts(), **scales)
 
     def to_gguf(self, file: Description) -> None:
         file.keys |= {key: getattr(file.config, name) for name, key in _MULTIPLIERS.items()}
-        file.keys[HAS_ROPE] = bool(file.attention and file.attention.frequencies)
+        file.keys[HAS_ROPE] = bool(file.attention and file.attention.rope)
         if file.attention:
             file.keys["attention.scale"] = file.attention.scale

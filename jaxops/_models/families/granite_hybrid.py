@@ -1,9 +1,7 @@
 """Granite 4: Mamba-2 and attention layers, with or without experts, and with or without RoPE."""
 
-import numpy as np
-
 from jaxops._files.tensors import Tensor
-from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba
+from jaxops._models.blocks import MLP, Block, Mamba
 from jaxops._models.families import Config, Description, GgufKeys, JsonKeys, granite, mamba2
 from jaxops._models.huggingface.keys import FULL, RECURRENT
 
@@ -13,7 +11,7 @@ _MOE = "block_sparse_moe"
 class GraniteHybrid(granite.Granite):
     model_types = ["granitemoehybrid"]
     architectures = ["granitehybrid", "granitemoe"]
-    defaults = {**granite.Granite.defaults, "num_local_experts": 8}
+    defaults = {**granite.Granite.defaults, "num_local_experts": 8, "num_experts_per_tok": 2}
     names = {
         **{name: x for name, x in granite.Granite.names.items() if not x.startswith("mlp.")},
         **mamba2.names("mamba"),
@@ -29,13 +27,12 @@ class GraniteHybrid(granite.Granite):
 
     def from_json(self, keys: JsonKeys) -> Config:
         kinds = keys.layer_types([RECURRENT] * keys.layer_count, RECURRENT)
-        rope = {} if keys.get("position_embedding_type") == "rope" else {"frequencies": ()}
+        rope = {} if keys.get("position_embedding_type") == "rope" else {"rope": None}
         traits = granite.attention_traits(keys) | rope
         blocks = [keys.attention(**traits) if kind == FULL else _mamba(keys) for kind in kinds]
         mlp: MLP = keys.mlp(keys.count("shared_intermediate_size", 1024))
-        if count := keys.count("num_local_experts", 0, least=0):
-            size, active = keys.count("intermediate_size"), keys.count("num_experts_per_tok", 2)
-            mlp = Experts(mlp.norm, size, count=count, active=active, shared_size=mlp.size)
+        if keys.count("num_local_experts", 0, least=0):
+            mlp = keys.experts("intermediate_size", shared_size=mlp.size)
         return keys.config(blocks, mlp, **granite.multipliers(keys))
 
     def from_gguf(self, keys: GgufKeys, other: Block | None = None) -> Config:
@@ -45,17 +42,16 @@ class GraniteHybrid(granite.Granite):
     def to_gguf(self, file: Description) -> None:
         super().to_gguf(file)
         if not file.mamba:
-            file.architecture = "granitemoe" if isinstance(file.mlp, Experts) else "granite"
+            file.architecture = "granitemoe" if file.experts else "granite"
             if file.architecture == "granitemoe" and not file.keys[granite.HAS_ROPE]:
                 file.refuse("experts, but neither Mamba layers nor RoPE")
         elif file.mamba.inner_size != 2 * file.config.hidden_size:
             file.refuse("a mamba_expand other than 2")
         else:
-            kv_heads = [block.kv_heads if block else 0 for block in file.config.each(Attention)]
-            file.keys["attention.head_count_kv"] = np.array(kv_heads, np.int32)
+            file.list_kv_heads()
 
-    def as_in_gguf(self, name: str, tensor: Tensor) -> Tensor:
-        return mamba2.Mamba2().as_in_gguf(name, tensor)
+    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
+        return mamba2.as_in_gguf(name, tensor)
 
 
 def _mamba(keys: JsonKeys) -> Mamba:

@@ -33,7 +33,7 @@ class Llama(Family):
         return keys.config(keys.attentions(**biases(keys)), keys.mlp(bias=keys.flag("mlp_bias")))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
-        return keys.config(keys.attentions(), keys.mlp())
+        return keys.config(keys.attentions(), keys.mlp_or_experts())
 
     def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
         return layers == 80 and heads_per_kv_head > 1

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxops._files import tensors
-from jaxops._models.blocks import Mamba
+from jaxops._models.blocks import Mamba, RMSNorm
 from jaxops._models.blocks.state import UNLIMITED
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys
+from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, mapped
 
 
 def names(module: str) -> dict[str, str]:
@@ -13,6 +13,26 @@ def names(module: str) -> dict[str, str]:
     leaves = {"in": "in_proj.*", "out": "out_proj.*", "conv1d": "conv1d.*", "norm": "norm.*"}
     leaves |= {"dt": "dt_bias", "a": "A_log", "d": "D"}
     return {f"ssm_{name}": f"{module}.{leaf}" for name, leaf in leaves.items()}
+
+
+def block(keys: JsonKeys, norm: RMSNorm, sizes: str) -> Mamba:
+    """`sizes` are the keys for the heads, a head's size and the state's, which families rename."""
+    heads, head_dim, state_size = sizes.split()
+    return Mamba(
+        norm,
+        heads=keys.count(heads, 128),
+        head_dim=keys.count(head_dim, 64),
+        state_size=keys.count(state_size, 128),
+        groups=keys.count("n_groups", 8),
+        conv_width=keys.count("conv_kernel", 4),
+        dt_limit=keys.step_limits("time_step_limit"),
+        conv_bias=keys.flag("use_conv_bias", True),
+        bias=keys.flag("use_bias"),
+    )
+
+
+def as_in_gguf(name: str, tensor: tensors.Tensor) -> tensors.Tensor:
+    return mapped(tensor, lambda x: -np.exp(x)) if name.endswith(".ssm_a") else tensor
 
 
 class Mamba2(Family):
@@ -32,19 +52,9 @@ class Mamba2(Family):
         norm, last = (
             keys.norm(x, "layer_norm_epsilon", 1e-5) for x in ("attn_norm", "output_norm")
         )
-        block = Mamba(
-            norm,
-            heads=keys.count("num_heads", 128),
-            head_dim=keys.count("head_dim", 64),
-            state_size=keys.count("state_size", 128),
-            groups=keys.count("n_groups", 8),
-            conv_width=keys.count("conv_kernel", 4),
-            dt_limit=keys.step_limits("time_step_limit"),
-            conv_bias=keys.flag("use_conv_bias", True),
-            bias=keys.flag("use_bias"),
-        )
+        each = block(keys, norm, "num_heads head_dim state_size")
         # It has no positions, and its state does not grow.
-        return keys.config([block] * keys.layer_count, norm=last, context_size=UNLIMITED)
+        return keys.config([each] * keys.layer_count, norm=last, context_size=UNLIMITED)
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         return keys.config([keys.mamba()] * keys.layer_count)
@@ -57,7 +67,5 @@ class Mamba2(Family):
         for index in range(len(file.config.layers)):  # It needs a bias.
             file.tensors.setdefault(f"blk.{index}.ssm_conv1d.bias", zeros)
 
-    def as_in_gguf(self, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
-        if not name.endswith(".ssm_a"):
-            return tensor
-        return tensors.computed(tensor.shape, lambda: -np.exp(tensor.values().astype(np.float32)))
+    def as_in_gguf(self, config: Config, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
+        return as_in_gguf(name, tensor)

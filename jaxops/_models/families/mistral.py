@@ -17,4 +17,5 @@ class Mistral(Llama):
         return keys.config(keys.attentions(first_sliding=0), keys.mlp())
 
     def to_gguf(self, file: Description) -> None:
+        file.keep_within_windows()
         file.architecture = "llama"

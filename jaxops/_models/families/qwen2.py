@@ -2,16 +2,10 @@
 
 from jaxops._models.families import Config, Description, JsonKeys
 from jaxops._models.families.llama import Llama
-from jaxops._models.gguf import rope
 
 
 def first_sliding(keys: JsonKeys) -> int | None:
     return keys.count("max_window_layers", least=0) if keys.flag("use_sliding_window") else None
-
-
-def check_rope(file: Description) -> None:
-    if rope.DIVISORS in file.tensors:
-        file.refuse("the RoPE kind 'llama3'")
 
 
 class Qwen2(Llama):
@@ -23,14 +17,13 @@ class Qwen2(Llama):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    reorders_heads = False
-    has_old_nvfp4 = False
+    reorders_heads = has_rope_tensors = has_old_nvfp4 = False
 
     def from_json(self, keys: JsonKeys) -> Config:
         return keys.config(keys.attentions(first_sliding(keys), input_bias=True), keys.mlp())
 
     def to_gguf(self, file: Description) -> None:
-        check_rope(file)
+        file.keep_within_windows()
         block = file.attention
         if block and block.heads * block.head_dim != file.config.hidden_size:
             file.refuse("heads that do not add up to its width")

@@ -12,7 +12,7 @@ class Qwen3(Family):
         "attn_q_norm": "self_attn.q_norm.*",
         "attn_k_norm": "self_attn.k_norm.*",
     }
-    reorders_heads = False
+    reorders_heads = has_rope_tensors = False
 
     def from_json(self, keys: JsonKeys) -> Config:
         traits = llama.biases(keys) | {"head_norms": True}
@@ -22,6 +22,6 @@ class Qwen3(Family):
         return keys.config(keys.attentions(head_norms=True), keys.mlp())
 
     def to_gguf(self, file: Description) -> None:
-        qwen2.check_rope(file)
+        file.keep_within_windows()
         if file.attention and file.attention.output_bias:
             file.refuse("a bias on attention's output")

@@ -1,44 +1,88 @@
 """A model in GGUF's terms: the keys that families share, for its own family to complete."""
 
+import dataclasses
+import math
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxops._files.gguf.container import Value
 from jaxops._files.tensors import Tensor
-from jaxops._models.blocks import MLP, Attention, Experts, Mamba
+from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba
 from jaxops._models.decoder import Config
 from jaxops._models.gguf import rope
+from jaxops._models.gguf.keys import WINDOW
 
 _MAX_CONTEXT = 1 << 20
+# They may change on the way into a file, with no effect on the logits.
+_FREE_FIELDS = "model_type", "context_size", "end_tokens", "suppressed_tokens", "conv_bias"
 
 
 class Description:
-    """`keys` are named without their `architecture`."""
+    """`keys` are named without their `architecture`. Where layers differ, they are the first's.
+
+    Attributes:
+        attention: One with RoPE and no window, if there is such.
+    """
 
     def __init__(self, config: Config, tensors: dict[str, Tensor], architecture: str) -> None:
         self.config, self.tensors, self.architecture = config, tensors, architecture
-        self.attention = next(filter(None, config.each(Attention)), None)
-        self.mamba = next(filter(None, config.each(Mamba)), None)
-        self.mlp = mlp = next(filter(None, config.each(MLP)), None)
+        attentions = filter(None, config.each(Attention))
+        self.attention = min(attentions, key=lambda x: (not x.rope, bool(x.window)), default=None)
+        self.mamba, self.mlp = config.first(Mamba), config.first(MLP)
+        self.experts = config.first(Experts)
         self.keys: dict[str, Any] = {
             "vocab_size": config.vocab_size,
             "context_length": min(config.context_size, _MAX_CONTEXT),
             "embedding_length": config.hidden_size,
             "block_count": len(config.layers),
-            "feed_forward_length": mlp.size if mlp else 0,
+            "feed_forward_length": self.mlp.size if self.mlp else 0,
             "attention.head_count": 0,
             "attention.layer_norm_rms_epsilon": config.norm.eps,
         }
-        if isinstance(mlp, Experts):
-            self.keys["expert_count"], self.keys["expert_used_count"] = mlp.count, mlp.active
-            self.keys["expert_shared_feed_forward_length"] = mlp.shared_size
+        if config.logits_softcap:
+            self.keys["final_logit_softcapping"] = config.logits_softcap
+        if self.experts:
+            self._describe_experts(self.experts)
         if self.attention:
             self._describe_attention(self.attention)
-            self._describe_windows([block and block.window for block in config.each(Attention)])
         if self.mamba:
             self._describe_mamba(self.mamba)
+
+    def each(self, kind: type[Block], value: Callable[[Any], int]) -> np.ndarray:
+        """A number for each layer, which is 0 without such a block."""
+        return np.array([value(x) if x else 0 for x in self.config.each(kind)], np.int32)
+
+    def list_kv_heads(self) -> None:
+        self.keys["attention.head_count_kv"] = self.each(Attention, lambda block: block.kv_heads)
+
+    def list_windows(self) -> None:
+        windows = self.each(Attention, lambda block: block.window or 0)
+        if windows.any():
+            self.keys[WINDOW], self.keys[f"{WINDOW}_pattern"] = int(windows.max()), windows > 0
+
+    def give_period_of_windows(self) -> None:
+        """Which every release of llama.cpp reads, as it does not a list."""
+        self.list_windows()
+        slides = self.keys.get(f"{WINDOW}_pattern", [False])
+        self.keys[f"{WINDOW}_pattern"] = [*slides, False].index(False) + 1
+
+    def keep_within_windows(self) -> None:
+        """For an architecture to which llama.cpp applies none."""
+        self.list_windows()
+        if (window := self.keys.get(WINDOW, math.inf)) < self.keys["context_length"]:
+            self.keys["context_length"] = window
+            warnings.warn(
+                f"llama.cpp applies no sliding window here, so the context size becomes {window}",
+                stacklevel=1,
+            )
+
+    def check_reading(self, read: Config) -> None:
+        """Refuses a model that GGUF has no words for, and that would come back as another."""
+        for difference in _differences("", self.config, read):
+            self.refuse(difference)
 
     def metadata(self) -> dict[str, Value]:
         if not self.architecture:
@@ -58,10 +102,18 @@ class Description:
             "attention.key_length": block.head_dim,
             "attention.value_length": block.head_dim,
         }
-        if block.frequencies:
-            keys, divisors = rope.describe(block.frequencies)
+        if block.rope:
+            keys, tensors = rope.describe(block.rope)
             self.keys |= {f"rope.{key}": value for key, value in keys.items()}
-            self.tensors |= {rope.DIVISORS: divisors} if divisors else {}
+            self.tensors |= tensors
+
+    def _describe_experts(self, block: Experts) -> None:
+        self.keys |= {
+            "expert_count": block.router.count,
+            "expert_used_count": block.router.active,
+            "expert_feed_forward_length": block.size,
+            "expert_shared_feed_forward_length": block.shared_size,
+        }
 
     def _describe_mamba(self, block: Mamba) -> None:
         if block.bias or block.dt_limit:
@@ -74,14 +126,17 @@ class Description:
             "ssm.time_step_rank": block.heads,
         }
 
-    def _describe_windows(self, windows: list[Any]) -> None:
-        if not (window := min(filter(None, windows), default=0)):
-            return
-        self.keys["attention.sliding_window"] = window
-        self.keys["attention.sliding_window_pattern"] = np.array(list(map(bool, windows)))
-        if window < self.keys["context_length"]:
-            self.keys["context_length"] = window
-            warnings.warn(
-                f"llama.cpp applies no sliding window here, so the context size becomes {window}",
-                stacklevel=1,
-            )
+
+def _differences(name: str, ours: Any, read: Any) -> Iterator[str]:
+    if dataclasses.is_dataclass(ours) and type(ours) is type(read):
+        for field in (x.name for x in dataclasses.fields(ours) if x.name not in _FREE_FIELDS):
+            yield from _differences(field, getattr(ours, field), getattr(read, field))
+    elif isinstance(ours, tuple) and isinstance(read, tuple) and len(ours) == len(read):
+        for pair in zip(ours, read, strict=True):
+            yield from _differences(name, *pair)
+    elif dataclasses.is_dataclass(ours) or isinstance(ours, tuple):
+        yield f"this arrangement of {name}"
+    elif ours != read and not (
+        type(ours) is type(read) is float and math.isclose(ours, read, rel_tol=1e-6)
+    ):
+        yield f"{name} = {ours!r:.80}, where it would take {read!r:.80}"

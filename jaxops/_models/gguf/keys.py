@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxops._files.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 from jaxops._files.gguf import token_ids
 from jaxops._files.tensors import Tensor
-from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba, RMSNorm
-from jaxops._models.decoder import Config
+from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba, RMSNorm, Rope, Router
+from jaxops._models.decoder import Config, Step, in_layers
 from jaxops._models.gguf import rope
+
+WINDOW = "attention.sliding_window"
 
 
 class GgufKeys:
@@ -28,16 +30,31 @@ class GgufKeys:
         return self.fields.count(self.key(key), default, **limits)
 
     def scale(self, key: str, default: float) -> float:
-        """0 stands for the default."""
-        return self.fields.positive(self.key(key)) if self.fields.get(self.key(key)) else default
+        return self.fields.scale(self.key(key), default)
 
-    def has(self, *tensors: str) -> bool:
-        """What only a layer's tensors show, such as a bias, is taken to hold for every layer."""
-        return not self._leaves.isdisjoint(tensors)
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.fields.flag(self.key(key), default)
+
+    def has(self, *tensors: str, layer: int | None = None) -> bool:
+        """What only a layer's tensors show, such as a bias, is by default taken to hold for all."""
+        if layer is None:
+            return not self._leaves.isdisjoint(tensors)
+        return any(f"blk.{layer}.{name}" in self._tensors for name in tensors)
 
     @property
     def layer_count(self) -> int:
-        return self.count("block_count", most=MAX_LAYERS)
+        """Without the layers at the end that only draft tokens."""
+        count = self.count("block_count", most=MAX_LAYERS)
+        return count - self.count("nextn_predict_layers", 0, least=0, most=count - 1)
+
+    def each(self, key: str, default: int | None = None, *, least: int = 0) -> list[int]:
+        """A number or a flag for each layer, of which the file may give one for all."""
+        count = self.count("block_count", most=MAX_LAYERS)
+        listed = self.fields.get(self.key(key), default)
+        values = listed if isinstance(listed, list) else [listed] * count
+        if len(values) != count or any(not isinstance(n, int) or n < least for n in values):
+            self.fields.refuse(self.key(key), f"at least {least}, or a list of {count} of those")
+        return values[: self.layer_count]
 
     @property
     def head_dim(self) -> int:
@@ -47,15 +64,20 @@ class GgufKeys:
     def norm(self, name: str) -> RMSNorm:
         return RMSNorm(name, self.fields.positive(self.key("attention.layer_norm_rms_epsilon")))
 
-    def attentions(self, other: Block | None = None, **traits: Any) -> list[Any]:
+    def rope(self, *, may_be_partial: bool = False, truncate: bool = True) -> Rope:
+        channels = self.count("rope.dimension_count", self.head_dim, most=MAX_HEAD_DIM)
+        if channels != self.head_dim and not may_be_partial:
+            self.fields.refuse(self.key("rope.dimension_count"), str(self.head_dim))
+        return rope.read(self.fields, self.key("rope"), channels, self._tensors, truncate=truncate)
+
+    def attentions(
+        self, other: Block | None = None, windows: Sequence[int | None] = (), **traits: Any
+    ) -> list[Any]:
         """One for each layer. Where a layer has no KV heads, it has the `other` block."""
-        key, least = self.key("attention.head_count_kv"), int(other is None)
-        listed = self.fields.get(key, self.count("attention.head_count", least=0))
-        counts = listed if isinstance(listed, list) else [listed] * self.layer_count
-        if len(counts) != self.layer_count or any(type(n) is not int or n < least for n in counts):
-            self.fields.refuse(key, f"at least {least}, or a list of {self.layer_count} of those")
+        heads = self.count("attention.head_count", least=0)
+        counts = self.each("attention.head_count_kv", heads, least=int(other is None))
         each = {n: self._attention(n, traits) for n in dict.fromkeys(counts) if n}
-        pairs = zip(counts, self._windows(), strict=True)
+        pairs = zip(counts, windows or self._unused_windows(), strict=True)
         return [dataclasses.replace(each[n], window=window) if n else other for n, window in pairs]
 
     def _attention(self, kv_heads: int, traits: dict[str, Any]) -> Attention:
@@ -69,24 +91,24 @@ class GgufKeys:
         }
         if "scale" not in traits and not math.isclose(usual["scale"], head_dim**-0.5, rel_tol=1e-6):
             self.fields.expect(self.key("attention.scale"))  # llama.cpp would not apply it.
-        if "frequencies" not in traits:
-            divisors = self._tensors.get(rope.DIVISORS)
-            usual["frequencies"] = rope.frequencies(
-                self.fields, self.key("rope"), head_dim, divisors
-            )
+        if "rope" not in traits:
+            usual["rope"] = self.rope()
         return Attention(kv_heads=kv_heads, **usual | traits)
 
-    def _windows(self) -> list[int | None]:
-        key, count = "attention.sliding_window", self.layer_count
-        if not (window := self.count(key, 0, least=0)):
-            return [None] * count
-        if window < self.count("context_length"):
+    def windows(self, period: int = 0) -> list[int | None]:
+        """Unless the file says otherwise, all layers slide but the last of each `period`."""
+        window, key = self.count(WINDOW, 0, least=0) or None, f"{WINDOW}_pattern"
+        if isinstance(self.fields.get(self.key(key)), list):
+            return [window if slides else None for slides in self.each(key)]
+        period = self.count(key, period, least=0)
+        layers = range(1, self.layer_count + 1)
+        return [None if period and layer % period == 0 else window for layer in layers]
+
+    def _unused_windows(self) -> list[int | None]:
+        if 0 < self.count(WINDOW, 0, least=0) < self.count("context_length"):
             # llama.cpp gives these architectures no window, so the file could mean either.
-            self.fields.refuse(self.key(key), "at least the context length")
-        pattern = self.fields.items(self.key(f"{key}_pattern"), bool, int, default=[True] * count)
-        if len(pattern) != count:
-            self.fields.refuse(self.key(f"{key}_pattern"), f"a list of {count} flags")
-        return [window if slides else None for slides in pattern]
+            self.fields.refuse(self.key(WINDOW), "at least the context length")
+        return self.windows()
 
     def mamba(self) -> Mamba:
         heads, inner = self.count("ssm.time_step_rank"), self.count("ssm.inner_size")
@@ -102,31 +124,31 @@ class GgufKeys:
             conv_bias=self.has("ssm_conv1d.bias"),
         )
 
-    def mlp(self, **traits: Any) -> MLP:
-        if self.count("expert_count", 0, least=0):
-            raise ValueError(
-                f"the architecture {self.architecture!r} with experts and no shared MLP "
-                "is not supported"
-            )
-        size, bias = self._height("blk.0.ffn_up.weight"), self.has("ffn_up.bias")
-        return dataclasses.replace(MLP(self.norm("ffn_norm"), size, bias), **traits)
+    def mlp(self, layer: int = 0, **traits: Any) -> MLP:
+        size = self.height(f"blk.{layer}.ffn_up.weight") // (1 + traits.get("is_stacked", False))
+        usual = MLP(self.norm("ffn_norm"), size, self.has("ffn_up.bias"))
+        return dataclasses.replace(usual, **traits)
 
-    def experts(self) -> Experts | None:
-        if not (self.count("expert_count", 0, least=0) and self.has("ffn_up_shexp.weight")):
-            return None
-        return Experts(
-            self.norm("ffn_norm"),
-            self.count("feed_forward_length"),
-            count=self.count("expert_count"),
-            active=self.count("expert_used_count"),
-            shared_size=self._height("blk.0.ffn_up_shexp.weight"),
-        )
+    def router(self, **traits: Any) -> Router:
+        return Router(self.count("expert_count"), self.count("expert_used_count"), **traits)
 
-    def config(self, firsts: Iterable[Block], *others: Block, **traits: Any) -> Config:
-        """Each layer has one of the `firsts`, and then all the `others`."""
+    def experts(self, kind: type[Experts] = Experts, layer: int = 0, **traits: Any) -> Experts:
+        usual: dict[str, Any] = {
+            "norm": self.norm("ffn_norm"),
+            "size": self._matrix(f"blk.{layer}.ffn_down_exps.weight").width,
+            "router": traits.get("router") or self.router(),
+        }
+        if self.has("ffn_up_shexp.weight"):
+            usual["shared_size"] = self.height(f"blk.{layer}.ffn_up_shexp.weight")
+        return kind(**usual | traits)
+
+    def mlp_or_experts(self) -> MLP:
+        return self.experts() if self.count("expert_count", 0, least=0) else self.mlp()
+
+    def config(self, *steps: Step, **traits: Any) -> Config:
         usual: dict[str, Any] = {
             "model_type": self._model_type,
-            "vocab_size": self._height("token_embd.weight"),
+            "vocab_size": self.height("token_embd.weight"),
             "hidden_size": self.count("embedding_length"),
             "context_size": self.count("context_length"),
             "tied": "output.weight" not in self._tensors,
@@ -134,9 +156,12 @@ class GgufKeys:
             "end_tokens": token_ids.ends(self.fields),
             "suppressed_tokens": token_ids.suppressed(self.fields),
         }
-        return Config(layers=tuple((first, *others) for first in firsts), **usual | traits)
+        return Config(layers=in_layers(*steps), **usual | traits)
 
-    def _height(self, matrix: str) -> int:
-        if matrix not in self._tensors:
-            raise ValueError(f"the tensor {matrix} is missing from {self.fields.origin}")
-        return self._tensors[matrix].rows
+    def height(self, matrix: str) -> int:
+        return self._matrix(matrix).rows
+
+    def _matrix(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise ValueError(f"the tensor {name} is missing from {self.fields.origin}")
+        return self._tensors[name]

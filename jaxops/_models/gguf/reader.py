@@ -1,6 +1,7 @@
 """Makes a model's source of what a GGUF file holds."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,41 +16,42 @@ from jaxops._models.gguf.keys import GgufKeys
 from jaxops._models.parameters import Parameter
 from jaxops._models.source import Source, find_tensors
 
-# What llama.cpp reads for any architecture, with the values that do nothing.
-_NOT_IMPLEMENTED = {
-    "attention.causal": (True,),
-    "classifier_free_guidance": (False,),
-    "expert_group_count": (0, 1),
-    "nextn_predict_layers": (0,),
-}
-
 
 def read(path: Path) -> Source:
     container = multipart.read(path)
     fields = container.fields(path.name)
     config, tensors = checked(container, fields)
-    tensors.pop(rope.DIVISORS, None)
+    tensors = {x.name: tensors[x.name] for x in config.parameters()}
     if families.of_model_type(config.model_type).reorders_heads:
         tensors = rope.reordered(config, tensors, to_gguf=False)
     return Source(config, tensors, lambda: tokenizer.read(fields))
 
 
 def checked(container: Container, fields: Fields) -> tuple[Config, dict[str, Tensor]]:
-    """The config, and the tensors that fit it, with their global scales attached."""
+    """The config, and the file's tensors once they fit it, with their global scales attached."""
     family = families.of_architecture(fields.text("general.architecture"))
     keys = GgufKeys(fields, container.tensors, family.model_types[0])
-    for key, harmless in _NOT_IMPLEMENTED.items():
+    for key, harmless in family.gguf_limits.items():
         fields.expect(keys.key(key), *harmless)
     if rotation := next((key for key in fields.values if key.startswith("prism.hadamard.")), None):
         raise ValueError(f"weights that are rotated, as {rotation!r:.80} says, are not supported")
     config = family.from_gguf(keys)
-    return config, _tensors(config, container.tensors, fields.origin)
+    return config, _tensors(family, config, keys, container.tensors)
 
 
-def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
+def _tensors(
+    family: families.Family, config: Config, keys: GgufKeys, stored: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     # Activations are not quantised to NVFP4, so their scales are not needed.
     left = {name: x for name, x in stored.items() if not name.endswith(".input_scale")}
-    divisors = {rope.DIVISORS: left.pop(rope.DIVISORS)} if rope.DIVISORS in left else {}
+    others = {name: left.pop(name) for name in rope.TENSORS if name in left}
+    declared = {parameter.name for parameter in config.parameters()}
+    origin, all_layers = keys.fields.origin, keys.count("block_count")
+
+    def is_spare(name: str) -> bool:
+        layer = re.match(r"blk\.(\d{1,9})\.", name)
+        is_draft = layer and len(config.layers) <= int(layer[1]) < all_layers
+        return bool(is_draft or re.search(family.spare, name))
 
     def take(parameter: Parameter) -> Tensor:
         name, shape = parameter.name, parameter.gguf_shape or parameter.shape
@@ -64,16 +66,17 @@ def _tensors(config: Config, stored: Mapping[str, Tensor], origin: str) -> dict[
             )
         if len(shape) == 1 and tensor.kind not in FLOATS:
             raise ValueError(f"the tensor {name} is {tensor.kind.upper()}; a vector must be floats")
-        scale = left.pop(scale_name(name), None) if tensor.kind == "nvfp4" else None
+        has_scale = tensor.kind == "nvfp4" and scale_name(name) not in declared
+        scale = left.pop(scale_name(name), None) if has_scale else None
         if scale and (scale.kind not in FLOATS or scale.shape not in ((1,), shape[:-2])):
             raise ValueError(f"the tensor {scale_name(name)} must be one float for each matrix")
         return dataclasses.replace(tensor, shape=shape, scale=scale)
 
     # llama.cpp's converter stacks some tensors, if it is asked to.
     tensors = find_tensors(config, take, lambda whole: whole.name in left)
-    if left:  # The model would run without it, and be wrong.
-        raise ValueError(f"{origin} has the tensor {min(left)!r:.80}, which is not supported")
-    return divisors | tensors
+    if unknown := [name for name in left if not is_spare(name)]:  # The model would be wrong.
+        raise ValueError(f"{origin} has the tensor {min(unknown)!r:.80}, which is not supported")
+    return others | tensors | left
 
 
 def scale_name(matrix: str) -> str:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxops._files.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jaxops._models.blocks import MLP, Attention, Block, RMSNorm
-from jaxops._models.decoder import Config
+from jaxops._models.blocks import MLP, Attention, Experts, RMSNorm, Rope, Router
+from jaxops._models.decoder import Config, Step, in_layers
 from jaxops._models.huggingface import rope
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
@@ -24,21 +24,40 @@ class JsonKeys(Fields):
     def layer_count(self) -> int:
         return self.count("num_hidden_layers", most=MAX_LAYERS)
 
+    def changed(self, **values: Any) -> "JsonKeys":
+        return JsonKeys(self.values | values, self.origin)
+
     def norm(self, name: str, key: str = "rms_norm_eps", default: float = 1e-6) -> RMSNorm:
         return RMSNorm(name, self.positive(key, default))
 
+    @property
+    def head_dim(self) -> int:
+        usual = self.count("hidden_size") // self.count("num_attention_heads")
+        return self.count("head_dim", usual, most=MAX_HEAD_DIM)
+
+    def rope(self, *, may_be_partial: bool = False) -> Rope:
+        return rope.read(self, self.head_dim, may_be_partial=may_be_partial)
+
     def attention(self, **traits: Any) -> Attention:
-        heads = self.count("num_attention_heads")
-        head_dim = self.count("head_dim", self.count("hidden_size") // heads, most=MAX_HEAD_DIM)
+        heads, head_dim = self.count("num_attention_heads"), self.head_dim
         usual: dict[str, Any] = {"norm": self.norm("attn_norm"), "scale": head_dim**-0.5}
-        if "frequencies" not in traits:
-            usual["frequencies"] = rope.frequencies(self, head_dim)
+        if "rope" not in traits:
+            usual["rope"] = self.rope()
         kv_heads = self.count("num_key_value_heads", heads)
         return Attention(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **usual | traits)
 
     def mlp(self, size: int | None = None, **traits: Any) -> MLP:
         usual = MLP(self.norm("ffn_norm"), size or self.count("intermediate_size"))
         return dataclasses.replace(usual, **traits)
+
+    def router(self, **traits: Any) -> Router:
+        key = "num_experts" if self.get("num_local_experts") is None else "num_local_experts"
+        return Router(self.count(key), self.count("num_experts_per_tok"), **traits)
+
+    def experts(self, key: str, kind: type[Experts] = Experts, **traits: Any) -> Experts:
+        """`key` is that of an expert's size."""
+        usual = {"norm": self.norm("ffn_norm"), "router": traits.get("router") or self.router()}
+        return kind(size=self.count(key), **usual | traits)
 
     def step_limits(self, key: str) -> tuple[float, float] | None:
         """Those of a recurrence's time step, unless a softplus is within them already."""
@@ -61,6 +80,11 @@ class JsonKeys(Fields):
             )
         return kinds
 
+    def periodic(self, period: int, other: str) -> list[str]:
+        """Unless the layers are listed, the last of each `period` has full attention."""
+        usual = [other if (index + 1) % period else FULL for index in range(self.layer_count)]
+        return self.layer_types(usual, other)
+
     def attentions(self, first_sliding: int | None = None, **traits: Any) -> list[Attention]:
         """One for each layer. Unless they are listed, those from `first_sliding` have a window."""
         full, count = self.attention(**traits), self.layer_count
@@ -70,8 +94,7 @@ class JsonKeys(Fields):
         usual = [FULL if index < first_sliding else SLIDING for index in range(count)]
         return [full if kind == FULL else sliding for kind in self.layer_types(usual, SLIDING)]
 
-    def config(self, firsts: Iterable[Block], *others: Block, **traits: Any) -> Config:
-        """Each layer has one of the `firsts`, and then all the `others`."""
+    def config(self, *steps: Step, **traits: Any) -> Config:
         usual: dict[str, Any] = {
             "model_type": self.text("model_type"),
             "vocab_size": self.count("vocab_size"),
@@ -80,4 +103,4 @@ class JsonKeys(Fields):
             "norm": traits.get("norm") or self.norm("output_norm"),
             "context_size": traits.get("context_size") or self.count("max_position_embeddings"),
         }
-        return Config(layers=tuple((first, *others) for first in firsts), **usual | traits)
+        return Config(layers=in_layers(*steps), **usual | traits)

@@ -1,8 +1,10 @@
 """Makes a model's source of a folder's settings and safetensors files."""
 
 import dataclasses
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,27 +19,24 @@ from jaxops._models.huggingface.keys import JsonKeys
 from jaxops._models.parameters import Parameter, split_name
 from jaxops._models.source import Source, find_tensors
 
-# What transformers or llama.cpp's converter reads for any family, with the values that do nothing.
-_NOT_IMPLEMENTED = {
-    "is_causal": (True,),
-    "use_bidirectional_attention": (False,),
-    "attention_chunk_size": (),
-    "kv_sharing_modes": (),
-    "per_layer_config": ({},),
-    "transformers_weights": (),
-}
-_NVFP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized")
-# RoPE's table follows from the config, and activations and caches are not quantised with these.
-_NOT_NEEDED = ("inv_freq", "input_scale", "input_global_scale", "k_scale", "v_scale")
+_FP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized", "mxfp4")
+# RoPE's table follows from the config, and activations and caches are not quantised with the
+# others. The rest are the parts for images and sound, and layers that only draft tokens.
+_NOT_NEEDED = (
+    r"(inv_freq|input_scale|input_global_scale|k_scale|v_scale)$"
+    r"|^(model\.)?(mtp|visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
+)
 
 
 def read(folder: Path) -> Source:
     config, checkpoint = read_config(folder), Checkpoint(folder)
-    finder = _Finder(families.of_model_type(config.model_type), checkpoint)
+    family = families.of_model_type(config.model_type)
+    finder = _Finder(family, config, checkpoint)
     if config.tied and finder.has_own_head(config.declared.embedding):
         config = dataclasses.replace(config, tied=False)
     found = find_tensors(config, finder.find, finder.is_whole)
-    if unused := [name for name in checkpoint.unused if not name.endswith(_NOT_NEEDED)]:
+    is_spare = re.compile(f"{_NOT_NEEDED}|{family.spare}").search
+    if unused := [name for name in checkpoint.unused if not is_spare(name)]:
         warnings.warn(
             f"config.json has no place for {len(unused)} of the tensors, such as "
             f"{min(unused)!r:.80}; the model runs without them",
@@ -56,21 +55,31 @@ def read_config(folder: Path) -> Config:
     fields = Fields.read(folder / "config.json")
     family = families.of_model_type(fields.text("model_type"))
     _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
-    if fields.get("hidden_act", family.activations[0]) not in family.activations:
-        fields.refuse("hidden_act", family.activations[0])
-    for key, harmless in _NOT_IMPLEMENTED.items():
-        fields.expect(key, *harmless)
     # Defaults stand in for absent keys only: a null can mean "off".
-    values = {**family.defaults, **fields.values, "model_type": family.model_types[0]}
+    values = {**family.defaults, **_of_text(fields), "model_type": family.model_types[0]}
     keys = JsonKeys(values, fields.origin)
+    if keys.get("hidden_act", family.activations[0]) not in family.activations:
+        keys.refuse("hidden_act", family.activations[0])
+    for key, harmless in family.json_limits.items():
+        keys.expect(key, *harmless)
     return dataclasses.replace(family.from_json(keys), **generation.listed_tokens(folder, keys))
 
 
+def _of_text(fields: Fields) -> dict[str, Any]:
+    """A model that also takes images or sound has most settings of its text in a section."""
+    text = fields.section("text_config").values
+    if not text:
+        return fields.values
+    return text | {
+        key: x for key in ("tie_word_embeddings", "eos_token_id") if (x := fields.get(key))
+    }
+
+
 def _check_quantization(fields: Fields, modelopt: Fields) -> None:
-    """Only NVFP4 is supported. Each tensor shows for itself whether it is in that format."""
+    """Only NVFP4 and MXFP4 are supported. Each tensor shows for itself whether it is in one."""
     for section in (fields.section("quantization_config"), modelopt.section("quantization")):
         method = section.get("quant_algo") or section.get("format") or section.get("quant_method")
-        if section.values and method not in _NVFP4_METHODS:
+        if section.values and method not in _FP4_METHODS:
             raise ValueError(f"checkpoints quantised with {method!r:.80} are not supported")
         if section.get("transform_config"):
             section.refuse("transform_config", "empty")
@@ -79,16 +88,24 @@ def _check_quantization(fields: Fields, modelopt: Fields) -> None:
 @dataclasses.dataclass(frozen=True)
 class _Finder:
     family: families.Family
+    config: Config
     checkpoint: Checkpoint
 
     def _spellings(self, parameter: Parameter) -> list[str]:
         layer, leaf = split_name(parameter.name)
-        stem, _, suffix = leaf.partition(".")
-        prefix = "" if layer is None else f"{self.family.layers}.{layer}."
-        return [prefix + x.replace("*", suffix) for x in self.family.names.get(stem, "").split()]
+        stem, _, suffix = leaf.rpartition(".")
+        names = self.family.names.get(leaf) or self.family.names.get(stem, "")
+        prefixes = [""] if layer is None else [f"{x}.{layer}." for x in self.family.layers.split()]
+        return [prefix + x.replace("*", suffix) for prefix in prefixes for x in names.split()]
 
     def _stored(self, parameter: Parameter) -> list[str]:
-        return [x for x in self._spellings(parameter) if self.checkpoint.has(x.format(0))]
+        """Beside the parts for images or sound, the text's have one of two more prefixes."""
+        return [
+            name
+            for x in self._spellings(parameter)
+            for name in (x, f"language_model.{x}", x.replace("model.", "model.language_model.", 1))
+            if self.checkpoint.has(name.format(0))
+        ]
 
     def is_whole(self, whole: Parameter) -> bool:
         return bool(self._spellings(whole)) and not self._stored(whole.parts[0])
@@ -107,6 +124,6 @@ class _Finder:
             if len({expert.kind for expert in experts}) > 1:
                 raise ValueError(f"the tensors {name.format('*')} must all be of one type")
             return tensors.stack(experts)
-        tensor = self.checkpoint.tensor(name, shape)
+        tensor = self.family.stored(self.checkpoint, name, shape)
         tensor = dataclasses.replace(tensor, shape=parameter.gguf_shape or shape)
-        return self.family.as_in_gguf(parameter.name, tensor)
+        return self.family.as_in_gguf(self.config, parameter.name, tensor)

@@ -1,0 +1,100 @@
+"""Gemma 3's text: norms on both sides of each block, and mostly layers with a window."""
+
+import dataclasses
+from typing import Any
+
+from jaxops._files.tensors import Tensor
+from jaxops._models.blocks import Attention, Rope
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonKeys,
+    llama,
+    mapped,
+    qwen3,
+)
+from jaxops._models.huggingface.keys import FULL, SLIDING
+
+PERIOD, GELU = 6, "gelu_pytorch_tanh"
+
+
+def attention_traits(keys: JsonKeys | GgufKeys) -> dict[str, Any]:
+    return {"head_norms": True, "post_norm": keys.norm("post_attention_norm")}
+
+
+def mlp_traits(keys: JsonKeys | GgufKeys) -> dict[str, Any]:
+    return {"activation": "gelu_tanh", "post_norm": keys.norm("post_ffw_norm")}
+
+
+def scaled(config: Config, cap: float) -> Config:
+    scale = config.hidden_size**0.5
+    return dataclasses.replace(config, embedding_multiplier=scale, logits_softcap=cap or None)
+
+
+def of_type(keys: JsonKeys, kind: str) -> JsonKeys:
+    """As the layers of one type see the keys."""
+    ropes = keys.section("rope_parameters")
+    if not ropes.values.keys() <= {FULL, SLIDING}:
+        keys.refuse("rope_parameters", "given for each type of layer")
+    own = ropes.section(kind).values | (keys.section("rope_scaling").values if kind == FULL else {})
+    theta = keys.get("rope_theta", 1e6) if kind == FULL else keys.get("rope_local_base_freq", 1e4)
+    window = keys.count("sliding_window") if kind == SLIDING else None
+    return keys.changed(rope_parameters=own, rope_scaling=None, rope_theta=theta, window=window)
+
+
+def with_local_rope(keys: GgufKeys, block: Attention) -> Attention:
+    rope = Rope(block.head_dim, keys.scale("rope.freq_base_swa", 1e4))
+    return dataclasses.replace(block, rope=rope) if block.window else block
+
+
+def describe_local_rope(file: Description) -> None:
+    for block in filter(None, file.config.each(Attention)):
+        if block.window and block.rope:
+            file.keys["rope.freq_base_swa"] = block.rope.base
+
+
+class Gemma3(Family):
+    model_types = ["gemma3_text", "gemma3"]
+    architectures = ["gemma3"]
+    defaults = {
+        "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "eos_token_id": 1,
+        "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096,
+        "max_position_embeddings": 131072, "tie_word_embeddings": True,
+    }  # fmt: skip
+    activations = [GELU, "gelu"]  # Old files have the second, which transformers does not read.
+    json_limits = {**Family.json_limits, "hidden_activation": (GELU,), "attn_logit_softcapping": ()}
+    names = {
+        **qwen3.Qwen3.names,
+        "post_attention_norm": "post_attention_layernorm.*",
+        "ffn_norm": "pre_feedforward_layernorm.*",
+        "post_ffw_norm": "post_feedforward_layernorm.*",
+    }
+    reorders_heads = has_rope_tensors = has_old_nvfp4 = False
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        traits = attention_traits(keys) | llama.biases(keys)
+        traits["scale"] = keys.positive("query_pre_attn_scalar") ** -0.5
+        kinds = keys.periodic(keys.count("sliding_window_pattern", PERIOD), SLIDING)
+        views = (of_type(keys, kind) for kind in kinds)
+        blocks = [view.attention(window=view.get("window"), **traits) for view in views]
+        config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
+        return scaled(config, keys.scale("final_logit_softcapping", 0))
+
+    def from_gguf(self, keys: GgufKeys) -> Config:
+        size = keys.head_dim
+        if keys.layer_count == 62:  # Files have no scale, and this is how llama.cpp knows the 27B.
+            size = keys.count("embedding_length") // keys.count("attention.head_count") or size
+        traits = attention_traits(keys) | {"scale": size**-0.5, "windows": keys.windows(PERIOD)}
+        blocks = [with_local_rope(keys, block) for block in keys.attentions(**traits)]
+        config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
+        return scaled(config, keys.scale("final_logit_softcapping", 0))
+
+    def to_gguf(self, file: Description) -> None:
+        file.give_period_of_windows()
+        describe_local_rope(file)
+
+    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
+        return mapped(tensor, lambda x: 1 + x) if name.endswith("norm.weight") else tensor
