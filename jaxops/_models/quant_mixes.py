@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxops._files.conversion import converted
 from jaxops._files.tensors import FLOATS, Tensor, block_size
 from jaxops._models import families
-from jaxops._models.blocks import Attention, Experts
+from jaxops._models.blocks import MLP, Attention, Block, DeltaNet, Experts
 from jaxops._models.decoder import Config
 from jaxops._models.parameters import split_name
 
@@ -47,6 +47,7 @@ MIXES = {
         ("q2_k", "q2_k", 10),
     ]
 }
+_KEPT = "per_layer_model_proj.weight"  # The one matrix that llama.cpp leaves as it is.
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 # For rows that are no whole number of a type's blocks. After these comes F16.
 _FALLBACKS = {
@@ -76,7 +77,7 @@ def plan(mix: Mix, config: Config) -> dict[str, Choice]:
     """The type of each matrix. Norms, biases, routers and Mamba's small tensors are not listed."""
     choices = {}
     for parameter in config.parameters():
-        if parameter.kind == "matrix":
+        if parameter.kind == "matrix" and parameter.name != _KEPT:
             kind = wanted = _wanted(mix, config, parameter.name)
             while parameter.shape[-1] % block_size(kind):
                 kind = _FALLBACKS.get(kind, "f16")
@@ -110,24 +111,27 @@ def _wanted(mix: Mix, config: Config, name: str) -> str:
         return mix.base
     if mix.name == "mxfp4_moe":
         return "mxfp4" if "_exps" in leaf else "q8_0"
-    if leaf == ("token_embd.weight" if config.tied else "output.weight"):
+    if leaf.endswith("token_embd.weight") if config.tied else leaf == "output.weight":
         return "q8_0" if mix.base == "q8_0" else "q6_k"
     if mix.base == "nvfp4" and (layer is None or "_exps" in leaf):
         return "iq4_nl"  # llama.cpp would not apply the global scale of these.
     if layer is None:
         return mix.base
-    if any(isinstance(x, Experts) and x.router.count == 8 for x in config.layers[layer]):
-        if leaf in ("attn_k.weight", "attn_v.weight"):
+    experts, is_values = config.first(Experts), leaf in ("attn_v.weight", "attn_qkv.weight")
+    if experts and experts.router.count == 8:
+        if is_values or leaf == "attn_k.weight":
             return "q8_0"
         if leaf == "attn_output.weight":
             is_raised = mix.base in ("q2_k", "q3_k", "q4_k", "iq4_nl", "iq4_xs")
             return "q5_k" if is_raised and mix.name != "q3_k_l" else mix.base
-    if leaf == "attn_v.weight":
+    if is_values:
         return _values(mix, config, layer)
     if leaf == "attn_output.weight":
         return {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k"}.get(mix.name, mix.base)
     if leaf.startswith("ffn_down"):
-        return _down(mix, layer, len(config.layers))
+        # Without experts, llama.cpp counts MLPs where it means layers.
+        index = layer if experts else sum(map(bool, config.each(MLP)[:layer]))
+        return _down(mix, index, len(config.layers))
     return mix.base
 
 
@@ -137,10 +141,15 @@ def _is_favoured(index: int, count: int) -> bool:
 
 
 def _values(mix: Mix, config: Config, layer: int) -> str:
-    attentions = config.each(Attention)
-    attends = [block is not None for block in attentions]
-    index, first = sum(attends[:layer]), attentions[0]
-    # llama.cpp looks at the first layer alone, even where that has no attention.
+    def has_values(block: Block) -> bool:
+        if isinstance(block, Attention):
+            return not block.keys_are_values and block.sharing != "borrows"
+        return isinstance(block, DeltaNet)
+
+    attends = [any(map(has_values, blocks)) for blocks in config.layers]
+    index, first = sum(attends[:layer]), config.each(Attention)[0]
+    # llama.cpp looks at the first layer alone. Only beside DeltaNet does each count as attention.
+    first = config.first(Attention) if config.first(DeltaNet) else first
     grouping = first.heads // first.kv_heads if first else 0
     kind = mix.base
     match mix.name:

@@ -92,11 +92,11 @@ def _as_gguf(path: Path, name: str) -> tuple[Config, Container]:
 def _in_mix(
     config: Config, old: Container, mix: quant_mixes.Mix, choices: dict[str, quant_mixes.Choice]
 ) -> Container:
-    """Matrices that only llama.cpp uses, such as those of a draft layer, stay as they are."""
-    tensors, declared = {}, {parameter.name for parameter in config.parameters()}
+    """A matrix that has no choice stays as it is, as do those of a draft layer."""
+    tensors, small = {}, {x.name for x in config.parameters() if x.kind != "matrix"}
     for name, tensor in quant_mixes.apply(choices, old.tensors).items():
-        is_kept = name in choices or (name not in declared and len(tensor.shape) > 1)
-        tensors[name] = tensor if is_kept else converted(name, tensor, "f32")
+        is_small = name in small or len(tensor.shape) == 1
+        tensors[name] = converted(name, tensor, "f32") if is_small else tensor
         if scale := tensors[name].scale:
             tensors[reader.scale_name(name)] = converted(name, scale, "f32")
     labels = {

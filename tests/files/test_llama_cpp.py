@@ -13,7 +13,7 @@ from jaxops._models.saving import save_gguf
 from tests.files import samples, test_token_rules, vocabularies
 from tests.files.samples import gguf
 from tests.files.vocabularies import AWKWARD, PROSE
-from tests.models import scripted
+from tests.models import record, scripted, tiny
 from tests.models.test_live import SMOL
 
 pytestmark = pytest.mark.live
@@ -114,10 +114,29 @@ def test_llama_cpp_runs_the_quantised_files_that_jaxops_writes(tmp_path, name, m
     ],
 )
 def test_the_mixes_are_those_of_llama_quantize(tmp_path, name, changes):
-    folder, path = samples.wide(tmp_path, name, layers=16, **changes), tmp_path / "model.gguf"
-    save_gguf(folder, path, "f32")
+    folder = samples.wide(tmp_path, name, layers=16, **changes)
     # It has no mix for the last two.
-    for mix in quant_mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"}:
+    assert_same_mixes(folder, quant_mixes.MIXES.keys() - {"f32", "mxfp4", "nvfp4"})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3.5-experts", {"linear_num_value_heads": 8}),
+        ("gemma4", {"layer_types": ["sliding_attention", "full_attention"] * 8}),
+        ("nemotron", {"hybrid_override_pattern": "M-*-" * 4, "mamba_head_dim": 64}),
+    ],
+)
+def test_so_are_those_of_the_later_families(tmp_path, name, changes):
+    sizes = "hidden_size intermediate_size moe_intermediate_size shared_expert_intermediate_size"
+    wide = dict.fromkeys(sizes.split(), 256) | {"num_hidden_layers": 16, "head_dim": 64}
+    record.stock_model(tmp_path, tiny.CONFIGS[name] | wide | changes).save_pretrained(tmp_path)
+    assert_same_mixes(tmp_path, ["q2_k", "q3_k_m", "q4_k_s", "q4_k_m"])
+
+
+def assert_same_mixes(folder, mixes):
+    save_gguf(folder, path := folder / "model.gguf", "f32")
+    for mix in mixes:
         log = llama("quantize", "--dry-run", path, mix).stderr
         theirs = dict(re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", log.lower()))
         ours = quant_mixes.plan(quant_mixes.find(mix), read_config(folder))

@@ -122,7 +122,7 @@ class Attention(Block):
         return stream.write(weights["output"], y.reshape(y.shape[0], heads * self.head_dim)), cache
 
     def _turned(
-        self, x: Array, heads: int, tokens: Tokens, norms: dict[str, Array]
+        self, x: Array, heads: int, tokens: Tokens, norms: dict[str, Any]
     ) -> tuple[Array, Array, Array, float]:
         """Queries, keys, values, and the scale of the scores."""
         rope, kv_heads = self.rope, (x.shape[1] - heads) // 2

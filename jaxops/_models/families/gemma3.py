@@ -87,8 +87,10 @@ class Gemma3(Family):
         size = keys.head_dim
         if keys.layer_count == 62:  # Files have no scale, and this is how llama.cpp knows the 27B.
             size = keys.count("embedding_length") // keys.count("attention.head_count") or size
-        traits = attention_traits(keys) | {"scale": size**-0.5, "windows": keys.windows(PERIOD)}
-        blocks = [with_local_rope(keys, block) for block in keys.attentions(**traits)]
+        blocks = keys.attentions(
+            None, keys.windows(PERIOD), scale=size**-0.5, **attention_traits(keys)
+        )
+        blocks = [with_local_rope(keys, block) for block in blocks]
         config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
         return scaled(config, keys.scale("final_logit_softcapping", 0))
 

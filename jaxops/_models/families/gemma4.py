@@ -1,6 +1,7 @@
 """Gemma 4's text: Gemma 3's, with inputs for each layer, shared caches, and perhaps experts."""
 
 import dataclasses
+from typing import Any
 
 from jaxops._files.fields import MAX_HEAD_DIM
 from jaxops._files.tensors import Tensor
@@ -27,7 +28,7 @@ from jaxops._models.families import (
 from jaxops._models.huggingface.keys import FULL, SLIDING
 
 _ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
-_TRAITS = {"scale": 1.0, "value_norm": True}
+_TRAITS: dict[str, Any] = {"scale": 1.0, "value_norm": True}
 _SHARED, _INPUTS = "attention.shared_kv_layers", "embedding_length_per_layer_input"
 
 
@@ -44,14 +45,15 @@ def _sharing(blocks: list[Attention], count: int) -> list[Attention]:
 
 
 def _with_experts(mlp: MLP, size: int, router: Router) -> MLP:
-    return ExpertsBesideMLP(**vars(mlp) | {"size": size}, router=router, shared_size=mlp.size)
+    traits: dict[str, Any] = vars(mlp) | {"size": size, "shared_size": mlp.size}
+    return ExpertsBesideMLP(router=router, **traits)
 
 
 def _config(keys: JsonKeys | GgufKeys, *steps: list, inputs: int, has_gain: bool = True) -> Config:
     gate = GatedInput(NoNorm(), inputs, "gelu_tanh", post_norm=keys.norm("post_norm"))
     source = LayerInputs(keys.norm("per_layer_proj_norm"), inputs) if inputs else None
     gain = Gain(NoNorm()) if has_gain else None
-    config = keys.config(*steps, source and gate, gain, layer_inputs=source)
+    config = keys.config(*steps, gate if inputs else None, gain, layer_inputs=source)
     return gemma3.scaled(config, keys.scale("final_logit_softcapping", 0))
 
 

@@ -41,11 +41,12 @@ class GptOss(Family):
             rope_parameters=keys.get("rope_parameters", _YARN | {"truncate": False}),
             layer_types=keys.periodic(2, SLIDING),
         )
-        clamp = {
-            "limit": keys.positive("swiglu_limit", ClampedExperts.limit),
-            "slope": keys.positive("swiglu_alpha", ClampedExperts.slope),
-        }
-        experts = keys.experts("intermediate_size", **_expert_traits(keys) | clamp)
+        experts = keys.experts(
+            "intermediate_size",
+            limit=keys.positive("swiglu_limit", ClampedExperts.limit),
+            slope=keys.positive("swiglu_alpha", ClampedExperts.slope),
+            **_expert_traits(keys),
+        )
         return keys.config(keys.attentions(0, sinks=True, **llama.biases(keys)), experts)
 
     def from_gguf(self, keys: GgufKeys) -> Config:

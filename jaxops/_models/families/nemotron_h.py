@@ -43,20 +43,24 @@ def _block(keys: JsonKeys, kind: str) -> Block:
     if kind == "mlp":
         return keys.mlp(bias=keys.flag("mlp_bias"), **_mlp_traits(keys))
     keys.expect("mlp_bias", False)
-    router = SigmoidRouter(
-        normalized=keys.flag("norm_topk_prob", True),
-        factor=keys.positive("routed_scaling_factor", 1),
-        **{field: keys.count(key) for field, (key, _) in _ROUTER.items()},
+    counts: dict[str, Any] = {field: keys.count(key) for field, (key, _) in _ROUTER.items()}
+    normalized, factor = (
+        keys.flag("norm_topk_prob", True),
+        keys.positive("routed_scaling_factor", 1),
     )
-    traits = _mlp_traits(keys) | {"latent_size": keys.count("moe_latent_size", 0, least=0)}
-    shared = keys.count("moe_shared_expert_intermediate_size")
-    return keys.experts("moe_intermediate_size", router=router, shared_size=shared, **traits)
+    return keys.experts(
+        "moe_intermediate_size",
+        router=SigmoidRouter(normalized=normalized, factor=factor, **counts),
+        shared_size=keys.count("moe_shared_expert_intermediate_size"),
+        latent_size=keys.count("moe_latent_size", 0, least=0),
+        **_mlp_traits(keys),
+    )
 
 
 def _gguf_mlp(keys: GgufKeys, layer: int) -> MLP:
     if not keys.count("expert_count", 0, least=0):
         return keys.mlp(layer, **_mlp_traits(keys))
-    sizes = {field: keys.count(key, 1, least=0) or 1 for field, (_, key) in _ROUTER.items()}
+    sizes: dict[str, Any] = {x: keys.count(key, 1, least=0) or 1 for x, (_, key) in _ROUTER.items()}
     normalized, factor = keys.flag("expert_weights_norm"), keys.scale("expert_weights_scale", 1.0)
     router = SigmoidRouter(normalized=normalized, factor=factor, **sizes)
     latent = keys.count("moe_latent_size", 0, least=0)

@@ -77,8 +77,9 @@ class Qwen35(Family):
         file.keys["ssm.inner_size"] = delta.heads * delta.value_dim
         file.keys[_LISTED] = file.each(DeltaNet, bool) > 0
         file.keys[_PERIOD] = int(file.keys[_LISTED].argmin()) + 1  # For older releases.
-        # Images would divide the pairs among three axes. Text has one position on all.
-        file.keys["rope.dimension_sections"] = np.int32([block.rope.channels // 2, 0, 0, 0])
+        # The pairs are dealt in turn to three axes of an image. Text has one position on all.
+        shares = [len(range(axis, block.rope.channels // 2, 3)) for axis in range(3)]
+        file.keys["rope.dimension_sections"] = np.array([*shares, 0], np.int32)
 
     def as_in_gguf(self, config: Config, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
         leaf, delta = name.split(".")[-2 + name.endswith("ssm_a")], config.first(DeltaNet)

@@ -62,7 +62,9 @@ class GgufKeys:
         return self.count("attention.key_length", usual, most=MAX_HEAD_DIM)
 
     def norm(self, name: str) -> RMSNorm:
-        return RMSNorm(name, self.fields.positive(self.key("attention.layer_norm_rms_epsilon")))
+        other = self.fields.get(self.key("attention.layer_norm_epsilon"))  # Some files' only one.
+        eps = self.fields.positive(self.key("attention.layer_norm_rms_epsilon"), other)
+        return RMSNorm(name, eps)
 
     def rope(self, *, may_be_partial: bool = False, truncate: bool = True) -> Rope:
         channels = self.count("rope.dimension_count", self.head_dim, most=MAX_HEAD_DIM)

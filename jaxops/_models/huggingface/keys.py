@@ -56,8 +56,9 @@ class JsonKeys(Fields):
 
     def experts(self, key: str, kind: type[Experts] = Experts, **traits: Any) -> Experts:
         """`key` is that of an expert's size."""
-        usual = {"norm": self.norm("ffn_norm"), "router": traits.get("router") or self.router()}
-        return kind(size=self.count(key), **usual | traits)
+        router = traits.pop("router", None) or self.router()
+        norm = traits.pop("norm", None) or self.norm("ffn_norm")
+        return kind(norm, self.count(key), router=router, **traits)
 
     def step_limits(self, key: str) -> tuple[float, float] | None:
         """Those of a recurrence's time step, unless a softplus is within them already."""
