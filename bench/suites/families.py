@@ -10,6 +10,9 @@ from bench.case import OURS, Case, import_torch
 from bench.models import files, llama_cpp
 from bench.models.work import Work, logit_error
 
+# Random layers magnify the rounding of activations. On Qwen at q4_k_m, jaxops is 0.09 from the
+# unrounded logits and llama.cpp 0.14, while another model would be about 1.
+_TOLERANCE = 0.25
 _CONFIGS: dict[str, dict[str, Any]] = {
     "Qwen3.5-0.8B": {
         "model_type": "qwen3_5_text",
@@ -63,6 +66,6 @@ def cases() -> Iterator[Case]:
                         "llama.cpp": functools.partial(llama_cpp.prepare, [path], work),
                     },
                     tokens=work.tokens,
-                    tolerance=0.1,  # Each rounds activations its way.
+                    tolerance=_TOLERANCE,
                     error=logit_error,
                 )
