@@ -100,7 +100,8 @@ def step(
         if kind is Kind.DECODE:
             draws, cache = _decode(model, cache, batch, sampler, draws)
             return (jax.tree.map(parallel.all_rows, draws), None), cache
-        h, cache = _hidden_states(model, cache, batch, len(batch.ids))
+        wanted = _drawing(batch) if kind is Kind.READ else None
+        h, cache = _hidden_states(model, cache, batch, len(batch.ids), wanted)
         draws = (_verify if kind is Kind.VERIFY else _read)(model, h, batch, sampler, draws)
         scores = _scores(model, h, batch.targets) if kind is Kind.SCORE else None
         return jax.tree.map(parallel.all_rows, (draws, scores)), cache
@@ -112,14 +113,23 @@ def step(
     return local(model, cache, batch, tables)
 
 
-def _hidden_states(model: Model, cache: Any, batch: Batch, longest: int) -> tuple[Array, Any]:
+def _drawing(batch: Batch) -> Array:
+    """[T]: the last token of each sequence that draws after it."""
+    owners = batch.places.owners
+    is_last = jnp.arange(len(owners), dtype=jnp.int32) + 1 == batch.cu_seqlens[owners + 1]
+    return (owners >= 0) & is_last & (batch.budgets[batch.leaders] > 0)[owners]
+
+
+def _hidden_states(
+    model: Model, cache: Any, batch: Batch, longest: int, wanted: Array | None = None
+) -> tuple[Array, Any]:
     lengths = jnp.minimum(jnp.diff(batch.cu_seqlens), batch.kv_lengths)
     is_real = batch.places.owners >= 0 if len(batch.ids) > 1 else None
     tokens = Tokens(
         batch.cu_seqlens, lengths, batch.kv_lengths, batch.positions, is_real, batch.places, longest
     )
-    shards = shards_of(model.mesh)
-    return decoder.hidden_states(model.config, model.weights, batch.ids, cache, tokens, shards)
+    inputs = batch.ids, cache, tokens, shards_of(model.mesh), wanted
+    return decoder.hidden_states(model.config, model.weights, *inputs)
 
 
 def _logits(model: Model, h: Array, where: Array) -> Array:

@@ -68,6 +68,8 @@ class _Reader:
     def read(self, whole: Parameter) -> Any:
         if whole.kind == "matrix":
             parts = (parallel.cut(self._tensors[x.name], x, *self._shard) for x in whole.pieces)
+            if whole.stays_apart:
+                return tuple(self._stacked([part]) for part in parts)
             runs = itertools.groupby(parts, lambda tensor: tensor.kind)
             stacks = tuple(self._stacked(list(run)) for _, run in runs)
             return stacks if whole.parts else stacks[0]

@@ -109,9 +109,18 @@ class Config:
 
 
 def hidden_states(
-    config: Config, weights: Weights, ids: Array, states: Any, tokens: Tokens, shards: Shards
+    config: Config,
+    weights: Weights,
+    ids: Array,
+    states: Any,
+    tokens: Tokens,
+    shards: Shards,
+    wanted: Array | None = None,
 ) -> tuple[Array, Any]:
-    """[T, width] for the packed `ids` [T], and the blocks' new states."""
+    """[T, width] for the packed `ids` [T], and the blocks' new states.
+
+    If only some tokens are `wanted` [T], the others stop at the last block that keeps a state.
+    """
 
     def embedded(table: Any) -> Array:
         return shards.sum(jaxops.embed(table, shards.own(ids, config.vocabulary)))
@@ -126,6 +135,8 @@ def hidden_states(
     blocks = ((block, x) for layer, x in zip(config.layers, inputs, strict=True) for block in layer)
     factor, new_states = config.residual_multiplier, list[Any]()
     for (block, layer_input), own, state in zip(blocks, weights.blocks, states, strict=True):
+        if wanted is not None and not any(states[len(new_states) :]):
+            tokens = dataclasses.replace(tokens, is_real=wanted)
         borrowed = block.borrowed(Earlier(new_states, layer_input))
         h, state = _residual(block, factor, shards, own, h, state, borrowed, tokens)
         new_states.append(state)

@@ -42,6 +42,7 @@ class Parameter:
         kind: A "matrix" may be quantised, "floats" keep their type, and "float32" is widened.
         parts: The tensors that it stacks, one below the other. A file has these, or the whole.
             A matrix with parts is read as a tuple: one array for each run of the same type.
+        stays_apart: Whether such a matrix is read as one array for each part instead.
         gguf_shape: Its shape in GGUF, where that differs.
     """
 
@@ -50,6 +51,7 @@ class Parameter:
     kind: Literal["matrix", "floats", "float32"] = "floats"
     parts: tuple["Parameter", ...] = ()
     gguf_shape: Shape | None = None
+    stays_apart: bool = False
 
     @property
     def shape(self) -> Shape:

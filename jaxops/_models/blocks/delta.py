@@ -55,9 +55,10 @@ class DeltaNet(Block):
     def parameters(self, width: int) -> dict[str, Any]:
         inner, heads = self._of_heads(self.value_dim), self._of_heads(1)
         inputs = {"attn_qkv": self._channels, "attn_gate": inner}
+        both = Linear.declare("attn_qkv_gate", inputs, width).matrices
         rates = {"ssm_beta": heads, "ssm_alpha": heads}
         return {
-            "input": Linear.declare("attn_qkv_gate", inputs, width),
+            "input": dataclasses.replace(both, stays_apart=True),  # XLA would copy slices of one.
             "rates": Linear.declare("ssm_beta_alpha", rates, width),
             "conv": Parameter("ssm_conv1d.weight", (self._channels, self.conv_width), "float32"),
             "dt_bias": Parameter("ssm_dt.bias", (heads,), "float32"),
@@ -77,7 +78,7 @@ class DeltaNet(Block):
         count = tokens.positions.size
         key_heads, heads = (n // stream.shards.count for n in (self.key_heads, self.heads))
         keys = key_heads * self.key_dim
-        qkv, gate = jnp.split(stream.read(weights["input"]), [state.conv.shape[2]], axis=1)
+        qkv, gate = (stream.read(Linear((matrix,), None)) for matrix in weights["input"])
         qkv, conv = recurrent.convolve(state.conv, qkv, weights["conv"], None, tokens)
         q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=1)
         q, k = (jnp.tile(x, heads // key_heads).reshape(count, heads, self.key_dim) for x in (q, k))
