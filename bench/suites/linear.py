@@ -97,5 +97,5 @@ def cases() -> Iterator[Case]:
         yield case(kind, 1, 14336, 4096)
     for kind in "bfloat16", "q8_0", "q4_0":
         yield case(kind, 4, 14336, 4096)
-    for kind in "float32", "bfloat16", "q8_0", "q4_0", "q4_k":
+    for kind in "float32", "bfloat16", "q8_0", "q4_0", "q4_k", "iq3_s", "iq3_xxs", "iq2_s":
         yield case(kind, 512, 2048, 2048)

@@ -9,8 +9,10 @@
 //     Spread(at)             a piece of the 16 bits from `at`, one to a byte
 //     Words(a, b, c, d)      a constant piece
 //     Lookup(table, piece)   each byte below 16 replaced by that byte of the table
-//     Grid(indices, size)    each 16-bit half replaced by that entry of the format's code book
+//     Grid(indices)          each 16-bit half replaced by that entry of the format's code book
+//     Unzip(piece)           the low halves of its four words, and then the high ones
 //     Uint(at, size)         an unsigned integer of 1, 2 or 4 bytes
+//     TwoBytes(at)           a word with one of the two bytes from an even `at` in each half
 //     Half(at)               a float16, as a float
 //     ToFloat(i), FromBits(i)    the float that has a signed integer's value, or its bits
 //
@@ -214,55 +216,153 @@ struct IQ4_XS : Blocks<256, 136, 32, 128, 255> {
   }
 };
 
-// Each eight values are an entry of a code book, with seven stored signs. An entry has two bits for
-// each value, which choose 8, 25 or 43: the even values in its first byte, the odd in its second.
-template <int kBytes, int kRun, int kEntries>
-struct GridBlocks : Blocks<256, kBytes, kRun, 44, 87> {
-  static constexpr int kGridEntries = kEntries;
+// The magnitudes are *entries* of a code book, and the signs are stored apart. An entry is 16 bits,
+// which choose a level for each of kEntrySize values: the even ones in its first byte, the odd in
+// its second. A piece is worked out with its two halves side by side in a word, from the format's
+//
+//     Indices(b, piece, i)   the index of each half's entry i
+//     Signs(b, piece)        each half's eight signs
+template <typename Format, int kBytes, int kRun, int kZero, int kEntries, int kEntrySize>
+struct GridBlocks : Blocks<256, kBytes, kRun, kZero, 2 * kZero - 1> {
+  static constexpr int kGridEntries = kEntries, kLookups = 8 / kEntrySize;
 
-  // Each half of `indices` names an entry, and the same half of `signs` has its seven.
+  template <typename B>
+  JAXOPS_READ auto Codes(const B& b, int piece) {
+    const auto first = b.Grid(Format::Indices(b, piece, 0));
+    const auto last = kLookups == 1 ? first : b.Grid(Format::Indices(b, piece, 1));
+    return b.Unzip(ZippedCodes(b, first, last, Format::Signs(b, piece)));
+  }
+
+  // Word k has codes 2k and 2k + 1 of each half.
   template <typename B, typename Uint>
-  JAXOPS_READ auto Signed(const B& b, Uint indices, Uint signs) {
-    // The eighth makes the minus signs even.
+  JAXOPS_READ auto ZippedCodes(const B& b, Uint first, [[maybe_unused]] Uint last, Uint signs) {
+    signs |= signs << 7;  // Bit 2k of each byte now belongs to that byte of word k.
+    if constexpr (kEntrySize == 8) {
+      const auto nibbles = ((first >> b.Words(0, 2, 0, 2)) & 0x33333333) |
+                           ((signs << b.Words(2, 0, 2, 0)) & 0x44444444);
+      // 8, 25 and 43, and then their negatives, plus 44.
+      return b.Lookup(b.Words(0x574534, 0x011324, 0, 0),
+                      (nibbles >> b.Words(0, 0, 4, 4)) & (7 * kEachByte));
+    } else {
+      const auto entries = (first & b.Words(~0u, ~0u, 0, 0)) | (last & b.Words(0, 0, ~0u, ~0u));
+      return b.Lookup(Format::Levels(b), ((entries >> b.Words(0, 4, 0, 4)) & (14 * kEachByte)) |
+                                             ((signs >> b.Words(0, 2, 4, 6)) & kEachByte));
+    }
+  }
+
+  // The piece's nibble of a field, with two bits above the first byte of each half, amid others.
+  template <typename B>
+  JAXOPS_READ auto HighBits(const B& b, int at, int piece) {
+    const auto byte = b.Uint(at + piece / 2, 1);
+    return (byte << 8 | byte << 22) >> piece % 2 * 4;
+  }
+
+  // Each half has seven. The eighth makes the minus signs even.
+  template <typename Uint>
+  JAXOPS_READ auto WithEighthSigns(Uint signs) {
     Uint parity = signs ^ signs << 4;
     parity ^= parity << 2;
     parity ^= parity << 1;
-    const auto nibbles = ((signs | (parity & 0x800080)) >> b.Words(0, 4, 16, 20)) & 15;
-    const auto pairs = (b.Grid(indices, kEntries) >> b.Words(0, 4, 16, 20)) & 0x0F0F;
-    const auto levels = (pairs | pairs << 14) & (3 * kEachByte);
-    const auto minus = (nibbles * 0x810204) & (4 * kEachByte);
-    return b.Lookup(b.Words(0x574534, 0x011324, 0, 0), levels | minus);
+    return signs | (parity & 0x800080);
   }
 
+  // From a word that has the signs of two pieces, in sevens.
+  template <typename B>
+  JAXOPS_READ auto SignsInSevens(const B& b, int at, int piece) {
+    const auto sevens = b.Uint(at, 4) >> piece % 2 * 14;
+    return WithEighthSigns((sevens & 0x7F) | (sevens << 9 & 0x7F0000));
+  }
+
+  // The odd multiple of the block's unit that a scale of four bits stands for.
   template <typename B, typename Uint>
-  JAXOPS_READ auto Step(const B& b, Uint scale) {
-    return b.Half(0) * (b.ToFloat(scale) + 0.5f) * 0.25f;
+  JAXOPS_READ auto Step(const B& b, Uint scale, float unit) {
+    return b.Half(0) * unit * b.ToFloat(scale + scale + 1);
   }
 };
 
-struct IQ2_XXS : GridBlocks<66, 32, 256> {
+struct IQ2_XXS : GridBlocks<IQ2_XXS, 66, 32, 44, 256, 8> {
   template <typename B>
-  JAXOPS_READ auto Codes(const B& b, int piece) {
-    const int run = 2 + piece / 2 * 8, entry = run + piece % 2 * 2;
-    const auto signs = b.Uint(run + 4, 4) >> piece % 2 * 14;
-    return Signed(b, b.Uint(entry, 1) | b.Uint(entry + 1, 1) << 16,
-                  (signs & 0x7F) | (signs << 9 & 0x7F0000));
+  JAXOPS_READ auto Indices(const B& b, int piece, int) {
+    return b.TwoBytes(2 + piece / 2 * 8 + piece % 2 * 2);
+  }
+  template <typename B>
+  JAXOPS_READ auto Signs(const B& b, int piece) {
+    return SignsInSevens(b, 6 + piece / 2 * 8, piece);
   }
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {
-    return Step(b, b.Uint(9 + 8 * run, 1) >> 4);
+    return Step(b, b.Uint(9 + 8 * run, 1) >> 4, 0.125f);
   }
 };
 
-struct IQ2_XS : GridBlocks<74, 16, 512> {
+struct IQ2_XS : GridBlocks<IQ2_XS, 74, 16, 44, 512, 8> {
   template <typename B>
-  JAXOPS_READ auto Codes(const B& b, int piece) {
-    const auto both = b.Uint(2 + 4 * piece, 4);
-    return Signed(b, both & 0x1FF01FF, both >> 9 & 0x7F007F);
+  JAXOPS_READ auto Indices(const B& b, int piece, int) {
+    return b.Uint(2 + 4 * piece, 4) & 0x1FF01FF;
+  }
+  template <typename B>
+  JAXOPS_READ auto Signs(const B& b, int piece) {
+    return WithEighthSigns(b.Uint(2 + 4 * piece, 4) >> 9 & 0x7F007F);
   }
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {
-    return Step(b, Field<66, 4>::Get(b, run));
+    return Step(b, Field<66, 4>::Get(b, run), 0.125f);
+  }
+};
+
+struct IQ2_S : GridBlocks<IQ2_S, 82, 16, 44, 1024, 8> {
+  template <typename B>
+  JAXOPS_READ auto Indices(const B& b, int piece, int) {
+    return b.TwoBytes(2 + 2 * piece) | (HighBits(b, 66, piece) & 0x3000300);
+  }
+  template <typename B>
+  JAXOPS_READ auto Signs(const B& b, int piece) {
+    return b.TwoBytes(34 + 2 * piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return Step(b, Field<74, 4>::Get(b, run), 0.125f);
+  }
+};
+
+struct IQ3_XXS : GridBlocks<IQ3_XXS, 98, 32, 32, 256, 4> {
+  // Half of ggml's, so that more products fit in 16 bits: ±2, ±6 ... ±26 and ±31, plus 32.
+  template <typename B>
+  JAXOPS_READ auto Levels(const B& b) {
+    return b.Words(0x1A261E22, 0x122E162A, 0x0A360E32, 0x013F063A);
+  }
+  template <typename B>
+  JAXOPS_READ auto Indices(const B& b, int piece, int i) {
+    return b.Uint(2 + 4 * piece, 4) >> 8 * i & 0xFF00FF;
+  }
+  template <typename B>
+  JAXOPS_READ auto Signs(const B& b, int piece) {
+    return SignsInSevens(b, 66 + piece / 2 * 4, piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return Step(b, b.Uint(69 + 4 * run, 1) >> 4, 0.5f);
+  }
+};
+
+struct IQ3_S : GridBlocks<IQ3_S, 110, 32, 16, 512, 4> {
+  // ±1, ±3 ... ±15, plus 16.
+  template <typename B>
+  JAXOPS_READ auto Levels(const B& b) {
+    return b.Words(0x0D130F11, 0x09170B15, 0x051B0719, 0x011F031D);
+  }
+  template <typename B>
+  JAXOPS_READ auto Indices(const B& b, int piece, int i) {
+    return (b.Uint(2 + 4 * piece, 4) >> 8 * i & 0xFF00FF) |
+           (HighBits(b, 66, piece) >> i & 0x1000100);
+  }
+  template <typename B>
+  JAXOPS_READ auto Signs(const B& b, int piece) {
+    return b.TwoBytes(74 + 2 * piece);
+  }
+  template <typename B>
+  JAXOPS_READ auto Scale(const B& b, int run) {
+    return Step(b, Field<106, 4>::Get(b, run), 1);
   }
 };
 
@@ -318,6 +418,9 @@ decltype(auto) WithFormat(std::string_view name, F&& f) {
   if (name == "iq4_xs") return f(IQ4_XS());
   if (name == "iq2_xxs") return f(IQ2_XXS());
   if (name == "iq2_xs") return f(IQ2_XS());
+  if (name == "iq2_s") return f(IQ2_S());
+  if (name == "iq3_xxs") return f(IQ3_XXS());
+  if (name == "iq3_s") return f(IQ3_S());
   if (name == "mxfp4") return f(MXFP4());
   if (name == "nvfp4") return f(NVFP4());
   throw std::invalid_argument("there is no format " + std::string(name));

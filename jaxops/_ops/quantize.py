@@ -50,7 +50,7 @@ def quantize(x: ArrayLike, format: str, *, implementation: str | None = None) ->
     Args:
         x: [..., n], where n is a multiple of 32; of 256 for the K formats and IQ4_XS; of 16 for
             NVFP4, which also gets a `global_scale` that suits the whole of `x`.
-        format: ggml's name, in any letter case. The two IQ2 formats can only be read.
+        format: ggml's name, in any letter case. The IQ2 and IQ3 formats can only be read.
         implementation: "xla", "native", or None for the fastest.
     """
     x = lax.stop_gradient(checks.floats("quantize", "x", x))

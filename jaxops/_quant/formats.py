@@ -23,7 +23,7 @@ class Format:
     fields: Sequence[Field]
     values: Callable[..., Array]
     choose: Callable[[Array], Sequence[Array]] | None = None
-    grid: np.ndarray | None = None
+    grid: grids.Grid | None = None
     # A row's length must be a multiple of this. Below `block_size`, the last block is padded.
     row_multiple: int | None = None
 
@@ -117,25 +117,50 @@ def _choose_iq4_xs(x: Array) -> Sequence[Array]:
     return d, (scales + 32) >> 4, scales + 32, codes
 
 
-def _iq2(grid: np.ndarray, d: Array, scales: Array, entries: Array, signs: Array) -> Array:
-    """Each of the 32 entries is eight values, whose eighth sign makes the minus signs even."""
-    signs |= (jnp.bitwise_count(signs).astype(jnp.int32) & 1) << 7
-    magnitudes = jnp.asarray(grids.magnitudes(grid))[entries].reshape(*entries.shape[:-1], 256)
-    steps = _each(d * (0.5 + scales.astype(jnp.float32)) * 0.25, 256 // scales.shape[-1])
-    return steps * magnitudes * (1 - 2 * Bits(256, 1).unpack(signs))
+def _from_grid(grid: grids.Grid, steps: Array, entries: Array, minus: Array) -> Array:
+    magnitudes = jnp.asarray(grid.magnitudes)[entries].reshape(minus.shape)
+    return _each(steps, 256 // steps.shape[-1]) * magnitudes * (1 - 2 * minus)
+
+
+def _steps(d: Array, scales: Array, unit: float) -> Array:
+    return d * (0.5 + scales.astype(jnp.float32)) * unit
+
+
+def _with_eighth_signs(sevens: Array) -> Array:
+    """The eighth of each seven makes the minus signs even."""
+    return _SIGNS.unpack(sevens | (jnp.bitwise_count(sevens).astype(jnp.int32) & 1) << 7)
+
+
+def _scales_and_signs(runs: Array) -> tuple[Array, Array]:
+    """Each run's four bytes [..., 8, 4] are four times seven signs, and then its scale."""
+    word = runs[..., 0] | runs[..., 1] << 8 | runs[..., 2] << 16 | runs[..., 3] << 24
+    sevens = jnp.stack([word >> shift & 127 for shift in (0, 7, 14, 21)], axis=-1)
+    return runs[..., 3] >> 4, _with_eighth_signs(sevens.reshape(*runs.shape[:-2], 32))
 
 
 def _iq2_xxs(d: Array, data: Array) -> Array:
     runs = data.reshape(*data.shape[:-1], 8, 8)
-    word = runs[..., 4] | runs[..., 5] << 8 | runs[..., 6] << 16 | runs[..., 7] << 24
-    signs = jnp.stack([word >> shift & 127 for shift in (0, 7, 14, 21)], axis=-1)
-    entries, signs = (x.reshape(*data.shape[:-1], 32) for x in (runs[..., :4], signs))
-    return _iq2(grids.IQ2_XXS, d, runs[..., 7] >> 4, entries, signs)
+    scales, minus = _scales_and_signs(runs[..., 4:])
+    return _from_grid(grids.IQ2_XXS, _steps(d, scales, 0.25), runs[..., :4], minus)
 
 
 def _iq2_xs(d: Array, data: Array, scales: Array) -> Array:
     words = data[..., ::2] | data[..., 1::2] << 8
-    return _iq2(grids.IQ2_XS, d, scales, words & 511, words >> 9)
+    minus = _with_eighth_signs(words >> 9)
+    return _from_grid(grids.IQ2_XS, _steps(d, scales, 0.25), words & 511, minus)
+
+
+def _iq2_s(d: Array, low: Array, minus: Array, high: Array, scales: Array) -> Array:
+    return _from_grid(grids.IQ2_S, _steps(d, scales, 0.25), low + 256 * high, minus)
+
+
+def _iq3_xxs(d: Array, entries: Array, data: Array) -> Array:
+    scales, minus = _scales_and_signs(data.reshape(*data.shape[:-1], 8, 4))
+    return _from_grid(grids.IQ3_XXS, _steps(d, scales, 0.5), entries, minus)
+
+
+def _iq3_s(d: Array, low: Array, high: Array, minus: Array, scales: Array) -> Array:
+    return _from_grid(grids.IQ3_S, d * (1 + 2 * scales), low + 256 * high, minus)
 
 
 def _mxfp4(exponent: Array, codes: Array) -> Array:
@@ -150,7 +175,7 @@ def _nvfp4(scales: Array, codes: Array) -> Array:
     return _each(steps, 16) * floats.from_e2m1(codes)
 
 
-_D, _NIBBLES, _FIFTH_BITS = Half(), Bits(32, 4, span=16), Bits(32, 1)
+_D, _NIBBLES, _FIFTH_BITS, _SIGNS = Half(), Bits(32, 4, span=16), Bits(32, 1), Bits(256, 1)
 _K_BITS, _K_PAIRS, _K_NIBBLES = (Bits(256, width, span=32) for width in (1, 2, 4))
 
 _ALL = [
@@ -196,6 +221,11 @@ _ALL = [
     ),
     Format("iq2_xxs", 256, [_D, Bits(64)], _iq2_xxs, grid=grids.IQ2_XXS),
     Format("iq2_xs", 256, [_D, Bits(64), Bits(16, 4)], _iq2_xs, grid=grids.IQ2_XS),
+    Format(
+        "iq2_s", 256, [_D, Bits(32), _SIGNS, Bits(32, 2), Bits(16, 4)], _iq2_s, grid=grids.IQ2_S
+    ),
+    Format("iq3_xxs", 256, [_D, Bits(64), Bits(32)], _iq3_xxs, grid=grids.IQ3_XXS),
+    Format("iq3_s", 256, [_D, Bits(64), Bits(64, 1), _SIGNS, Bits(8, 4)], _iq3_s, grid=grids.IQ3_S),
     Format("mxfp4", 32, [Bits(1), _NIBBLES], _mxfp4, encoders.mxfp4),
     Format("nvfp4", 64, [Bits(4), Bits(64, 4, span=8)], _nvfp4, encoders.nvfp4, row_multiple=16),
 ]

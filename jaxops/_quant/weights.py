@@ -44,7 +44,7 @@ def arguments(weight: Array | QuantizedArray) -> dict[str, Any]:
     return {
         "row_groups" if weight._interleaved else "weight": weight._data,
         "scale": scale,
-        "grid": None if grid is None else jnp.asarray(grid),
+        "grid": None if grid is None else jnp.asarray(grid.packed),
         "format": weight.format,
     }
 

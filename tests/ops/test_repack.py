@@ -41,6 +41,23 @@ def test_products_in_every_format(kernel, format):
         assert_close(y, f64(x[: len(y)]) @ values.T)
 
 
+@pytest.mark.parametrize("format", ["iq2_s", "iq3_xxs", "iq3_s"])
+@pytest.mark.same_kernels_on("avx512_bf16")
+def test_the_other_ops_are_given_the_code_book(kernel, format):
+    stack, values = weight_and_values(format, 2, 16, 512)
+    x, ids, experts = on_int8_grid(0, 3, 512), np.int32([15, 0, 6]), np.int32([1, 0, 1])
+
+    @jax.jit
+    def results(x, stack, matrix):
+        products = jaxops.expert_linear(x, stack, experts), jaxops.fused_linear(x, matrix)
+        return *products, jaxops.embed(matrix, ids)
+
+    routed, fused, rows = results(x, interleaved(stack), interleaved(stack[1]))
+    assert_close(routed, np.einsum("ti,toi->to", f64(x), values[experts]))
+    assert_close(fused, f64(x) @ values[1].T)
+    np.testing.assert_array_equal(rows, values[1, ids])
+
+
 def test_embed_and_dequantize(implementation):
     table, values = weight_and_values("nvfp4", 48, 64)
     ids = np.int32([[0, 17, 47], [48, -1, 31]])

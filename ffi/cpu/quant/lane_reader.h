@@ -8,12 +8,6 @@
 
 namespace jaxops {
 
-// Pure, so that a piece's four words share the call.
-[[gnu::noinline, gnu::pure]] static Uints GridEntries(const uint8_t* grid, Uints indices,
-                                                      int size) {
-  return LookUpShorts(grid, size, indices);
-}
-
 // The place within a word of the row at which the block's 16-byte pieces of codes begin. They end a
 // block of 32, and lie whole words into a longer one. Formats with a code book have no pieces.
 template <typename Format>
@@ -23,16 +17,19 @@ constexpr int SkewOf(int64_t block) {
 
 // Of each piece it gives only one of the four words. A skewed piece is not shifted into place but
 // rotated, which leaves three of its words as they lie: place p has its byte (p - skew) mod 16.
+// It has no Grid or Unzip: ops/linear/unpack.h reads the formats with a code book in two passes.
 class LaneReader {
  public:
   // `words` points into a group of rows, and the block starts at byte `start` of its rows.
-  JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int skew, int word, const uint8_t* grid)
-      : words_(words), start_(start), skew_(skew), word_(word), grid_(grid) {}
+  JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int skew, int word)
+      : words_(words), start_(start), skew_(skew), word_(word) {}
 
   struct Constant {
     uint32_t words[4];
     int word;
     JAXOPS_INLINE friend Uints operator>>(Uints x, Constant by) { return x >> by.words[by.word]; }
+    JAXOPS_INLINE friend Uints operator<<(Uints x, Constant by) { return x << by.words[by.word]; }
+    JAXOPS_INLINE friend Uints operator&(Uints x, Constant y) { return x & y.words[y.word]; }
   };
 
   JAXOPS_INLINE Uints Bytes(int at) const {
@@ -72,15 +69,20 @@ class LaneReader {
     return ShuffleBytes(quads, nibbles);
   }
 
-  JAXOPS_INLINE Uints Grid(Uints indices, int size) const {
-    return GridEntries(grid_, indices, size);
-  }
-
   JAXOPS_INLINE Uints Uint(int at, int size) const {
     const int index = (start_ + at) / 4, shift = (start_ + at) % 4 * 8;
     Uints value = Word(index) >> shift;
     if (shift + 8 * size > 32) value |= Word(index + 1) << (32 - shift);
     return value & ~0u >> (32 - 8 * size);
+  }
+
+  JAXOPS_INLINE Uints TwoBytes(int at) const {
+    if constexpr (kQuads == 1) {
+      return Uint(at, 1) | Uint(at + 1, 1) << 16;
+    } else {
+      const Uints first = (Uints)Iota() % 4 * 4 + (start_ + at) % 4;
+      return ShuffleBytes(Word((start_ + at) / 4), first * 0x10001 + 0x80018000);
+    }
   }
 
   JAXOPS_INLINE Floats Half(int at) const { return FromHalfBits(Uint(at, 2)); }
@@ -93,7 +95,6 @@ class LaneReader {
 
   const uint8_t* words_;
   int start_, skew_, word_;
-  const uint8_t* grid_;
 };
 
 }  // namespace jaxops

@@ -50,7 +50,7 @@ class QuadReader {
     return ShuffleBytes(table, nibbles);
   }
 
-  JAXOPS_INLINE Uints Grid(Uints indices, int) const {
+  JAXOPS_INLINE Uints Grid(Uints indices) const {
     Uints entries = {};
     JAXOPS_UNROLL
     for (int lane = 0; lane < kLanes; lane += 4) {
@@ -58,6 +58,11 @@ class QuadReader {
                       uint32_t{LoadBits<uint16_t>(grid_ + 2 * (indices[lane] >> 16))} << 16;
     }
     return Shuffle<[](int lane) { return lane & ~3; }>(entries, entries);
+  }
+
+  JAXOPS_INLINE static Uints Unzip(Uints piece) {
+    constexpr auto kSource = [](int i) { return i / 8 * 8 + i % 4 * 2 + i % 8 / 4; };
+    return (Uints)Shuffle<kSource>((Shorts)piece, (Shorts)piece);
   }
 
   JAXOPS_INLINE Uints Uint(int at, int size) const {
@@ -70,6 +75,8 @@ class QuadReader {
       return Pick(at, Window(at, size), order + Uints{});
     }
   }
+
+  JAXOPS_INLINE Uints TwoBytes(int at) const { return Uint(at, 1) | Uint(at + 1, 1) << 16; }
 
   JAXOPS_INLINE Floats Half(int at) const { return FromHalfBits(Uint(at, 2)); }
 

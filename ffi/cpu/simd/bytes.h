@@ -36,20 +36,26 @@ JAXOPS_INLINE Uints LoadQuads(const uint8_t* const (&from)[kQuads], int64_t offs
 }
 #endif
 
-// Each 16-bit half of `indices` picks one of a table's 16-bit entries. `size` is 256 or 512.
-JAXOPS_INLINE Uints LookUpShorts(const uint8_t* table, [[maybe_unused]] int size, Uints indices) {
-  [[maybe_unused]] const Shorts places = (Shorts)indices;
+// Each 16-bit half of `indices` picks one of a table's kSize 16-bit entries. Without AVX-512 they
+// are loaded one by one, so `indices` should be in memory already.
+template <int kSize>
+JAXOPS_INLINE Uints LookUpShorts(const uint8_t* table, const Uints& indices) {
 #if JAXOPS_VECTOR_BYTES == 64
-  return (Uints)(size == 256 ? PermuteShorts<256>(table, places)
-                             : PermuteShorts<512>(table, places));
-#elif JAXOPS_VECTOR_BYTES == 32
-  return (GatherShorts(table, indices & 0xFFFF) & 0xFFFF) | GatherShorts(table, indices >> 16)
-                                                                << 16;
+  return (Uints)PermuteShorts<kSize>(table, (Shorts)indices);
 #else
-  Shorts entries;
+  const auto entry = [&](int i) __attribute__((always_inline)) {
+    // Two indices share a load, since loads are what limits this.
+    const uint32_t both = LoadBits<uint32_t>(reinterpret_cast<const char*>(&indices) + i / 2 * 4);
+    return LoadBits<int16_t>(table + 2 * size_t{i % 2 ? both >> 16 : both & 0xFFFF});
+  };
+#if JAXOPS_VECTOR_BYTES == 32
+  return (Uints)ShortsFrom(entry);
+#else
+  Shorts entries = {};
   JAXOPS_UNROLL
-  for (int i = 0; i < 2 * kLanes; ++i) entries[i] = LoadBits<int16_t>(table + 2 * places[i]);
+  for (int i = 0; i < 2 * kLanes; ++i) entries[i] = entry(i);
   return (Uints)entries;
+#endif
 #endif
 }
 

@@ -110,7 +110,11 @@ class _Parser:
     ) -> Tensor:
         kind = _TYPES[type_id] if type_id < len(_TYPES) else str(type_id)
         if kind not in tensors.KINDS:
-            self._refuse(f"has {name!r:.80} in the type {kind.upper()}, which is not supported")
+            known = ", ".join(known.upper() for known in _TYPES if known in tensors.KINDS)
+            self._refuse(
+                f"has {name!r:.80} in the type {kind.upper()}, which is not supported; "
+                f"the supported types are {known}"
+            )
         if not math.prod(shape) or shape[-1] % tensors.block_size(kind):
             self._refuse(f"is damaged: {name!r:.80} cannot be {list(shape)} in {kind.upper()}")
         return Tensor(shape, kind, functools.partial(tensors.read_rows, self._path, data + at))

@@ -12,9 +12,9 @@
 namespace jaxops::test {
 namespace {
 
-constexpr const char* kFormatNames[] = {"q4_0",    "q4_1",   "q5_0",  "q5_1", "q8_0",   "q2_k",
-                                        "q3_k",    "q4_k",   "q5_k",  "q6_k", "iq4_nl", "iq4_xs",
-                                        "iq2_xxs", "iq2_xs", "mxfp4", "nvfp4"};
+constexpr const char* kFormatNames[] = {
+    "q4_0",   "q4_1",   "q5_0",    "q5_1",   "q8_0",  "q2_k",    "q3_k",  "q4_k",  "q5_k", "q6_k",
+    "iq4_nl", "iq4_xs", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "mxfp4", "nvfp4"};
 
 // How a weight is stored: as floats of `dtype`, or in the blocks of `format`.
 struct Storage {
@@ -206,7 +206,9 @@ void DequantizeNvfp4(Builder& b, DType dtype, int64_t blocks) {
   b.Output("values", dtype, {2, layout.rows, blocks * kNvfp4Block});
 }
 
+// Whole blocks come first: the first case with a code book must be refused if its x is made wider.
 void AddProducts(Suite& suite, const Storage& storage) {
+  suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 1, 18, 2304); });
   for (const int64_t tokens : {0, 1, 1, 1, 2, 3, 4, 5, 7, 13, 17, 23, 34}) {
     suite.Add("linear", kRounding, [&](Builder& b) {
       const int64_t rows = tokens > 20 ? b.Pick({9, 35}) : b.Pick({1, 3, 8, 17, 33, 67});
@@ -215,11 +217,10 @@ void AddProducts(Suite& suite, const Storage& storage) {
   }
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 2, 3, 0); });
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 18, 5, 2304); });
-  suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 1, 18, 2304); });
   for (const int64_t tokens : {1, 3, 18}) {
     suite.Add("fused_linear", kRounding, [&](Builder& b) { FusedLinear(b, storage, tokens); });
   }
-  for (const bool interleaved : {false, !storage.format.empty()}) {
+  for (const bool interleaved : {!storage.format.empty(), false}) {
     suite.Add("expert_linear", kRounding,
               [&](Builder& b) { ExpertLinear(b, storage, interleaved); });
   }

@@ -86,6 +86,14 @@ JAXOPS_INLINE void Rotate(Chunk& chunk, int skew) {
   }
 }
 
+// Puts a chunk's values in the order of a format's ZippedCodes.
+JAXOPS_INLINE void Zip(Chunk& chunk) {
+  for (int8_t* values : {chunk.values, chunk.values + 16}) {
+    const auto pairs = LoadBits<Vector<int16_t, 16>>(values);
+    StoreBits(Shuffle<[](int i) { return i / 2 + i % 2 * 4; }>(pairs, pairs), values);
+  }
+}
+
 template <typename Format>
 int64_t ChunksOf(int64_t width) {
   return RoundUp(width, Format::kBlockSize) / kChunk;
@@ -99,6 +107,7 @@ void Prepare(const float* x, int64_t width, void* out) {
   RoundToBytes<S::kRuns>(x, width, count, Format::kZero, chunks);
   for (int64_t c = 0; c < count; ++c) {
     if (const int skew = SkewOf<Format>(c * kChunk / Format::kBlockSize)) Rotate(chunks[c], skew);
+    if constexpr (Format::kGridEntries) Zip(chunks[c]);
     if constexpr (kWidens<S>) {
       StoreBits(EvenBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide);
       StoreBits(OddBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide + kChunk / 2);

@@ -4,6 +4,7 @@
 
 #include "cpu/ops/linear/chunk_products.h"
 #include "cpu/ops/linear/row_groups.h"
+#include "cpu/ops/linear/unpack.h"
 
 namespace jaxops {
 namespace {
@@ -19,25 +20,6 @@ constexpr int64_t kSliceChunks = 16, kSlicedTokens = 64;
 struct Chunks {
   int64_t first, count;
 };
-
-template <typename Format>
-JAXOPS_INLINE void Unpack(const uint8_t* words, int block, int chunk, const uint8_t* grid,
-                          Unpacked<ShapeOf<Format>>& out) {
-  using S = ShapeOf<Format>;
-  const int start = block * Format::kBlockBytes, skew = SkewOf<Format>(block);
-  JAXOPS_UNROLL
-  for (int k = 0; k < kChunk / 4; ++k) {
-    const LaneReader reader(words, start, skew, k % 4, grid);
-    out.codes[k] = Format::Codes(reader, 2 * chunk + k / 4) ^ (S::Dot::kCentre * kEachByte);
-  }
-  const LaneReader reader(words, start, skew, 0, grid);
-  JAXOPS_UNROLL
-  for (int run = 0; run < S::kRuns; ++run) {
-    out.scales[run] = Format::Scale(reader, chunk * S::kRuns + run);
-    if constexpr (S::kHasOffset)
-      out.scales[S::kRuns + run] = Format::Offset(reader, chunk * S::kRuns + run);
-  }
-}
 
 // Calls `use(unpacked)` for some chunks of kLanes rows in turn. The rows that follow are prefetched
 // meanwhile, half while transposing, if that is needed, and the rest while unpacking, so that
@@ -61,16 +43,31 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, int64_t first_row, Chunks chun
     if (!interleaved) TransposeRows(part, first_row, first, count, words, next);
     const uint8_t* blocks =
         interleaved ? InterleavedRows(part, first_row) + first * kGroupRows : words;
-    for (int64_t left = count; left > 0;
-         left -= kBlocks * kBytes, blocks += kBlocks * kBytes * kGroupRows) {
-      JAXOPS_UNROLL
-      for (int i = 0; i < kBlocks * kChunks; ++i) {
-        if (i / kChunks * kBytes >= left) break;
-        if (!kPacks || !interleaved) next.Advance<kLanes * kBytes / kChunks / 2>();
-        if (!kPacks && interleaved) next.Advance<kLanes * kBytes / kChunks / 2>();
+    const auto prefetch = [&]() __attribute__((always_inline)) {
+      if (!kPacks || !interleaved) next.Advance<kLanes * kBytes / kChunks / 2>();
+      if (!kPacks && interleaved) next.Advance<kLanes * kBytes / kChunks / 2>();
+    };
+    if constexpr (Format::kGridEntries) {
+      GridChunk<Format> slice[kSliceChunks];
+      const int64_t size = count / kBytes * kChunks;
+      ReadGridChunks(blocks, size, slice);
+      for (int64_t i = 0; i < size; ++i) {
+        prefetch();
         Unpacked<ShapeOf<Format>> unpacked;
-        Unpack<Format>(blocks, i / kChunks, i % kChunks, grid, unpacked);
+        LookUp(slice[i], grid, unpacked);
         use(unpacked);
+      }
+    } else {
+      for (int64_t left = count; left > 0;
+           left -= kBlocks * kBytes, blocks += kBlocks * kBytes * kGroupRows) {
+        JAXOPS_UNROLL
+        for (int i = 0; i < kBlocks * kChunks; ++i) {
+          if (i / kChunks * kBytes >= left) break;
+          prefetch();
+          Unpacked<ShapeOf<Format>> unpacked;
+          Unpack<Format>(blocks, i / kChunks, i % kChunks, unpacked);
+          use(unpacked);
+        }
       }
     }
   }

@@ -18,16 +18,16 @@ JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
   return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-// The low half of each lane gets its 16-bit entry. Whole pairs are read, to stay in the table.
-JAXOPS_INLINE Uints GatherShorts(const uint8_t* table, Uints indices) {
-  using Table = const uint8_t[1024];
-  Uints pairs = {}, mask = ~Uints{};
-  // Not the intrinsic, since the indices must stay out of register 4: QEMU 7 reads it as zeros.
-  asm("vpgatherdd %1, (%2, %3, 4), %0"
-      : "+&x"(pairs), "+&x"(mask)
-      : "r"(table), "x"(indices >> 1), "m"(*reinterpret_cast<Table*>(table))
-      : "xmm4");
-  return pairs >> (indices << 4 & 16);
+// Short i is `entry(i)`. On Zen 3, products with a code book take half as long again with gathers.
+template <int kPlace = 0>
+JAXOPS_INLINE Shorts ShortsFrom(auto entry, __m128i low = __m128i{}, __m128i high = __m128i{}) {
+  if constexpr (kPlace == 8) {
+    return (Shorts)_mm256_set_m128i(high, low);
+  } else {
+    low = _mm_insert_epi16(low, entry(kPlace), kPlace);
+    high = _mm_insert_epi16(high, entry(8 + kPlace), kPlace);
+    return ShortsFrom<kPlace + 1>(entry, low, high);
+  }
 }
 
 JAXOPS_INLINE Shorts PairProducts(Uints w, Uints x) {

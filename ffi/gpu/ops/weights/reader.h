@@ -78,9 +78,15 @@ class Reader {
     return found;
   }
 
-  __device__ uint32_t Grid(uint32_t indices, int) const {
+  __device__ uint32_t Grid(uint32_t indices) const {
     const uint16_t* entries = reinterpret_cast<const uint16_t*>(grid_);
     return __ldg(entries + (indices & 0xFFFF)) | uint32_t{__ldg(entries + (indices >> 16))} << 16;
+  }
+
+  __device__ static Piece Unzip(const Piece& piece) {
+    const uint32_t* words = piece.words;
+    return {Permute(words[0], words[1], 0x5410), Permute(words[2], words[3], 0x5410),
+            Permute(words[0], words[1], 0x7632), Permute(words[2], words[3], 0x7632)};
   }
 
   __device__ uint32_t Uint(int at, int size) const {
@@ -91,6 +97,7 @@ class Reader {
     return word;
   }
 
+  __device__ uint32_t TwoBytes(int at) const { return Permute(Uint(at, 2), 0, 0x4140); }
   __device__ float Half(int at) const { return Widen(jaxops::Half{uint16_t(Uint(at, 2))}); }
   __device__ static float ToFloat(uint32_t x) { return int32_t(x); }
   __device__ static float FromBits(uint32_t x) { return __uint_as_float(x); }
