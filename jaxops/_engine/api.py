@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxops._core import options
@@ -94,7 +94,13 @@ def engine_for(
         sequences = sizes.DEFAULT_SEQUENCES
     if shared.get("max_sequences") is None:
         shared["max_sequences"] = min(1 << (sequences - 1).bit_length(), _MOST_ON_ACCELERATORS)
-    if counted.context_size and rest.get("overrides") is None:
+    if counted.context_size and _keep_context_size(rest.get("overrides")):
         config = checked_model(model).config.within(counted.context_size)
         model = model if config is model.config else dataclasses.replace(model, config=config)
     return Engine(model, **shared), rest
+
+
+def _keep_context_size(overrides: Any) -> bool:
+    if not isinstance(overrides, Sequence):
+        return overrides is None
+    return not any(isinstance(own, Mapping) and "context_size" in own for own in overrides)

@@ -237,7 +237,8 @@ class Settings:
         least=1, most=4096)
     cache_tokens: int | None = _speed(
         None, "The most tokens that the cache holds of all sequences together. By default it "
-        "grows when one request needs more.", least=1, most=2**30)
+        "grows when one request needs more. With LongRoPE it also chooses the factors.",
+        least=1, most=2**30)
     cache_dtype: DTypeLike = _speed(
         "f16", "The one type of keys and values: f16 (the default), bf16, f32 or q8_0 (int8).",
         # In llama.cpp, each of the two leaves the other half of the cache in f16.

@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 
 MAX_LAYERS = 4096
 MAX_HEAD_DIM = 4096
-MAX_JSON_BYTES = 8 << 20  # Parsed, JSON can take thirty times its size.
+MAX_LISTING_BYTES = 48 << 20  # Of JSON that lists tokens or tensors.
+_MAX_LISTED = 2_100_000  # 262,144 tokens make 1.9 million items, as do 125,000 tensors.
+_MAX_BYTES = 8 << 20  # Parsed, JSON can take thirty times its size.
 _MAX_COUNT = 2**31 - 1
 
 
-def read_text(path: Path, most: int = MAX_JSON_BYTES) -> str:
+def read_text(path: Path, most: int = _MAX_BYTES) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
     if path.stat().st_size > most:
@@ -20,6 +22,17 @@ def read_text(path: Path, most: int = MAX_JSON_BYTES) -> str:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text") from None
+
+
+def check_listing(path: Path, text: str) -> None:
+    """Parsers take hundreds of bytes for each item, and abort the process if they get none."""
+    if text.count(",") + text.count("[") + 8 * text.count("{") > _MAX_LISTED:
+        raise ValueError(f"{path} has more items than the limit of about {_MAX_LISTED}")
+
+
+def read_listing(path: Path) -> str:
+    check_listing(path, text := read_text(path, MAX_LISTING_BYTES))
+    return text
 
 
 def _untag(value: dict[str, Any]) -> Any:
@@ -36,7 +49,10 @@ class Fields:
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Fields":
-        text = "{}" if optional and not path.exists() else read_text(path)
+        return cls.parse(path, "{}" if optional and not path.exists() else read_text(path))
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> "Fields":
         try:
             values = json.loads(text, object_hook=_untag)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:

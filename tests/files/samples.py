@@ -35,7 +35,7 @@ LATER_FAMILIES = {
     "qwen3.5-experts": {},
     "gemma3": {"query_pre_attn_scalar": 16},
     "gemma4": {},
-    "gemma4-experts": {},
+    "gemma4-experts": {"final_logit_softcapping": None},
     "qwen3-experts": {},
     "gpt-oss": {"swiglu_limit": 7.0, "rope_scaling": tiny.YARN},
     "lfm2": {},

@@ -104,6 +104,7 @@ def test_a_layer_that_borrows_may_have_keys_of_its_own(path):
         ("qwen3.5", "qwen3_5", "model.language_model."),
         ("gemma3", "gemma3", "language_model.model."),
         ("gemma4", "gemma4", "model.language_model."),
+        ("gemma4-unified", "gemma4_unified", "model.language_model."),
     ],
 )
 def test_the_text_of_a_model_that_also_sees_loads_alone(tmp_path, name, outer, prefix):
@@ -117,6 +118,31 @@ def test_the_text_of_a_model_that_also_sees_loads_alone(tmp_path, name, outer, p
     model = jaxops.load(folder)
     assert_same_model(model, jaxops.load(tiny.write(tmp_path / "text", name)))
     assert model.config.end_tokens == (2, 3)
+
+
+def test_gemma_4_caps_its_logits_unless_the_file_says_not_to(path):
+    old = written(path, "gemma4-experts")
+    assert jaxops.load(path).config.logits_softcap is None
+    del old.metadata["gemma4.final_logit_softcapping"]
+    assert jaxops.load(rewritten(path, old)).config.logits_softcap == 30
+
+
+def test_the_attention_factor_that_llama_cpp_ignores_changes_nothing(path):
+    keys = {"qwen3moe.rope.scaling.yarn_attn_factor": np.float32(0.878)}
+    changed = rewritten(path, written(path, "qwen3-experts"), keys)
+    assert_same_model(jaxops.load(changed), jaxops.load(path))
+
+
+def test_an_index_may_list_every_expert_of_a_large_model(tmp_path):
+    folder = tiny.write(tmp_path, "llama")
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
+    names = (
+        f"model.language_model.layers.9.mlp.experts.{i}.gate_proj.weight_scale"
+        for i in range(125_000)
+    )
+    index = {"weight_map": dict.fromkeys(names, "part.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    assert jaxops.load(folder).config.vocab_size == tiny.VOCAB
 
 
 def test_experts_in_mxfp4_stay_packed(tmp_path):
@@ -148,6 +174,7 @@ def test_experts_in_mxfp4_stay_packed(tmp_path):
     [
         ("qwen3.5", {"linear_num_value_heads": 3}, "2 key heads do not divide 3 value heads"),
         ("qwen3.5", {"linear_num_value_heads": 2**30}, "linear_num_value_heads must be"),
+        ("qwen3.5", {"linear_num_value_heads": 34}, "over 16 value heads for each key head"),
         ("qwen3.5", {"partial_rotary_factor": 2}, "partial_rotary_factor must be at most 1"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0 is not"),
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation = 'relu' is not"),

@@ -299,4 +299,8 @@ def test_longrope_takes_its_short_factors_only_if_no_sequence_can_be_long(load, 
     assert_same_bits(model([PROMPT], last_only=True)[0], logits)
     short = pytest.approx([log_softmax(np.asarray(logits)[0, 0]).max()], abs=1e-3)
     assert logprobs(model, context_size=16) == short
+    assert logprobs(model, context_size=16, overrides=[{"seed": 1}]) == short
     assert logprobs(model, context_size=17) != short
+    unknown = jax.ShapeDtypeStruct((1, *jax.export.symbolic_shape("length")), jnp.int32)
+    with pytest.raises(jax.errors.InconclusiveDimensionOperation, match="'length' <= '16'"):
+        jax.eval_shape(model.__call__, unknown)

@@ -176,6 +176,8 @@ CONFIGS = {
         "num_key_value_heads": 4,
         "num_global_key_value_heads": 2,
     },
+    "gemma4-unified": _GEMMA4
+    | {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": 8},
     "qwen3-experts": _QWEN3_EXPERTS | {"norm_topk_prob": True, "rope_scaling": YARN},
     "qwen3-mixed": _QWEN3_EXPERTS | {"mlp_only_layers": [0]},
     "gpt-oss": _LLAMA

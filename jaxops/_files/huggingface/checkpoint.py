@@ -11,7 +11,7 @@ import safetensors
 
 from jaxops._core.signature import Shape
 from jaxops._files import fp4, tensors
-from jaxops._files.fields import MAX_JSON_BYTES
+from jaxops._files.fields import MAX_LISTING_BYTES, check_listing
 from jaxops._files.huggingface import layout
 from jaxops._files.tensors import Tensor
 
@@ -123,14 +123,16 @@ def _entries(path: Path) -> dict[str, _Entry]:
     damaged = f"{path} is damaged, or is not a safetensors file"
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
-        if size > MAX_JSON_BYTES:
-            raise ValueError(f"{damaged}: its header is over {MAX_JSON_BYTES >> 20} MiB")
+        if size > MAX_LISTING_BYTES:
+            raise ValueError(f"{damaged}: its header is over {MAX_LISTING_BYTES >> 20} MiB")
+        text = file.read(size).decode(errors="replace")
+        check_listing(path, text)
         try:
             with safetensors.safe_open(path, "numpy") as checked:
                 names = checked.keys()
         except safetensors.SafetensorError as error:
             raise ValueError(f"{damaged}: {str(error)!r:.200}") from None
-        header = json.loads(file.read(size))
+        header = json.loads(text)
 
     def entry(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> _Entry:
         read = functools.partial(tensors.read_rows, path, 8 + size + data_offsets[0])

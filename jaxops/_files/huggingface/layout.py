@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops._files.fields import Fields
+from jaxops._files.fields import Fields, read_listing
 
 # Each says that the weights alone are not the model.
 REFUSED = {
@@ -61,7 +61,7 @@ def weights(folder: Path) -> list[Path]:
 
 
 def shards(index: Path) -> list[str]:
-    listed = Fields.read(index).section("weight_map").values.values()
+    listed = Fields.parse(index, read_listing(index)).section("weight_map").values.values()
     for name in listed:
         if not isinstance(name, str) or "/" in name:
             raise ValueError(f"{INDEX} names {name!r:.80}, which is not a file in its own folder")

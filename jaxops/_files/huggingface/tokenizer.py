@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-from jaxops._files.fields import Fields, read_text
+from jaxops._files.fields import Fields, read_listing, read_text
 from jaxops._files.huggingface import added_tokens, layout
 from jaxops._text.tokenizer import Tokenizer
-
-_MAX_BYTES = 48 << 20
-_MAX_ITEMS = 2_100_000  # One with 262,144 tokens has 1.9 million.
 
 
 def read(folder: Path) -> Tokenizer | None:
@@ -15,17 +12,9 @@ def read(folder: Path) -> Tokenizer | None:
         return None
     settings = Fields.read(folder / "tokenizer_config.json", optional=True)
     lists = added_tokens.read(folder, settings)
-    definition, template = _definition(folder / "tokenizer.json"), _template(folder, settings)
+    definition, template = read_listing(folder / "tokenizer.json"), _template(folder, settings)
     tokenizer = Tokenizer(definition, template, tuple(sorted(lists.named.items())))
     return added_tokens.added_to(tokenizer, lists)
-
-
-def _definition(path: Path) -> str:
-    text = read_text(path, _MAX_BYTES)
-    # The library takes hundreds of bytes for each item, and aborts the process if it gets none.
-    if text.count(",") + text.count("[") + 8 * text.count("{") > _MAX_ITEMS:
-        raise ValueError(f"{path} has more items than the limit of about {_MAX_ITEMS}")
-    return text
 
 
 def _template(folder: Path, settings: Fields) -> str | None:

@@ -16,6 +16,8 @@ from jaxops._models.blocks.recurrent import RecurrentState
 from jaxops._models.blocks.state import Room, Tokens
 from jaxops._models.parameters import Parameter, Split
 
+_MOST_PER_KEY = 16  # Each is a run of its own in every shape.
+
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet(Block):
@@ -35,6 +37,10 @@ class DeltaNet(Block):
     def __post_init__(self) -> None:
         if self.heads % self.key_heads:
             raise ValueError(f"{self.key_heads} key heads do not divide {self.heads} value heads")
+        if self.heads > _MOST_PER_KEY * self.key_heads:
+            raise ValueError(
+                f"over {_MOST_PER_KEY} value heads for each key head are not supported"
+            )
 
     def _of_heads(self, size: int) -> tuple[Split, ...]:
         return (Split(self.key_heads, size, "key heads"),) * (self.heads // self.key_heads)
@@ -46,7 +52,10 @@ class DeltaNet(Block):
         return keys, keys, *self._of_heads(self.value_dim)
 
     def order(self, length: int, before: int = 0) -> np.ndarray:
-        """Where this order's entries lie if each key head's value heads are neighbours."""
+        """Indices that put an axis of `length` in this order, from one by key head.
+
+        Its value heads come after `before` other entries, which stay.
+        """
         grouped = np.arange(before, length).reshape(
             self.key_heads, self.heads // self.key_heads, -1
         )

@@ -15,7 +15,7 @@ from jaxops._models.parameters import Parameter, Split
 
 @dataclasses.dataclass(frozen=True)
 class LayerInputs:
-    """Each is the mean, in effect, of a table's row and a map of the token's usual embedding."""
+    """Each adds a part of a table's row to a map of the token's usual embedding."""
 
     norm: RMSNorm
     size: int

@@ -5,8 +5,6 @@ import math
 
 import numpy as np
 
-from jaxops._core.export import at_most
-
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
@@ -75,5 +73,5 @@ class Rope:
 
     def within(self, capacity: int) -> "Rope":
         """For a cache of this capacity. Its keys would be wrong if the choice changed later."""
-        is_short = self.long and at_most(capacity, self.long.context)
+        is_short = self.long and capacity <= self.long.context  # If symbolic, it may raise.
         return dataclasses.replace(self, long=None) if is_short else self

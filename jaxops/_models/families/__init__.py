@@ -116,7 +116,8 @@ def of_architecture(name: str) -> Family:
 
 def _find(kind: str, name: str) -> Family:
     _import_all()
-    known = {each: cls for cls in _descendants(Family) for each in vars(cls).get(kind, ())}
+    classes = reversed(list(_descendants(Family)))  # Of two with one name, the parent wins.
+    known = {each: cls for cls in classes for each in vars(cls).get(kind, ())}
     if name not in known:
         raise ValueError(
             f"the architecture {name!r:.80} is not supported; these are: {', '.join(sorted(known))}"

@@ -17,7 +17,7 @@ from jaxops._models.families import (
 )
 from jaxops._models.huggingface.keys import FULL, SLIDING
 
-PERIOD, GELU = 6, "gelu_pytorch_tanh"
+PERIOD, GELU, CAP = 6, "gelu_pytorch_tanh", "final_logit_softcapping"
 
 
 def attention_traits(keys: JsonKeys | GgufKeys) -> dict[str, Any]:
@@ -40,8 +40,11 @@ def of_type(keys: JsonKeys, kind: str) -> JsonKeys:
         keys.refuse("rope_parameters", "given for each type of layer")
     own = ropes.section(kind).values | (keys.section("rope_scaling").values if kind == FULL else {})
     theta = keys.get("rope_theta", 1e6) if kind == FULL else keys.get("rope_local_base_freq", 1e4)
-    window = keys.count("sliding_window") if kind == SLIDING else None
-    return keys.changed(rope_parameters=own, rope_scaling=None, rope_theta=theta, window=window)
+    return keys.changed(rope_parameters=own, rope_scaling=None, rope_theta=theta)
+
+
+def window(keys: JsonKeys, kind: str) -> int | None:
+    return keys.count("sliding_window") if kind == SLIDING else None
 
 
 def with_local_rope(keys: GgufKeys, block: Attention) -> Attention:
@@ -78,10 +81,9 @@ class Gemma3(Family):
         traits = attention_traits(keys) | llama.biases(keys)
         traits["scale"] = keys.positive("query_pre_attn_scalar") ** -0.5
         kinds = keys.periodic(keys.count("sliding_window_pattern", PERIOD), SLIDING)
-        views = (of_type(keys, kind) for kind in kinds)
-        blocks = [view.attention(window=view.get("window"), **traits) for view in views]
-        config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
-        return scaled(config, keys.scale("final_logit_softcapping", 0))
+        each = {x: of_type(keys, x).attention(window=window(keys, x), **traits) for x in set(kinds)}
+        config = keys.config([each[kind] for kind in kinds], keys.mlp(**mlp_traits(keys)))
+        return scaled(config, keys.scale(CAP, 0))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         size = keys.head_dim
@@ -92,7 +94,7 @@ class Gemma3(Family):
         )
         blocks = [with_local_rope(keys, block) for block in blocks]
         config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
-        return scaled(config, keys.scale("final_logit_softcapping", 0))
+        return scaled(config, keys.scale(CAP, 0))
 
     def to_gguf(self, file: Description) -> None:
         file.give_period_of_windows()

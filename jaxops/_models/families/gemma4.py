@@ -1,6 +1,7 @@
 """Gemma 4's text: Gemma 3's, with inputs for each layer, shared caches, and perhaps experts."""
 
 import dataclasses
+from operator import attrgetter
 from typing import Any
 
 from jaxops._files.fields import MAX_HEAD_DIM
@@ -53,8 +54,7 @@ def _config(keys: JsonKeys | GgufKeys, *steps: list, inputs: int, has_gain: bool
     gate = GatedInput(NoNorm(), inputs, "gelu_tanh", post_norm=keys.norm("post_norm"))
     source = LayerInputs(keys.norm("per_layer_proj_norm"), inputs) if inputs else None
     gain = Gain(NoNorm()) if has_gain else None
-    config = keys.config(*steps, gate if inputs else None, gain, layer_inputs=source)
-    return gemma3.scaled(config, keys.scale("final_logit_softcapping", 0))
+    return keys.config(*steps, gate if inputs else None, gain, layer_inputs=source)
 
 
 def _attention(keys: JsonKeys, index: int, kind: str) -> Attention:
@@ -64,13 +64,13 @@ def _attention(keys: JsonKeys, index: int, kind: str) -> Attention:
         own["num_key_value_heads"] = keys.get("num_global_key_value_heads")
     if "per_layer_config" in keys.values:
         listed = keys.section("per_layer_config")
-        key = next((x for x in listed.values if x.lstrip("0") == str(index or "")), "")
+        key = next((x for x in listed.values if x == str(index).zfill(len(x))), "")
         own = listed.section(key).values
         if not own.keys() <= {"head_dim", "num_key_value_heads"}:
             listed.expect(key)
     view, traits = gemma3.of_type(keys, kind).changed(**own), gemma3.attention_traits(keys)
     traits |= _TRAITS | llama.biases(keys)
-    return view.attention(window=view.get("window"), keys_are_values=is_one, **traits)
+    return view.attention(window=gemma3.window(keys, kind), keys_are_values=is_one, **traits)
 
 
 class Gemma4(gemma3.Gemma3):
@@ -110,13 +110,13 @@ class Gemma4(gemma3.Gemma3):
         shared = keys.count("num_kv_shared_layers", 0, least=0, most=len(kinds))
         blocks = _sharing([_attention(keys, *layer) for layer in enumerate(kinds)], shared)
         size, is_double = keys.count("intermediate_size"), keys.flag("use_double_wide_mlp")
-        sizes = [size << (is_double and block.sharing == "borrows") for block in blocks]
+        sizes = [2 * size if is_double and x.sharing == "borrows" else size for x in blocks]
         mlps = [keys.mlp(size, **gemma3.mlp_traits(keys)) for size in sizes]
         if keys.flag("enable_moe_block"):
             router = Router(keys.count("num_experts"), keys.count("top_k_experts"))
             mlps = [_with_experts(mlp, keys.count("moe_intermediate_size"), router) for mlp in mlps]
         inputs = keys.count("hidden_size_per_layer_input", 0, least=0)
-        return _config(keys, blocks, mlps, inputs=inputs)
+        return gemma3.scaled(_config(keys, blocks, mlps, inputs=inputs), keys.scale(gemma3.CAP, 0))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         blocks = keys.attentions(windows=keys.windows(), **gemma3.attention_traits(keys), **_TRAITS)
@@ -132,7 +132,8 @@ class Gemma4(gemma3.Gemma3):
                 mlps[-1] = _with_experts(mlps[-1], keys.experts(layer=layer).size, keys.router())
         blocks = _sharing(blocks, keys.count(_SHARED, 0, least=0, most=len(blocks)))
         inputs, has_gain = keys.count(_INPUTS, 0, least=0), keys.has("layer_output_scale.weight")
-        return _config(keys, blocks, mlps, inputs=inputs, has_gain=has_gain)
+        cap = keys.scale(gemma3.CAP, 0 if keys.key(gemma3.CAP) in keys.fields.values else 30.0)
+        return gemma3.scaled(_config(keys, blocks, mlps, inputs=inputs, has_gain=has_gain), cap)
 
     def to_gguf(self, file: Description) -> None:
         blocks, inputs = list(filter(None, file.config.each(Attention))), file.config.layer_inputs
@@ -142,19 +143,28 @@ class Gemma4(gemma3.Gemma3):
         local = next((block.head_dim for block in blocks if block.window), 0)
         if not (local and "rope_freqs.weight" in file.tensors):
             file.refuse("no sliding layers, or no proportional RoPE in the others")
+        file.keys.setdefault(gemma3.CAP, 0.0)
         file.list_windows()
         file.list_kv_heads()
         gemma3.describe_local_rope(file)
-        of_local = (
-            "attention.key_length_swa",
-            "attention.value_length_swa",
-            "rope.dimension_count_swa",
-        )
-        file.keys |= dict.fromkeys(of_local, local)
+        for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+            file.keys[f"{key}_swa"] = local
         file.keys |= {_SHARED: len(blocks) - len(own), _INPUTS: inputs.size if inputs else 0}
-        file.keys["feed_forward_length"] = file.each(
-            MLP, lambda x: getattr(x, "shared_size", x.size)
-        )
+        dense_size = attrgetter("shared_size" if file.experts else "size")
+        file.keys["feed_forward_length"] = file.each(MLP, dense_size)
 
     def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
         return tensor  # Its norms have no 1 to add.
+
+
+class Gemma4Unified(Gemma4):
+    """The same text, beside another way of taking images and sound."""
+
+    model_types = ["gemma4_unified_text", "gemma4_unified"]
+    architectures = ["gemma4"]
+    defaults = {**Gemma4.defaults, "max_position_embeddings": 262144, "sliding_window": 1024}
+
+    def from_json(self, keys: JsonKeys) -> Config:
+        return super().from_json(
+            keys.changed(hidden_size_per_layer_input=0, enable_moe_block=False)
+        )

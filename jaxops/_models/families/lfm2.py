@@ -40,7 +40,7 @@ class Lfm2(Family):
         tied = keys.flag("tie_embedding", keys.flag("tie_word_embeddings"))
         keys = keys.changed(rms_norm_eps=keys.positive("norm_eps", 1e-5))
         layers = range(keys.layer_count)
-        full = keys.items("full_attn_idxs", int, default=list(layers))
+        full = set(keys.items("full_attn_idxs", int, default=list(layers)))
         kinds = keys.layer_types([FULL if index in full else "conv" for index in layers], "conv")
         sizes = keys.count("hidden_size"), keys.count("conv_L_cache", 3)
         conv = ShortConv(keys.norm("attn_norm"), *sizes, keys.flag("conv_bias"))

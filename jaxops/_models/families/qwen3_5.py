@@ -18,6 +18,7 @@ from jaxops._models.families import (
     without,
 )
 from jaxops._models.huggingface.keys import FULL, RECURRENT
+from jaxops._models.parameters import split_name
 
 _PERIOD, _LISTED = "full_attention_interval", "attention.recurrent_layers"
 _DELTA = {
@@ -25,7 +26,7 @@ _DELTA = {
     "ssm_alpha": "in_proj_a.*", "ssm_conv1d": "conv1d.*", "ssm_dt": "dt_bias", "ssm_a": "A_log",
     "ssm_norm": "norm.*", "ssm_out": "out_proj.*",
 }  # fmt: skip
-_SIZES = {
+_SIZES = {  # In the order of DeltaNet's fields.
     "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
 }  # fmt: skip
@@ -51,9 +52,8 @@ class Qwen35(Family):
         return keys.mlp(norm=keys.norm("post_attention_norm"))
 
     def from_json(self, keys: JsonKeys) -> Config:
-        delta = DeltaNet(
-            keys.norm("attn_norm"), *(keys.count(x, most=MAX_HEAD_DIM) for x in _SIZES)
-        )
+        sizes = (keys.count(key, most=MAX_HEAD_DIM) for key in _SIZES)
+        delta = DeltaNet(keys.norm("attn_norm"), *sizes)
         rope = keys.rope(may_be_partial=True)
         attention = keys.attention(rope=rope, head_norms=True, gated=True, **llama.biases(keys))
         kinds = keys.periodic(keys.count(_PERIOD, 4), RECURRENT)
@@ -82,12 +82,12 @@ class Qwen35(Family):
         file.keys["rope.dimension_sections"] = np.array([*shares, 0], np.int32)
 
     def as_in_gguf(self, config: Config, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
-        leaf, delta = name.split(".")[-2 + name.endswith("ssm_a")], config.first(DeltaNet)
+        leaf, delta = split_name(name)[1].partition(".")[0], config.first(DeltaNet)
         if leaf.endswith("norm"):
             return tensor if leaf == "ssm_norm" else mapped(tensor, lambda x: 1 + x)
         if not delta or leaf not in _DELTA or delta.heads == delta.key_heads:
             return mamba2.as_in_gguf(name, tensor)
         if leaf == "ssm_out":
             return tensors.take_columns(tensor, delta.order(tensor.width))
-        keys = 2 * delta.key_heads * delta.key_dim * (leaf in ("attn_qkv", "ssm_conv1d"))
-        return mamba2.as_in_gguf(name, tensors.take(tensor, delta.order(tensor.shape[0], keys)))
+        fixed = 2 * delta.key_heads * delta.key_dim if leaf in ("attn_qkv", "ssm_conv1d") else 0
+        return mamba2.as_in_gguf(name, tensors.take(tensor, delta.order(tensor.shape[0], fixed)))

@@ -26,7 +26,7 @@ class Qwen3Moe(Qwen3):
         blocks = keys.attentions(first_sliding, head_norms=True, **llama.biases(keys))
         router = keys.router(normalized=keys.flag("norm_topk_prob"))
         experts = keys.experts("moe_intermediate_size", router=router)
-        dense = keys.items("mlp_only_layers", int, default=[])
+        dense = set(keys.items("mlp_only_layers", int, default=[]))
         step, layers = keys.count("decoder_sparse_step", 1), range(keys.layer_count)
         mlps = [keys.mlp() if i in dense or (i + 1) % step else experts for i in layers]
         return keys.config(blocks, mlps)

@@ -63,7 +63,8 @@ def read(
         turns = (number(f"scaling.yarn_beta_{x}", getattr(Yarn, x)) for x in ("fast", "slow"))
         truncate = fields.flag(f"{at}.scaling.yarn_truncate", truncate)
         traits["yarn"] = Yarn(fields.count(context), next(turns), next(turns), truncate)
-        traits["magnitude"] *= number("scaling.yarn_attn_factor", Yarn.magnitude(factor))
+        # Not `yarn_attn_factor`, which llama.cpp ignores, and its converter gives two meanings.
+        traits["magnitude"] *= Yarn.magnitude(factor)
     if _DIVISORS in stored:
         traits["divisors"] = divisors(_DIVISORS)
     elif kind == "longrope" or _SHORT in stored or _LONG in stored:

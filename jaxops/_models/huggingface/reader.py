@@ -24,7 +24,7 @@ _FP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized", "mxfp4")
 # others. The rest are the parts for images and sound, and layers that only draft tokens.
 _NOT_NEEDED = (
     r"(inv_freq|input_scale|input_global_scale|k_scale|v_scale)$"
-    r"|^(model\.)?(mtp|visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
+    r"|^(model\.)?(mtp\.|visual\.|vision_|audio_|multi_modal_projector\.|embed_(vision|audio)\.)"
 )
 
 
