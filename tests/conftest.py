@@ -56,6 +56,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def _drop_compiled_programs():
     """Thousands of live executables would run the process out of memory mappings."""
+    gc.collect()
+    gc.freeze()  # Or each collection, as in JAX's search for leaks, would walk all that is left.
     yield
     jax.clear_caches()
 

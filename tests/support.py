@@ -6,10 +6,18 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from jaxops._core import native
 from tests.compiling import USUAL_GENERATOR
 
 FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16]
+
+# Where CUDA is emulated, the backend is still "cpu".
+needs_cpu_kernels = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or native.DRAW_TOKENS not in native.backend("cpu").helpers,
+    reason="a promise of the CPU's kernels",
+)
 
 
 def normal(seed, *shape, dtype=jnp.float32):

@@ -146,6 +146,8 @@ def assert_same_mixes(folder, mixes):
 @pytest.mark.parametrize("kind", vocabularies.KINDS)
 def test_each_kind_of_tokenizer_gives_llama_cpps_tokens(tmp_path, kind):
     path, text = tmp_path / "model.gguf", AWKWARD + PROSE[:3000]
+    if kind in ("tekken", "gpt-4o"):  # Release b9222 cuts words at their marks, unlike the models.
+        text = text.replace(vocabularies.MARKED, "")
     save_gguf(vocabularies.folder(tmp_path, vocabularies.tokenizer(kind)), path, "f32")
     assert jaxops.load(path).tokenizer.encode(text) == their_tokens(path, text)
 

@@ -11,11 +11,11 @@ from tests.files import samples
 from tests.models import tiny
 
 PROSE = " ".join(topics["execmodel"].split())
+MARKED = "नमस्ते"  # It has combining marks.
 AWKWARD = (
     "  Hello,world! It's 2023; I'LL pay $1234567.89...\r\n\r\n\tdef fooBar(x_1):/\n      return"
     "   'é' ß Привет 日本語のテスト 🦙🧑‍🚀 ½ ٣٤\n\n\n                    a.\n/b <|end|> <think>x  "
-    "नमस्ते"
-)
+) + MARKED
 VOCAB = 800
 _GPT4 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -5,22 +5,15 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import tokenizers
 
 import jaxops
-from jaxops._core import native
 from jaxops._text.tokenizer import Tokenizer
 from tests.models import tiny
 
 EXACT = {"cache_dtype": jnp.float32, "ignore_eos": True, "max_new_tokens": 12}
 PROMPT = tiny.TOKENS[:9].tolist()
 TEMPLATE = "{% for message in messages %}{{ message.content | trim }}!{% endfor %}"
-
-needs_cpu_kernels = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or native.DRAW_TOKENS not in native.backend("cpu").helpers,
-    reason="a promise of the CPU's kernels",
-)
 
 
 def log_softmax(logits):

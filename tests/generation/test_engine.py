@@ -14,9 +14,9 @@ import pytest
 import jaxops
 from jaxops._core import compiling
 from jaxops._engine.runner import Runner
-from tests.generation.support import PROMPT, log_softmax, needs_cpu_kernels, perturbed, with_letters
+from tests.generation.support import PROMPT, log_softmax, perturbed, with_letters
 from tests.models import tiny
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, needs_cpu_kernels
 
 SETTINGS = {"ignore_eos": True, "max_new_tokens": 12, "logprobs": 0}
 TEXT = np.random.default_rng(0).integers(tiny.VOCAB, size=700).tolist()

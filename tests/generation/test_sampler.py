@@ -7,8 +7,7 @@ import numpy as np
 
 import jaxops
 from jaxops._engine.sampler import CONTROLS, Draws, Sampler
-from tests.generation.support import needs_cpu_kernels
-from tests.support import compiled, kernels_in
+from tests.support import compiled, kernels_in, needs_cpu_kernels
 
 ROWS, VOCABULARY, SPAN, HISTORY = 400, 37, 3, 12
 

@@ -13,9 +13,10 @@ from jaxops._engine.programs import Kind
 from jaxops._engine.runner import Runner
 from jaxops._engine.speculation import ModelDrafter, ngram
 from tests.files import samples
-from tests.generation.support import EXACT, PROMPT, needs_cpu_kernels, next_logits, perturbed
+from tests.generation.support import EXACT, PROMPT, next_logits, perturbed
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
+from tests.support import needs_cpu_kernels
 
 LONG = EXACT | {"max_new_tokens": 40}
 BATCH = [PROMPT, [5, 9], [4, 7] * 6]

@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 import jaxops
 from tests.ops.attention_oracle import INT8_TOLERANCE, cache_of, inputs, oracle
 from tests.ops.paged_oracle import Paged, bounds_of
-from tests.support import assert_close, assert_same_bits, compiled, f64, normal
+from tests.support import assert_close, assert_same_bits, compiled, f64, needs_cpu_kernels, normal
 
 pytestmark = pytest.mark.same_kernels_on("avx512_vnni", "avx512_bf16")
 
@@ -145,7 +145,7 @@ def test_sixteen_queries_have_the_bits_of_sixteen_steps_that_share_pages(kernel)
     jax.tree.map(assert_same_bits, attend(paged, pool), attend(paged, pool, steps))
 
 
-@ON_A_CPU
+@needs_cpu_kernels
 @pytest.mark.parametrize(
     ("dtype", "heads"), [(jnp.float16, 2), (jnp.int8, 6), (jnp.bfloat16, 4), (jnp.float32, 18)]
 )
