@@ -14,7 +14,11 @@ from tests.support import assert_close, compiled, kernels_in
 
 ATTENTION = {"embed", "linear", "paged_kv_cache_write", "paged_attention"}
 MAMBA = {"causal_conv1d", "causal_conv1d_update", "mamba_chunk_scan", "selective_state_update"}
-KERNELS = {"llama": ATTENTION, "hybrid-experts": ATTENTION | MAMBA | {"expert_linear", "top_k"}}
+KERNELS = {
+    "llama": ATTENTION,
+    "hybrid-experts": ATTENTION | MAMBA | {"expert_linear", "top_k"},
+    "qwen3.5": ATTENTION | {"causal_conv1d", "causal_conv1d_update", "gated_delta_rule"},
+}
 
 
 def prompt_and_step(model, cache):
