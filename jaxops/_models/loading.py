@@ -17,6 +17,7 @@ from jaxops._models.huggingface import reader as huggingface
 from jaxops._models.model import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)  # It names a file in the cache.
 
 
 def load(
@@ -24,6 +25,7 @@ def load(
     *,
     quantize: str | None = None,
     mesh: Mesh | None = None,
+    revision: str | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Model:
     """Loads a language model. The error for another architecture lists those that it takes.
@@ -36,6 +38,7 @@ def load(
             as they are read. By default, each tensor keeps the type that it has in the file.
         mesh: Splits batches over its axis "data", and heads, MLP columns and experts over its
             axis "model". Each device holds only its shard.
+        revision: For a hub id, the branch, tag or commit to load; by default the latest of main.
         progress: Is told, from time to time, what fraction of the weights has been read.
 
     Raises:
@@ -46,7 +49,7 @@ def load(
     mix = None if quantize is None else quant_mixes.find(quantize)
     if mesh is not None:
         parallel.check_mesh(mesh)
-    path = locate(source)
+    path = locate(source, revision)
     with guard.guarded(files_of(path)):
         stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
         if mix:
@@ -59,10 +62,14 @@ def files_of(model: Path) -> Iterable[Path]:
     return layout.files(model) if model.is_dir() else multipart.files(model)
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder or the file that `source` names, downloaded if need be."""
     path = Path(os.path.expanduser(source))
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise ValueError(f"revision must name a branch, a tag or a commit; got {revision!r:.80}")
     if path.exists():
+        if revision:
+            raise ValueError(f"{source} is on this machine, so it has no revision {revision!r:.80}")
         return path
     if path.suffix == ".gguf":
         raise FileNotFoundError(f"{source} does not exist")
@@ -71,4 +78,4 @@ def locate(source: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as owner/name")
     from jaxops._files import hub  # Slow to import, and local files do not need it.
 
-    return hub.download(repo=match[1], tag=match[2], check=huggingface.read_config)
+    return hub.download(match[1], match[2], revision or "main", check=huggingface.read_config)

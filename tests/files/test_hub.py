@@ -311,3 +311,33 @@ def test_a_download_shows_its_progress_and_a_cached_model_shows_nothing(hub, mon
     hub.fetched, hub.notice = set(), "a topic; Please log in"
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     assert (shown(), caplog.text, hub.fetched) == ("", "", set())
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", "b" * 40])
+def test_a_pinned_revision_and_main_never_stand_in_for_each_other(hub, go_offline, revision):
+    def size(**pin):
+        return jaxops.load("owner/name", **pin).config.context_size
+
+    asked = []
+    hub.trouble, hub.commit = asked.append, "b" * 40
+    tiny.write(hub.repo, "llama", max_position_embeddings=7)
+    assert size(revision=revision) == 7 and asked[0].endswith(f"/revision/{revision}")
+    hub.trouble = lambda path: (404, "RevisionNotFound")
+    with pytest.raises(FileNotFoundError, match="owner/name has no revision 'v9'"):
+        size(revision="v9")
+    with pytest.raises(FileNotFoundError):
+        size()
+    hub.trouble, hub.commit = lambda path: None, "a" * 40
+    tiny.write(hub.repo, "llama", max_position_embeddings=8)
+    assert size() == 8
+    go_offline()
+    assert (size(revision=revision), size()) == (7, 8)
+    with pytest.raises(FileNotFoundError, match="no such model of owner/name is in the cache"):
+        size(revision="v9")
+
+
+def test_a_revision_that_cannot_apply_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="is on this machine, so it has no revision 'v1'"):
+        jaxops.load(tiny.write(tmp_path, "llama"), revision="v1")
+    with pytest.raises(ValueError, match="revision must name a branch, a tag or a commit"):
+        jaxops.load("owner/name", revision="../other")

@@ -13,14 +13,14 @@ from jaxops._files.huggingface import layout
 _CACHED_SECONDS, _UNCACHED_SECONDS = 3, 30
 
 
-def download(repo: str, tag: str | None, check: Callable[[Path], object]) -> Path:
+def download(repo: str, tag: str | None, revision: str, check: Callable[[Path], object]) -> Path:
     """The repo's folder of safetensors; if it has none, or a `tag` is given, a GGUF file.
 
     `check` gets a folder's settings, and may refuse the model before its weights are fetched.
     """
-    cached = cache.find(repo, tag)
+    cached = cache.find(repo, tag, revision)
     try:
-        commit = remote.latest(repo, _CACHED_SECONDS if cached else _UNCACHED_SECONDS)
+        commit = remote.latest(repo, revision, _CACHED_SECONDS if cached else _UNCACHED_SECONDS)
     except OSError:
         if cached is None:
             raise
@@ -33,7 +33,7 @@ def download(repo: str, tag: str | None, check: Callable[[Path], object]) -> Pat
             raise
         warnings.warn(f"{error}; the cached {cached} runs instead", stacklevel=1)
         return cached
-    cache.mark_latest(repo, commit.sha)
+    cache.mark_latest(repo, revision, commit.sha)
     return path
 
 

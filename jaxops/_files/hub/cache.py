@@ -10,9 +10,9 @@ from jaxops._files.hub import choice
 from jaxops._files.huggingface import layout
 
 
-def find(repo: str, tag: str | None) -> Path | None:
+def find(repo: str, tag: str | None, revision: str) -> Path | None:
     """What the hub would offer if it had only the cached files, each at its latest commit."""
-    snapshots = _snapshots(_root(repo))
+    snapshots = _snapshots(_root(repo), revision)
     if tag is None and (folder := next(filter(_has_safetensors, snapshots), None)):
         return folder
     files = {
@@ -28,22 +28,24 @@ def find(repo: str, tag: str | None) -> Path | None:
     return files[name] if name else None
 
 
-def mark_latest(repo: str, sha: str) -> None:
+def mark_latest(repo: str, revision: str, sha: str) -> None:
     """The library notes where a branch is only when it is asked for a file by that branch."""
-    main = _root(repo) / "refs" / "main"
+    ref = _root(repo) / "refs" / revision  # Without one, a pinned commit could pass for main.
     with contextlib.suppress(OSError):  # The cache may be read-only.
-        if not main.exists() or main.read_text() != sha:
-            main.parent.mkdir(exist_ok=True)
-            main.write_text(sha)
+        if not ref.exists() or ref.read_text() != sha:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(sha)
 
 
 def _root(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser()
 
 
-def _snapshots(root: Path) -> list[Path]:
+def _snapshots(root: Path, revision: str) -> list[Path]:
     """The latest first, and without those of other branches, which are other models."""
     refs = {path: path.read_text() for path in root.glob("refs/**/*") if path.is_file()}
+    if revision != "main":
+        return [root / "snapshots" / refs.get(root / "refs" / revision, revision)]
     main = refs.get(root / "refs" / "main")
     others = set(refs.values()) - {main}
     found = [path for path in root.glob("snapshots/*") if path.name not in others]

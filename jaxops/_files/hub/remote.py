@@ -52,12 +52,14 @@ class Commit(NamedTuple):
         return Path(path)
 
 
-def latest(repo: str, seconds: float) -> Commit:
+def latest(repo: str, revision: str, seconds: float) -> Commit:
     answer: Future[Commit] = Future()
 
     def ask() -> None:
         try:
-            info = huggingface_hub.model_info(repo, timeout=seconds + 10)  # Ends the thread.
+            pinned = None if revision == "main" else revision
+            timeout = seconds + 10  # Ends the thread.
+            info = huggingface_hub.model_info(repo, revision=pinned, timeout=timeout)
             names = frozenset(file.rfilename for file in info.siblings or [])
             answer.set_result(Commit(repo, str(info.sha), names))
         except Exception as error:
@@ -71,6 +73,8 @@ def latest(repo: str, seconds: float) -> Commit:
     error = answer.exception() if answer.done() else TimeoutError(f"no answer in {seconds} s")
     if error is None:
         return answer.result()
+    if isinstance(error, errors.RevisionNotFoundError):
+        raise FileNotFoundError(f"{repo} has no revision {revision!r:.80}") from error
     if type(error) is errors.RepositoryNotFoundError:
         raise FileNotFoundError(
             f"{repo} is neither a folder nor a model on the hub, which answered {_answer(error)}; "
