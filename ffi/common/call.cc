@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
 namespace jaxops {
 namespace {
@@ -19,6 +20,15 @@ std::string Describe(const int64_t* dims, size_t rank) {
   return "[" + text + "]";
 }
 
+std::vector<std::string_view> Split(std::string_view list) {
+  std::vector<std::string_view> names;
+  for (size_t start = 0, end = 0; start < list.size(); start = end + 1) {
+    end = std::min(list.find(',', start), list.size());
+    names.push_back(list.substr(start, end - start));
+  }
+  return names;
+}
+
 int64_t Product(const int64_t* dims, int rank) {
   int64_t product = 1;
   for (int i = 0; i < rank; ++i) product *= dims[i];
@@ -26,7 +36,7 @@ int64_t Product(const int64_t* dims, int rank) {
 }
 
 // Checks everything but the leading dimensions.
-Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, Core core) {
+Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, CoreView core) {
   if (!dtypes.Has(buffer.dtype)) Fail(name, "has a dtype that this kernel does not take");
   const int rank = core.size();
   const int64_t* dims = buffer.dims + std::max(buffer.rank - rank, 0);
@@ -34,7 +44,7 @@ Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, Core cor
     return wanted == kAny || wanted == size;
   };
   if (buffer.rank < rank || !std::equal(core.begin(), core.end(), dims, matches)) {
-    Fail(name, "must end in " + Describe(core.begin(), rank) + ", got " +
+    Fail(name, "must end in " + Describe(core.data(), rank) + ", got " +
                    Describe(buffer.dims, buffer.rank));
   }
   Tensor tensor;
@@ -42,6 +52,7 @@ Tensor View(std::string_view name, const Buffer& buffer, DTypes dtypes, Core cor
   tensor.dtype = buffer.dtype;
   tensor.data = static_cast<char*>(buffer.data);
   std::copy_n(dims, rank, tensor.dims);
+  tensor.rank = rank;
   tensor.row_size = Product(dims, rank);
   return tensor;
 }
@@ -79,7 +90,7 @@ const Buffer& Call::NextOutput() {
   return outputs_.items[outputs_taken_++];
 }
 
-Tensor Call::PerRow(std::string_view name, const Buffer& buffer, DTypes dtypes, Core core) {
+Tensor Call::PerRow(std::string_view name, const Buffer& buffer, DTypes dtypes, CoreView core) {
   const Tensor tensor = View(name, buffer, dtypes, core);
   const int rank = buffer.rank - core.size();
   if (row_rank_ < 0) {
@@ -148,6 +159,15 @@ Tensor Call::AliasedOutput(const Tensor& input) {
           "a state's result must alias its operand");
   copier_.copy(copier_.queue, result.data, input.data, bytes);
   return result;
+}
+
+Tensor Call::Gradient(std::string_view name, const Tensor& operand) {
+  const std::vector<std::string_view> wanted = Split(attributes_.String("wanted"));
+  const int index = std::find(wanted.begin(), wanted.end(), name) - wanted.begin();
+  if (index == std::ssize(wanted) || !operand) return {};
+  Require(index < outputs_.count, "a gradient is missing");
+  const DTypes dtypes = operand.map.per_row ? operand.dtype : operand.dtype | DType::kF32;
+  return PerRow("a gradient", outputs_.items[index], dtypes, CoreView(operand.dims, operand.rank));
 }
 
 void* Call::Scratch(int64_t bytes) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <stdexcept>
 #include <string_view>
 
@@ -19,7 +20,7 @@ struct Buffer {
 };
 
 struct Buffers {
-  static constexpr int kMax = 24;
+  static constexpr int kMax = 32;
   Buffer items[kMax];
   int count = 0;
 };
@@ -39,6 +40,7 @@ class Attributes {
 // In a core's expected shape, a dimension of any size.
 constexpr int64_t kAny = -1;
 using Core = std::initializer_list<int64_t>;
+using CoreView = std::span<const int64_t>;
 
 // The thrown message reaches Python as an XLA error.
 inline void Require(bool condition, const char* message) {
@@ -77,6 +79,9 @@ class Call {
   Tensor Output(DTypes dtypes, Core core);
   // The next result, which holds the values of `input`, and is to be updated in its place.
   [[nodiscard]] Tensor AliasedOutput(const Tensor& input);
+  // In a backward kernel, each row's gradient of this operand: in its dtype or, where it is a term
+  // of a sum over rows, in float32. It is false unless the attribute "wanted" lists the name.
+  Tensor Gradient(std::string_view name, const Tensor& operand);
   // The next result, as working memory of at least this size.
   void* Scratch(int64_t bytes);
 
@@ -84,7 +89,7 @@ class Call {
   int Find(std::string_view name) const;
   const Buffer& Named(std::string_view name) const;
   const Buffer& NextOutput();
-  Tensor PerRow(std::string_view name, const Buffer& buffer, DTypes dtypes, Core core);
+  Tensor PerRow(std::string_view name, const Buffer& buffer, DTypes dtypes, CoreView core);
 
   const Buffers& inputs_;
   const Buffers& outputs_;

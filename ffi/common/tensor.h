@@ -115,6 +115,7 @@ struct Tensor {
   static constexpr int kMaxCoreRank = 5;
   bool present = false;
   DType dtype = DType::kOther;
+  int8_t rank = 0;  // Of the core.
   char* data = nullptr;
   int64_t dims[kMaxCoreRank] = {};  // The core: what follows the rows.
   int64_t row_size = 0;             // Elements in the core.

@@ -26,10 +26,11 @@ Cores = tuple[jax.ShapeDtypeStruct, ...]  # The results' types, without their ro
 
 @dataclasses.dataclass(frozen=True)
 class Substitute:
-    """A way to run an op through another library or op. Both take the reference's arguments."""
+    """A way to run an op through another library or op. Each takes the reference's arguments."""
 
-    function: Callable[..., Array]
+    function: Callable[..., Any]
     misfit: Callable[..., str | None]
+    differentiable: Callable[..., Any] | None = None  # For a backward pass, if `function` is not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,17 +90,14 @@ class Call:
                 *(SPLIT if _splits(name, size, split) else None for name, size in named),
             )
 
-        aliased = {self.op.aliases.get(operand.name): operand.core for operand in self.operands}
-        declared = iter(self.op.result_cores)
-        cores = [
-            (aliased[i] if i in aliased else next(declared)) if split else ("",) * result.ndim
-            for i, result in enumerate(results)
-        ]
+        cores = self.op.cores_of_results([operand.name for operand in self.operands])
+        cores = cores[: len(results)] if split else [("",) * result.ndim for result in results]
         shapes = [rows + result.shape for result in results]
         return Layout(
             tuple(dims(o.core, x.shape) for o, x in zip(self.operands, arrays, strict=True)),
             tuple(map(dims, cores, shapes)),
             (*(x.shape for x in arrays), *shapes),
+            sums=self.op.forward is not None,
         )
 
 
@@ -146,7 +144,7 @@ def _branch(
             return sharding.per_device(function, reference, layout, devices)
         # Forcing kernels in general spares an op that has none, but not a missing module.
         is_spared = not (call.insists or backend.problem or call.op.name in backend.kernels)
-        if call.options.implementation and not is_spared:
+        if call.options.implementation and not (is_spared or call.op.forward):
             return _refusing(call, obstacle, reference)
     return None
 
@@ -157,7 +155,8 @@ def _candidates(call: Call, platform: str, arrays: Sequence[Array]) -> list[str]
         return [call.options.implementation or "native"]
     if _has_symbolic_sizes(arrays):  # Tuning says nothing of all sizes at once.
         return []
-    return call.record.candidates(platform, call.op.name, kind(**call.arguments(arrays)))
+    tuned = call.op.forward or call.op
+    return call.record.candidates(platform, tuned.name, kind(**call.arguments(arrays)))
 
 
 def _obstacle(
@@ -166,7 +165,7 @@ def _obstacle(
     kernel, backend = call.op.kernel(platform), native.backend(platform)
     if candidate != "native" and candidate not in kernel.substitutes:
         return f"it is not for {platform}"
-    if candidate == "native" and call.op.name not in backend.kernels:
+    if candidate == "native" and call.op.name not in backend.kernels | backend.helpers:
         return backend.problem or f"it has no {platform} kernel"
     dtypes = [x.dtype for x in arrays] + [core.dtype for core in results]
     if not kernel.float64 and jnp.dtype("float64") in dtypes:
@@ -197,7 +196,7 @@ def _function(
             types = [jax.ShapeDtypeStruct(shape, core.dtype) for shape, core in pairs]
             outputs = _ffi_call(call, platform, arguments, types)
         else:
-            outputs = [kernel.substitutes[candidate].function(**arguments)]
+            outputs = jax.tree.leaves(kernel.substitutes[candidate].function(**arguments))
         return layout.typed(outputs, layout.results, arrays)
 
     # The jit keeps constants from custom_partitioning, which takes none.
@@ -226,6 +225,7 @@ def _ffi_call(
 ) -> Sequence[Array]:
     op, given = call.op, {name: value for name, value in arguments.items() if value is not None}
     arrays = {name: given.pop(name) for name in op.operands if name in given}
+    arrays = {name: x for name, x in arrays.items() if name not in op.unread}
     aliases = {i: op.aliases[name] for i, name in enumerate(arrays) if name in op.aliases}
     attributes = {name: _attribute(value) for name, value in given.items()}
     attributes |= {"kernel": op.name, "operands": ",".join(arrays)}

@@ -17,7 +17,7 @@ from jaxops._core import store
 
 MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
 PLATFORMS = tuple(MODULES)
-# Handlers that are not ops.
+# Handlers that are not ops, besides the backward kernels.
 _SELF_TEST, UNWRITTEN, DRAW_TOKENS = "self_test", "unwritten", "draw_tokens"
 
 
@@ -103,7 +103,8 @@ def _load(platform: str) -> Backend:
             stacklevel=1,
         )
         return Backend(problem=problem)
-    handlers, helpers = frozenset(module.kernels()), {UNWRITTEN, DRAW_TOKENS}
+    handlers = frozenset(module.kernels())
+    helpers = {UNWRITTEN, DRAW_TOKENS, *(name for name in handlers if name.endswith("_backward"))}
     return Backend(handlers - helpers - {_SELF_TEST}, helpers=handlers & helpers)
 
 

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core import dispatch, options, records, sharding, signature
+from jaxops._core import derivatives, dispatch, options, records, sharding, signature
 from jaxops._core.dispatch import Call, Kernel, one_kind
 from jaxops._core.sharding import Function
+
+if TYPE_CHECKING:
+    from jaxops._core.backward import Backward
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -46,6 +48,10 @@ class Op:
         aliases: The operands that a kernel updates in place, with the result each becomes.
         expanded: The large operands to which the public function adds axes of size 1.
         public_name: The function that errors name, if it is not `name`.
+        backward: Its backward kernel.
+        replay: For a kernel that may choose otherwise than the reference. It gives the results
+            again, from the `results` and the reference's arguments, and is the derivative.
+        forward: The op of which this one is the backward pass.
     """
 
     declared: ClassVar[dict[str, "Op"]] = {}
@@ -62,6 +68,9 @@ class Op:
         aliases: Mapping[str, int] | None = None,
         expanded: Sequence[str] = (),
         public_name: str | None = None,
+        backward: "Backward | None" = None,
+        replay: Callable[..., tuple[Array, ...]] | None = None,
+        forward: "Op | None" = None,
     ) -> None:
         self.name = name
         self.operands = signature.parse(operands)
@@ -73,7 +82,26 @@ class Op:
         self.aliases = dict(aliases or {})
         self.expanded = tuple(expanded)
         self.public_name = public_name or name
-        Op.declared[name] = self
+        self.backward, self.replay, self.forward = backward, replay, forward
+        self.unread: tuple[str, ...] = ()  # Operands that only give the reference their shapes.
+        if forward is None:
+            Op.declared[name] = self
+
+    def cores_of_results(self, present: Sequence[str]) -> list[tuple[str, ...]]:
+        """As the signature names them, for a call with these operands."""
+        cores = list(self.result_cores)
+        for index, name in sorted((i, name) for name, i in self.aliases.items() if name in present):
+            cores.insert(index, self.operands[name].core)
+        return cores
+
+    def result_types(
+        self, call: Call, arrays: Sequence[Array], reference: Function
+    ) -> dispatch.Cores:
+        # Bare shapes, since the reference may not accept the operands' shardings as they are.
+        bare = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        rank = len(call.operands[0].leading_shape(arrays[0]))
+        results = jax.eval_shape(reference, *bare)
+        return tuple(jax.ShapeDtypeStruct(y.shape[rank:], y.dtype) for y in results)
 
     def kernel(self, platform: str) -> Kernel:
         """A GPU kernel becomes a default only by tuning."""
@@ -104,7 +132,7 @@ class Op:
             insists=implementation not in (None, "xla"),
             record=None if chosen.implementation else records.current(),
         )
-        results = _run(call, *arrays.values())
+        results = run(call, *arrays.values())
         return results[0] if len(results) == 1 else results
 
 
@@ -115,7 +143,7 @@ def _run_reference(call: Call, *arrays: Array) -> tuple[Array, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
+def run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     def reference_under(chosen: options.Options, record: records.Record | None) -> Function:
         bare = dataclasses.replace(call, options=chosen, insists=False, record=record)
 
@@ -128,63 +156,41 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
 
     # Traced once for its shapes, its branch and its derivative, and whatever the options.
     reference = reference_under(options.Options("xla"), None)
-    # Bare shapes, since the reference may not accept the operands' shardings as they are.
-    shapes = jax.eval_shape(reference, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
-    rank = len(call.operands[0].leading_shape(arrays[0]))
-    results = tuple(jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in shapes)
+    results = call.op.result_types(call, arrays, reference)
     layout = call.layout(arrays, results)
     arrays = sharding.align(layout, arrays)
     plain = sharding.plainly(reference, layout)
     if call.options.implementation == "xla":
         return plain(*arrays)
-    whole = differentiable_like(_mappable(call, plain, results), plain)
-    if call.op.composed and (platforms := dispatch.platforms_for_steps(call, results, arrays)):
+    steps = plain
+    if call.op.composed:
         steps = sharding.plainly(reference_under(call.options, call.record), layout)
+    whole = derivatives.with_rule(_mappable(call, plain, results), _rule(call, steps, layout))
+    if call.op.composed and (platforms := dispatch.platforms_for_steps(call, results, arrays)):
         return lax.platform_dependent(*arrays, default=whole, **dict.fromkeys(platforms, steps))
     return whole(*arrays)
 
 
-def differentiable_like(function: _Function, reference: _Function) -> _Function:
-    """`function`, with the derivatives of `reference`."""
+def _rule(call: Call, reference: Function, layout: sharding.Layout) -> derivatives.Rule:
+    """The results stay the kernel's, so that a value is the same under `grad` as outside it."""
+    if call.op.backward:
+        return call.op.backward.rule(call, reference)
 
-    def rule(arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
-        # A zero tangent times an infinite operand would be NaN, so those operands stay constants.
-        moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+    @public
+    def replayed(*arrays: Array) -> tuple[Array, ...]:
+        assert call.op.replay
+        count = len(call.operands)
+        return call.op.replay(arrays[count:], **call.arguments(arrays[:count]))
 
-        def of_moving(*values: Array) -> tuple[Array, ...]:
-            moved = dict(zip(moving, values, strict=True))
-            return reference(*(moved.get(i, x) for i, x in enumerate(arrays)))
+    def differentiated(function: Function, arrays: Sequence[Array], tangents: Any) -> Any:
+        results = function(*arrays)
+        if call.op.replay is None:
+            return results, derivatives.jvp(reference, arrays, tangents)[1]
+        replay = sharding.plainly(replayed, layout.given_results())
+        constants = [None] * len(results)
+        return results, derivatives.jvp(replay, [*arrays, *results], [*tangents, *constants])[1]
 
-        points, directions = ([xs[i] for i in moving] for xs in (arrays, tangents))
-        results, changes = jax.jvp(of_moving, points, directions)
-        return _mapped_alike(results, arrays), changes
-
-    differentiable = jax.custom_jvp(lambda *arrays: _mapped_alike(function(*arrays), arrays))
-    differentiable.defjvp(rule, symbolic_zeros=True)
-    return cast(_Function, differentiable)
-
-
-def _mapped_alike(results: Any, arrays: Sequence[Array]) -> Any:
-    """The same results, all of which `vmap` maps on their first axis if it maps any of `arrays`.
-
-    JAX takes it on trust that a function and its derivative are mapped alike, and else mixes up
-    their axes without a word.
-    """
-    tracers = [lax.stop_gradient(x) for x in arrays if isinstance(x, jax.core.Tracer)]
-    if not tracers:
-        return results
-    always = _true_for_each(*tracers)
-    return jax.tree.map(lambda y: lax.select(always, y, y), results)
-
-
-@custom_vmap
-def _true_for_each(*arrays: Array) -> Array:
-    return jnp.ones((), bool)
-
-
-@_true_for_each.def_vmap
-def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[Array, bool]:
-    return jnp.broadcast_to(_true_for_each(*arrays), (size,)), True
+    return differentiated
 
 
 def _mappable(call: Call, reference: Function, results: dispatch.Cores) -> Function:

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._core import checks, sharding
+from jaxops._core.derivatives import differentiable_like
 from jaxops._core.export import at_most
-from jaxops._core.op import differentiable_like
 
 Stores = tuple[Array, ...]  # Each is [B, K, S, ...].
 

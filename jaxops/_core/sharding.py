@@ -29,11 +29,20 @@ Axes = dict[int, Any]  # The mesh axes that cut each of those.
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How the dimensions of one call go together. `shapes` are the operands', then the results'."""
+    """How the dimensions of one call go together. `shapes` are the operands', then the results'.
+
+    With `sums`, as for gradients, a result that is not SPLIT is a sum over what is.
+    """
 
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
     shapes: tuple[Shape, ...]
+    sums: bool = False
+
+    def given_results(self) -> "Layout":
+        """That of a function with the same results, which takes them too."""
+        shapes = self.shapes + self.shapes[len(self.operands) :]
+        return Layout(self.operands + self.results, self.results, shapes)
 
     @property
     def pieces(self) -> int:
@@ -80,10 +89,21 @@ class Layout:
         But a result that is not split, such as a cache's lengths, cannot depend on what is.
         """
         whole = arrays
-        if any(SPLIT not in result for result in self.results):
+        if not self.sums and any(SPLIT not in result for result in self.results):
             whole = [x for x, own in zip(arrays, self.operands, strict=True) if SPLIT not in own]
         pairs = zip(values, dims, strict=True)
         return tuple(varying_like(x, *(arrays if SPLIT in own else whole)) for x, own in pairs)
+
+    def completed(self, function: Function, axes: Axes) -> Function:
+        """`function` on one device, with the other devices' terms added to its `sums`."""
+        if not self.sums or SPLIT not in axes:
+            return function
+
+        def summed(*arrays: Array) -> tuple[Array, ...]:
+            pairs = zip(function(*arrays), self.results, strict=True)
+            return tuple(y if SPLIT in dims else lax.psum(y, axes[SPLIT]) for y, dims in pairs)
+
+        return summed
 
 
 def _names(axes: Axes) -> set[str]:
@@ -185,6 +205,7 @@ def _on_own_parts(
     function: Function, layout: Layout, arrays: Sequence[Array], names: Set[str] = frozenset()
 ) -> tuple[Array, ...]:
     axes = _typed_axes(layout, arrays)
+    function = layout.completed(function, axes)
     with jax.sharding.use_abstract_mesh(mesh_of(arrays)):
         return jax.shard_map(
             lambda *local: function(*layout.typed(local, layout.operands, local)),
@@ -200,7 +221,7 @@ def _on_auto_axes(kernel: Function, layout: Layout) -> Function:
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         axes = layout.axes(mesh, [_spec_on(mesh, x) for x in operands])
         inputs, outputs = (_shardings(mesh, x, axes) for x in (layout.operands, layout.results))
-        return mesh, kernel, outputs, inputs
+        return mesh, layout.completed(kernel, axes), outputs, inputs
 
     return partitioned(kernel, partition, decode_shardings=False, **_sharding_rule(layout))
 

@@ -11,8 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
+from jaxops._core.derivatives import differentiable_like
 from jaxops._core.export import at_most
-from jaxops._core.op import differentiable_like, public
+from jaxops._core.op import public
 from jaxops._models import cache as caches
 from jaxops._models import decoder, parallel
 from jaxops._models.blocks import Room, Tokens

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.backward import Backward
 from jaxops._core.op import Op, public
 from jaxops._ops import attention_cuda, attention_cudnn, attention_settings, kv_int8
 from jaxops._ops.attention_reference import reference
@@ -26,6 +27,11 @@ _op = Op(
     reference,
     split="n k?",
     kernels={"cuda": attention_cuda.KERNEL},
+    backward=Backward(
+        "query key value cached_key cached_value bias alibi_slopes sinks traced_scale",
+        reads=(0, 1),
+        keeping=lambda residual, **_: {"residual": residual or attention_settings.KEPT},
+    ),
 )
 
 

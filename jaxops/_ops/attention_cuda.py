@@ -1,5 +1,6 @@
 """The kinds of call and the scratch of the CUDA kernels for `attention` and `paged_attention`."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -66,6 +67,10 @@ def _paged_scratch(
     )
 
 
-_CUDNN = Substitute(attention_cudnn.attend, attention_cudnn.misfit)
+_CUDNN = Substitute(
+    attention_cudnn.attend,
+    attention_cudnn.misfit,
+    functools.partial(attention_cudnn.attend, even=True),
+)
 KERNEL = Kernel(kind=_kind, substitutes={"cudnn": _CUDNN}, scratch=_scratch)
 PAGED_KERNEL = Kernel(kind=_paged_kind, scratch=_paged_scratch)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxops._core import native
 from jaxops._core.rows import where
 from jaxops._ops.attention_reference import reference
+from jaxops._ops.attention_settings import KEPT
 
 _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
 _UNSUPPORTED = {
@@ -38,13 +39,17 @@ def misfit(**arguments: Any) -> str | None:
     return _misfit(_as_if_equal_lengths(arguments))
 
 
-def attend(**arguments: Any) -> Array:
+def attend(even: bool = False, **arguments: Any) -> Any:
+    """With `even` it pads the sequences to even lengths, which JAX needs to differentiate cuDNN."""
+    if arguments["residual"] == KEPT:  # cuDNN's backward pass makes its own.
+        out = attend(even, **arguments | {"residual": False})
+        return out, jnp.zeros_like(out, jnp.float32, out.shape[:-1])
     if _misfit(arguments) is None:
-        return _attend_rows(arguments)
+        return _attend_rows(arguments, even)
     # Its causal mask is right only for as many queries as keys, which is known too late.
     return lax.cond(
         jnp.all(arguments[_LENGTHS[0]] == arguments[_LENGTHS[1]]),
-        lambda: _attend_rows(_as_if_equal_lengths(arguments)),
+        lambda: _attend_rows(_as_if_equal_lengths(arguments), even),
         lambda: reference(**arguments),
     )
 
@@ -77,7 +82,7 @@ def _misfit(arguments: dict[str, Any]) -> str | None:
         return f"values must be as wide as keys, got {value.shape[-1]} and {key.shape[-1]}"
     if key.shape[-1] % 8 or key.shape[-1] > _largest_head():
         return f"heads must be a multiple of 8 wide, up to {_largest_head()}; got {key.shape[-1]}"
-    if arguments["residual"]:
+    if arguments["residual"] not in (False, KEPT):
         return "JAX would round its residual to 16 bits"
     left, right = arguments["left"], arguments["right"]
     if right not in (None, 0) or (left is not None and right is None):
@@ -101,7 +106,7 @@ def _sees_every_key(arguments: dict[str, Any]) -> bool:
     return arguments["query"].shape[-3] == 1 and arguments["left"] is None
 
 
-def _attend_rows(arguments: dict[str, Any]) -> Array:
+def _attend_rows(arguments: dict[str, Any], even: bool) -> Array:
     """cuDNN has one batch axis, where `vmap` makes several."""
     query = arguments["query"]
     rows = query.shape[:-3]
@@ -112,10 +117,10 @@ def _attend_rows(arguments: dict[str, Any]) -> Array:
 
     folded = {name: flat(arguments[name], 3) for name in ("query", "key", "value")}
     folded |= {name: flat(arguments[name], 0) for name in _LENGTHS if arguments[name] is not None}
-    return _attend_batch(arguments | folded).reshape(query.shape)
+    return _attend_batch(arguments | folded, even).reshape(query.shape)
 
 
-def _attend_batch(arguments: dict[str, Any]) -> Array:
+def _attend_batch(arguments: dict[str, Any], even: bool) -> Array:
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     if query.size == 0 or key.size == 0:
         return jnp.zeros_like(query)
@@ -126,21 +131,25 @@ def _attend_batch(arguments: dict[str, Any]) -> Array:
         "local_window_size": None if left is None or left >= key.shape[-3] else (left, 0),
         "implementation": "cudnn",
     }
-    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
+    spare = [x.shape[-3] % 2 if even else 0 for x in (query, key)]
+    if not any(spare) and all(arguments[name] is None for name in _LENGTHS):
         return jax.nn.dot_product_attention(query, key, value, **settings)
+
+    def prepared(x: Array, lengths: Array, spare: int) -> Array:
+        return jnp.pad(_without_padding(x, lengths), [(0, 0), (0, spare), (0, 0), (0, 0)])
 
     query_lengths = _clamped(arguments["query_seq_lengths"], query)
     key_lengths = _clamped(arguments["key_value_seq_lengths"], key)
     # cuDNN multiplies padding by zero, which keeps a NaN, and it needs a token in every row.
     out = jax.nn.dot_product_attention(
-        _without_padding(query, query_lengths),
-        _without_padding(key, key_lengths),
-        _without_padding(value, key_lengths),
+        prepared(query, query_lengths, spare[0]),
+        prepared(key, key_lengths, spare[1]),
+        prepared(value, key_lengths, spare[1]),
         query_seq_lengths=jnp.maximum(query_lengths, 1),
         key_value_seq_lengths=jnp.maximum(key_lengths, 1),
         **settings,
     )
-    return _without_padding(out, jnp.where(key_lengths > 0, query_lengths, 0))
+    return _without_padding(out[:, : query.shape[1]], jnp.where(key_lengths > 0, query_lengths, 0))
 
 
 def _clamped(lengths: Array | None, x: Array) -> Array:

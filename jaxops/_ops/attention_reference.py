@@ -15,7 +15,7 @@ from jax.core import min_dim
 from jax.typing import DTypeLike
 
 from jaxops._core import checks, export, sharding
-from jaxops._core.op import differentiable_like
+from jaxops._core.derivatives import differentiable_like
 from jaxops._core.rows import for_each, largest
 from jaxops._ops import attention_settings, products
 from jaxops._ops.kv_storage import values_of

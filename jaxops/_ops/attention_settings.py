@@ -13,6 +13,7 @@ from jaxops._core import checks, export
 Window = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 MAX_REACH = 2**31 - 1
+KEPT = 2  # In place of `residual=True`, where only the backward kernel will read the residual.
 OPERANDS = "alibi_slopes: n, sinks: n, traced_scale:, traced_left:"
 
 

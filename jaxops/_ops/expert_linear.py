@@ -72,6 +72,7 @@ _op = Op(
     _reference,
     split=weights.OUTPUT_ROWS,
     kernels={"cuda": Kernel(kind=_kind, scratch=_scratch, adapt=weights.in_rows)},
+    backward=linear.BACKWARD,
 )
 
 

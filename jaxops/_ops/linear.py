@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks, native
+from jaxops._core.backward import Backward
 from jaxops._core.dispatch import Kernel, Substitute, few_or_many
 from jaxops._core.op import Op, public
 from jaxops._core.sharding import varying_like
@@ -141,12 +142,15 @@ _CUDA = Kernel(
     scratch=_scratch,
     adapt=weights.in_rows,
 )
+# Only the gradient of `x`: that of a dense weight is a plain product, which XLA does well.
+BACKWARD: Backward = Backward("x", is_linear=True)
 op = Op(
     "linear",
     f"x: ... i, {weights.MATRIX}, bias: o -> o",
     _reference,
     split=weights.OUTPUT_ROWS,
     kernels={"cuda": _CUDA},
+    backward=BACKWARD,
 )
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core import checks
-from jaxops._core.op import differentiable_like
+from jaxops._core.derivatives import differentiable_like
 
 
 def by_platform(cpu: Callable[[], Any], accelerator: Callable[[], Any]) -> Any:

@@ -89,6 +89,10 @@ def _reference(
     return _take(x, indices, _worst(x.dtype, largest)), indices
 
 
+def _replay(results: tuple[Array, Array], x: Array, largest: bool, **_: Any) -> tuple[Array, Array]:
+    return _take(x, results[1], _worst(x.dtype, largest)), results[1]
+
+
 def _misfit(x: Array, **_: Any) -> str | None:
     return None if x.dtype.name in _KERNEL_DTYPES else f"{x.dtype} runs on 'xla' only"
 
@@ -111,6 +115,7 @@ _op = Op(
     "x: ... n, lengths: ...?",
     _reference,
     kernels={"cpu": Kernel(misfit=_misfit), "cuda": _on_gpu("cuda"), "rocm": _on_gpu("rocm")},
+    replay=_replay,
 )
 
 

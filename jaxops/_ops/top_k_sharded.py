@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxops._core import options
+from jaxops._core.derivatives import differentiable_like
 from jaxops._core.export import is_symbolic, unless_exported
-from jaxops._core.op import Op, differentiable_like
+from jaxops._core.op import Op
 from jaxops._core.options import Options
 from jaxops._core.sharding import partitioned, shard_count
 

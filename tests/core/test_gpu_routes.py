@@ -11,7 +11,7 @@ import jaxops
 from jaxops._core.op import Op
 from tests.ops.attention_oracle import inputs, oracle
 from tests.ops.weights import on_int8_grid, weight_and_values
-from tests.support import assert_close, compiled, f64, kernels_in
+from tests.support import assert_close, compiled, f64, kernels_in, normal
 from tests.tuning.support import as_if_won
 
 pytestmark = pytest.mark.skipif(
@@ -21,11 +21,12 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def substitutes(monkeypatch):
-    """Lets the CUDA substitutes win on the CPU, and lists the calls that would go to cuDNN."""
+    """Lets the CUDA substitutes win on the CPU, and lists the lengths that would go to cuDNN."""
     calls, attend = [], jax.nn.dot_product_attention
 
     def like_cudnn(query, *arrays, implementation, **settings):
-        calls.append((implementation, query.ndim))
+        assert implementation == "cudnn" and query.ndim == 4
+        calls.append(query.shape[1])
         return attend(query, *arrays, **settings)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
@@ -73,7 +74,9 @@ def test_cudnn_by_name_follows_the_rules_of_every_op(for_cuda):
     for function in attend, padded:
         assert "__cudnn$fmha" in for_cuda(jax.vmap(function, 1), np.stack([query] * 3, axis=1))
     assert for_cuda(lambda query: jax.jvp(attend, (query,), (query,)), query)
-    assert for_cuda(jax.grad(lambda query: attend(query).sum()), query)
+    for function in attend, padded:
+        gradient = jax.grad(lambda query, f=function: f(query).sum())
+        assert "__cudnn$fmhaSoftmaxBackward" in for_cuda(gradient, query)
     with pytest.raises(ValueError, match="implementation='cudnn' cannot run: it is not for cpu"):
         attend(query)
 
@@ -122,7 +125,24 @@ def test_the_cudnn_route_keeps_the_behaviour(substitutes, keys, settings, length
         key[:, 7:] = value[:, 7:] = np.nan
     attend = functools.partial(jaxops.attention, key=key, value=value, **settings)
     assert_close(jax.jit(jax.vmap(attend))(np.stack([-query, query]))[1], expected, 4e-3)
-    assert set(substitutes) == ({("cudnn", 4)} if offered else set())
+    assert set(substitutes) == ({20} if offered else set())
+
+
+@pytest.mark.parametrize("lengths", [None, [7, 0]])
+def test_cudnn_gives_the_gradients_where_it_gives_the_value(substitutes, lengths):
+    def gradients(implementation):
+        def loss(*arrays):
+            settings = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+            out = jaxops.attention(
+                *arrays, is_causal=True, **settings, implementation=implementation
+            )
+            return jnp.sum(out * normal(0, *out.shape))
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(*inputs(2, 21, 21, dtype=jnp.bfloat16))
+
+    for actual, expected in zip(gradients(None), gradients("xla"), strict=True):
+        assert_close(actual, expected, 1e-2)
+    assert set(substitutes) == {21, 22}  # The backward pass needs an even length.
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 4e-3)])
