@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
+from bench import gradients
 from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
 from bench.slots import Arrays, normal, through_slots
 
@@ -64,6 +65,29 @@ def _prompt(tokens: int, heads: int) -> Case:
     return Case(name, contenders, flops=6 * inputs["v"].size * SIZE)
 
 
+def _with_gradients(tokens: int, heads: int) -> Case:
+    inputs, weights = _inputs(1, tokens, heads=heads), normal(1, tokens, heads, SIZE, seed=9)
+
+    def op(**arrays: Any) -> Array:
+        return jaxops.gated_delta_rule(**arrays, normalize=True)[0]
+
+    def transformers() -> Run:
+        from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+        def theirs(*tensors: Any) -> Any:
+            return torch_chunk_gated_delta_rule(*tensors, use_qk_l2norm_in_kernel=True)[0]
+
+        return gradients.with_torch(theirs, inputs, weights, "chunks of 64")
+
+    contenders = {
+        OURS: lambda: gradients.with_jax(op, inputs, weights, "native"),
+        "chunked XLA": lambda: gradients.with_jax(op, inputs, weights, "xla"),
+        "transformers": transformers,
+    }
+    name = f"delta rule with gradients T={tokens}, {heads}×{SIZE}×{SIZE}"
+    return Case(name, contenders, flops=22 * inputs["v"].size * SIZE)
+
+
 def _step(batch: int) -> Case:
     def torch_step(pool: Any, slots: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
         """In place and a slot at a time, which beats gathering the states."""
@@ -84,5 +108,6 @@ def cases() -> Iterator[Case]:
     """Qwen3.5-0.8B has 16 value heads, and Qwen3-Next 32."""
     yield _prompt(2048, 16)
     yield _prompt(256, 32)
+    yield _with_gradients(2048, 16)
     yield _step(1)
     yield _step(32)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jaxops
+from bench import gradients
 from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
 from bench.slots import Arrays, normal, through_slots
 
@@ -35,10 +36,14 @@ def _prompt(op: Callable[..., Any], inputs: Arrays, implementation: str, **setti
     )
 
 
-def _transformers(name: str, *arrays: np.ndarray, **settings: Any) -> Callable[[], Any]:
-    from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite
+def _granite() -> Any:
+    from transformers.models.granitemoehybrid import modeling_granitemoehybrid
 
-    return functools.partial(getattr(granite, name), *map(to_torch, arrays), **settings)
+    return modeling_granitemoehybrid
+
+
+def _transformers(name: str, *arrays: np.ndarray, **settings: Any) -> Callable[[], Any]:
+    return functools.partial(getattr(_granite(), name), *map(to_torch, arrays), **settings)
 
 
 def _scan(tokens: int, size: int) -> Case:
@@ -77,6 +82,52 @@ def _conv(tokens: int, channels: int) -> Case:
     return Case(f"conv T={tokens}, {channels} channels", contenders)
 
 
+def _scan_with_gradients(tokens: int, size: int) -> Case:
+    inputs, weights = _ssm_inputs(1, tokens, size=size), normal(1, tokens, HEADS, size, seed=9)
+
+    def with_jax(implementation: str, chunk: int | None = None) -> Run:
+        def op(**arrays: Any) -> Any:
+            return jaxops.mamba_chunk_scan(**arrays, chunk_size=chunk)[0]
+
+        note = f"chunks of {chunk}" if chunk else ""
+        return gradients.with_jax(op, inputs, weights, implementation, note)
+
+    def transformers() -> Run:
+        scan = _granite().mamba2_chunk_scan
+        return gradients.with_torch(
+            lambda *tensors: scan(*tensors[:-1], 64, tensors[-1]), inputs, weights, "chunks of 64"
+        )
+
+    contenders = {
+        OURS: lambda: with_jax("native"),
+        "chunked XLA": lambda: with_jax("xla", 64),  # Its best size.
+        "transformers": transformers,
+    }
+    name = f"chunk scan with gradients T={tokens}, {HEADS}×{size}, N={STATE_SIZE}"
+    return Case(name, contenders, flops=14 * inputs["x"].size * STATE_SIZE)
+
+
+def _conv_with_gradients(tokens: int, channels: int) -> Case:
+    inputs, weights = (
+        _conv_inputs(1, tokens, channels=channels),
+        normal(1, tokens, channels, seed=9),
+    )
+
+    def op(**arrays: Any) -> Any:
+        return jaxops.causal_conv1d(**arrays, activation="silu")[0]
+
+    def transformers() -> Run:
+        conv = _granite().causal_conv1d_fn
+        return gradients.with_torch(lambda x, w, b: conv(x.mT, w, b, "silu").mT, inputs, weights)
+
+    contenders = {
+        OURS: lambda: gradients.with_jax(op, inputs, weights, "native"),
+        "plain JAX": lambda: gradients.with_jax(op, inputs, weights, "xla"),
+        "transformers": transformers,
+    }
+    return Case(f"conv with gradients T={tokens}, {channels} channels", contenders)
+
+
 def _state_update(batch: int, size: int) -> Case:
     def torch_step(pool: Any, slots: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> Any:
         """In place and a slot at a time, which beats gathering the states."""
@@ -110,6 +161,8 @@ def cases() -> Iterator[Case]:
     yield _scan(2048, 64)
     yield _scan(256, 32)
     yield _conv(256, 1792)
+    yield _scan_with_gradients(2048, 64)
+    yield _conv_with_gradients(2048, 3328)
     for batch, size in (1, 64), (32, 64), (1, 32):
         yield _state_update(batch, size)
     for batch in 1, 32:

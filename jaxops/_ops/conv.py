@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.backward import Backward
 from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
 from jaxops._core.rows import where
@@ -67,8 +68,12 @@ _prefill, _update = (
         kernels={"cuda": Kernel(kind=one_kind)},
         aliases=arguments.ALIASES,
         expanded=["x"],
+        backward=backward,
     )
-    for name in ("causal_conv1d", "causal_conv1d_update")
+    for name, backward in {
+        "causal_conv1d": Backward("x state own_state weight bias"),
+        "causal_conv1d_update": None,
+    }.items()
 )
 
 

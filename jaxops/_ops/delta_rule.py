@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.backward import Backward
 from jaxops._core.dispatch import Kernel
 from jaxops._core.op import Op, public
 from jaxops._ops import delta_rule_reference
@@ -31,6 +32,10 @@ def _gpu_kind(v: Array, num_accepted: Array | None, **_: Any) -> str:
     return "decoding" if v.shape[-3] == 1 or num_accepted is not None else "prompt"
 
 
+def _backward_misfit(num_accepted: Array | None, **_: Any) -> str | None:
+    return None if num_accepted is None else "it keeps no state for each draft token"
+
+
 _op = Op(
     "gated_delta_rule",
     _OPERANDS,
@@ -39,6 +44,7 @@ _op = Op(
     kernels={"cuda": Kernel(misfit=_gpu_misfit, kind=_gpu_kind)},
     aliases=arguments.ALIASES,
     expanded=["q", "k", "v"],
+    backward=Backward("v q k g beta state own_state", misfit=_backward_misfit),
 )
 
 

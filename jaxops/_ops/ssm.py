@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.backward import Backward
 from jaxops._core.dispatch import Kernel, one_kind
 from jaxops._core.op import Op, public
 from jaxops._ops import sequence_arguments as arguments
@@ -36,7 +37,7 @@ def _scan_kind(x: Array, B: Array, C: Array, **_: Any) -> str:
     return "in chunks" if sizes_fit and x.dtype == B.dtype == C.dtype else "token by token"
 
 
-def _declare(name: str, kind: Callable[..., str]) -> Op:
+def _declare(name: str, kind: Callable[..., str], backward: Backward | None = None) -> Op:
     return Op(
         name,
         _OPERANDS,
@@ -45,10 +46,13 @@ def _declare(name: str, kind: Callable[..., str]) -> Op:
         kernels={"cuda": Kernel(misfit=_gpu_misfit, kind=kind)},
         aliases=arguments.ALIASES,
         expanded=["x", "z"],
+        backward=backward,
     )
 
 
-_prefill = _declare("mamba_chunk_scan", _scan_kind)
+_prefill = _declare(
+    "mamba_chunk_scan", _scan_kind, Backward("x dt B C z state own_state A D dt_bias")
+)
 _update = _declare("selective_state_update", one_kind)
 
 

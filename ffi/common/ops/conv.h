@@ -28,7 +28,8 @@ struct ConvArgs {
   }
 };
 
-inline ConvArgs ReadConvArgs(Call& call) {
+// All but the results.
+inline ConvArgs ReadConvOperands(Call& call) {
   ConvArgs a;
   a.x = call.Input("x", kFloats, {kAny, kAny, kAny});
   a.channels = a.x.dims[2];
@@ -40,6 +41,11 @@ inline ConvArgs ReadConvArgs(Call& call) {
   a.bias = call.OptionalShared("bias", kFloats, {a.channels});
   a.sequences = ReadSequences(call, a.x, a.state);
   a.silu = call.attributes().Int("silu");
+  return a;
+}
+
+inline ConvArgs ReadConvArgs(Call& call) {
+  ConvArgs a = ReadConvOperands(call);
   a.y = call.Output(a.x.dtype, {a.x.dims[0], a.x.dims[1], a.channels});
   a.state = call.AliasedOutput(a.state);
   return a;

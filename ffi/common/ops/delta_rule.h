@@ -33,7 +33,8 @@ struct DeltaRuleArgs {
   }
 };
 
-inline DeltaRuleArgs ReadDeltaRuleArgs(Call& call) {
+// All but the results.
+inline DeltaRuleArgs ReadDeltaRuleOperands(Call& call) {
   DeltaRuleArgs a;
   a.v = call.Input("v", kFloats, {kAny, kAny, kAny, kAny});
   const int64_t lines = a.v.dims[0], width = a.v.dims[1];
@@ -50,7 +51,12 @@ inline DeltaRuleArgs ReadDeltaRuleArgs(Call& call) {
   a.sequences = ReadSequences(call, a.v, a.state);
   a.scale = call.attributes().Float("scale");
   a.normalize = call.attributes().Int("normalize");
-  a.o = call.Output(a.v.dtype, {lines, width, a.heads, a.value_size});
+  return a;
+}
+
+inline DeltaRuleArgs ReadDeltaRuleArgs(Call& call) {
+  DeltaRuleArgs a = ReadDeltaRuleOperands(call);
+  a.o = call.Output(a.v.dtype, {a.v.dims[0], a.v.dims[1], a.heads, a.value_size});
   a.state = call.AliasedOutput(a.state);
   return a;
 }

@@ -90,6 +90,7 @@ Tensor ReadStates(Call& call, Dims... dims) {
   Tensor state = call.Input("own_state", kFloats, {dims...});
   for (int i = sizeof...(dims); i > 0; --i) state.dims[i] = state.dims[i - 1];
   state.dims[0] = 1;
+  ++state.rank;
   return state;
 }
 

@@ -29,7 +29,8 @@ struct SsmArgs {
   }
 };
 
-inline SsmArgs ReadSsmArgs(Call& call) {
+// All but the results.
+inline SsmArgs ReadSsmOperands(Call& call) {
   SsmArgs a;
   a.x = call.Input("x", kFloats, {kAny, kAny, kAny, kAny});
   const int64_t lines = a.x.dims[0], width = a.x.dims[1];
@@ -59,15 +60,24 @@ inline SsmArgs ReadSsmArgs(Call& call) {
   a.dt_softplus = attributes.Int("dt_softplus");
   a.dt_min = attributes.Has("dt_min") ? attributes.Float("dt_min") : -unlimited;
   a.dt_max = attributes.Has("dt_max") ? attributes.Float("dt_max") : unlimited;
-  a.y = call.Output(a.x.dtype, {lines, width, a.heads, a.head_size});
+  return a;
+}
+
+inline SsmArgs ReadSsmArgs(Call& call) {
+  SsmArgs a = ReadSsmOperands(call);
+  a.y = call.Output(a.x.dtype, {a.x.dims[0], a.x.dims[1], a.heads, a.head_size});
   a.state = call.AliasedOutput(a.state);
   return a;
 }
 
-inline SsmArgs ReadChunkScanArgs(Call& call) {
-  const SsmArgs a = ReadSsmArgs(call);
+inline void RequireChunkedForm(const SsmArgs& a) {
   Require(a.decays_per_head(), "the chunked form needs dt, A and dt_bias per head");
   Require(!a.sequences.speculative(), "the chunked form keeps no state for each token");
+}
+
+inline SsmArgs ReadChunkScanArgs(Call& call) {
+  const SsmArgs a = ReadSsmArgs(call);
+  RequireChunkedForm(a);
   return a;
 }
 

@@ -53,6 +53,8 @@ class Builder {
   Array& Bools(const std::string& name, const Shape& shape);  // Three in four are true.
   Array& RandomBits(const std::string& name, DType dtype, const Shape& shape);
 
+  const std::vector<Array>& operands() const { return case_.operands; }
+
   void Output(const std::string& name, DType dtype, const Shape& shape);
   void AliasedOutput(const std::string& operand);
 

@@ -254,7 +254,7 @@ def test_a_donated_pool_is_not_copied(implementation, family, count):
         if family is not DELTA or (mode, packed) == ("prefill", True)
     ],
 )
-def test_gradients_are_those_of_the_recurrence(family, mode, packed):
+def test_gradients_of_plain_jax_are_those_of_the_recurrence(family, mode, packed):
     """Against differences of the oracle, with NaN in all that must not matter."""
     width = 70 if mode == "prefill" else 9
     slots = np.arange(COUNT * COLUMNS).reshape(COUNT, COLUMNS)
@@ -276,6 +276,7 @@ def test_gradients_are_those_of_the_recurrence(family, mode, packed):
         return (y * weights[0]).sum() + (state[written] * weights[1][written]).sum()
 
     op = family.prefill if mode == "prefill" else family.update
+    op = functools.partial(op, implementation="xla")
     gradients = jax.jit(jax.grad(functools.partial(loss, op)))(inputs)
     for name, gradient in gradients.items():
         direction = f64(normal(22, *gradient.shape))

@@ -1,11 +1,8 @@
 // causal_conv1d and causal_conv1d_update. A task is a block of channels of a piece of a sequence.
 #include "common/ops/conv.h"
 
-#include <array>
-
-#include "cpu/kernel.h"
+#include "cpu/ops/mamba/taps.h"
 #include "cpu/ops/recurrent/sequences.h"
-#include "cpu/simd/bytes.h"
 
 namespace jaxops {
 namespace {
@@ -13,59 +10,6 @@ namespace {
 constexpr int64_t kBlock = 512;  // Channels, and the pitch of every scratch row.
 constexpr int64_t kWindow = 8;   // Tokens widened at a time; with the taps they fit in L1.
 constexpr int64_t kPiece = 256;  // Tokens per task, on average.
-constexpr int kUsualTaps = 4;
-
-// Turns [kLanes, kUsualTaps] into a vector per tap.
-JAXOPS_INLINE std::array<Floats, kUsualTaps> LoadTaps(const float* weight) {
-#if JAXOPS_VECTOR_BYTES == 32
-  // AVX2 shuffles quickly only within halves, so the loads cross them.
-  const auto part = [&](int i) {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(weight + i * kUsualTaps);
-    return (Floats)LoadHalves(bytes, bytes + 2 * kVectorBytes);
-  };
-  std::array taps = {part(0), part(1), part(2), part(3)};
-  TransposeQuads(taps[0], taps[1], taps[2], taps[3]);
-  return taps;
-#else
-  constexpr auto kEven = [](int i) { return 2 * i; };
-  constexpr auto kOdd = [](int i) { return 2 * i + 1; };
-  const auto part = [&](int i) { return Load(weight + i * kLanes); };
-  const Floats even[] = {Shuffle<kEven>(part(0), part(1)), Shuffle<kEven>(part(2), part(3))};
-  const Floats odd[] = {Shuffle<kOdd>(part(0), part(1)), Shuffle<kOdd>(part(2), part(3))};
-  return {Shuffle<kEven>(even[0], even[1]), Shuffle<kEven>(odd[0], odd[1]),
-          Shuffle<kOdd>(even[0], even[1]), Shuffle<kOdd>(odd[0], odd[1])};
-#endif
-}
-
-// Turns [count, taps] into a row per tap. For a few tokens, doing so by scalars would cost more
-// than the convolution.
-void SplitTaps(const float* weight, int64_t count, int64_t taps, float* rows) {
-  int64_t c = 0;
-  for (; taps == kUsualTaps && c + kLanes <= count; c += kLanes) {
-    const auto vectors = LoadTaps(weight + c * kUsualTaps);
-    JAXOPS_UNROLL
-    for (int k = 0; k < kUsualTaps; ++k) Store(vectors[k], rows + k * kBlock + c);
-  }
-  for (; c < count; ++c) {
-    for (int64_t k = 0; k < taps; ++k) rows[k * kBlock + c] = weight[c * taps + k];
-  }
-}
-
-// One token's outputs, from `taps` rows of inputs. `Count` is an integer or a constant.
-template <typename Count, typename T>
-void Convolve(const float* inputs, const float* weights, const float* bias, Count taps, bool silu,
-              int64_t count, T* y) {
-  ForEachVector(count, [&](int64_t c, auto lanes) __attribute__((always_inline)) {
-    Floats sum = Load(bias + c, lanes);
-    const int64_t rows = taps;
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < rows; ++k) {
-      sum =
-          MulAdd(Load(inputs + k * kBlock + c, lanes), Load(weights + k * kBlock + c, lanes), sum);
-    }
-    Store(silu ? Silu(sum) : sum, y + c, lanes);
-  });
-}
 
 class BlockConvolver {
  public:
@@ -86,7 +30,7 @@ class BlockConvolver {
     if (begin >= end) return;
 
     if (IsPlainStep(s)) return WithFloat(a_.state.dtype, [&]<typename T>(T*) { Step<T>(s); });
-    SplitTaps(Weights(s.row), count_, a_.taps, weights_);
+    SplitTaps<kBlock>(Weights(s.row), count_, a_.taps, weights_);
     const float* const bias = Bias(s.row);
     if (piece == 0) {
       LoadHistory(s);
@@ -193,10 +137,9 @@ class BlockConvolver {
 
   void Emit(const float* inputs, const float* bias, void* y) const {
     WithFloat(a_.y.dtype, [&]<typename T>(T*) {
-      const auto with = [&](auto taps) {
-        Convolve(inputs, weights_, bias, taps, a_.silu, count_, static_cast<T*>(y));
-      };
-      a_.taps == kUsualTaps ? with(std::integral_constant<int, kUsualTaps>{}) : with(a_.taps);
+      WithTaps(a_.taps, [&](auto taps) {
+        Convolve<kBlock>(inputs, weights_, bias, taps, a_.silu, count_, static_cast<T*>(y));
+      });
     });
   }
 
@@ -210,15 +153,20 @@ void CausalConv1d(Call& call, Threads& threads) {
   const ConvArgs args = ReadConvArgs(call);
   const Sequences& sequences = args.sequences;
   if (FinishIfEmpty(args.y, sequences)) return;
-  const int64_t mean_length = CeilDiv(sequences.tokens_per_row(), sequences.per_row);
+  const Scratch<Sequence> room(sequences.count());
+  const std::span<const Sequence> active = FinishIdle(args.y, sequences, room);
+  if (active.empty()) return;
+  int64_t tokens = 0;
+  for (const Sequence& s : active) tokens += s.length;
+  const int64_t mean_length = CeilDiv(tokens, active.size());
   const int64_t pieces = CeilDiv(mean_length, kPiece);
   const int64_t blocks = CeilDiv(args.channels, kBlock), per_sequence = pieces * blocks;
   const int64_t work = std::min(kBlock, args.channels) * (mean_length / pieces + 2 * args.taps);
 
-  threads.ForRanges(sequences.count() * per_sequence, work, [&](int64_t i, int64_t end) {
+  threads.ForRanges(active.size() * per_sequence, work, [&](int64_t i, int64_t end) {
     BlockConvolver convolver(args);
     for (; i < end; ++i) {
-      convolver.Run(sequences[i / per_sequence], i % blocks, i % per_sequence / blocks, pieces);
+      convolver.Run(active[i / per_sequence], i % blocks, i % per_sequence / blocks, pieces);
     }
   });
 }

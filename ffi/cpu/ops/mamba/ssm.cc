@@ -38,8 +38,10 @@ void RunInChunks(const SsmArgs& a, Threads& threads) {
       Clamp(a.heads / (threads.count() * kTasksPerThread), 1, kMaxHeadsPerTask);
   const int64_t tasks_per_group = CeilDiv(per_group, per_task);
   const int64_t tasks_per_sequence = a.groups * tasks_per_group;
-  threads.ForEach(a.sequences.count() * tasks_per_sequence, [&](int64_t task) {
-    const Sequence s = a.sequences[task / tasks_per_sequence];
+  const Scratch<Sequence> room(a.sequences.count());
+  const std::span<const Sequence> active = FinishIdle(a.y, a.sequences, room);
+  threads.ForEach(active.size() * tasks_per_sequence, [&](int64_t task) {
+    const Sequence& s = active[task / tasks_per_sequence];
     const int64_t group = task % tasks_per_sequence / tasks_per_group;
     const int64_t in_group = task % tasks_per_group * per_task;
     const int64_t first = group * per_group + in_group;

@@ -1,4 +1,4 @@
-// Reads of the recurrent ops' operands, whose dtypes are known only at run time.
+// Reads and writes of the recurrent ops' buffers, whose dtypes are known only at run time.
 #pragma once
 
 #include "cpu/kernel.h"
@@ -18,6 +18,16 @@ inline void WidenRows(const void* from, DType dtype, int64_t stride, int64_t tok
   WithFloat(dtype, [&]<typename T>(T*) {
     for (int64_t t = 0; t < tokens; ++t) {
       Convert(static_cast<const T*>(from) + t * stride, count, to + t * pitch);
+    }
+  });
+}
+
+// The reverse.
+inline void NarrowRows(const float* from, int64_t pitch, int64_t tokens, int64_t count, DType dtype,
+                       void* to, int64_t stride) {
+  WithFloat(dtype, [&]<typename T>(T*) {
+    for (int64_t t = 0; t < tokens; ++t) {
+      Convert(from + t * pitch, count, static_cast<T*>(to) + t * stride);
     }
   });
 }
