@@ -1,5 +1,6 @@
-"""Attention: a causal prompt, one query on a long cache, and a small model's decoding step."""
+"""Attention: a causal prompt and its gradients, one query on a long cache, and a decoding step."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxops
+from bench import gradients
 from bench.attention_cases import (
     TOLERANCES,
     Shape,
@@ -20,7 +22,7 @@ from bench.attention_cases import (
     rotating_peer_run,
 )
 from bench.attention_peers import Attend, batched, ncnn_sdpa, onnxruntime_gqa, torch_sdpa
-from bench.case import OURS, Case, Run, jax_run
+from bench.case import OURS, Case, Run, import_torch, jax_run
 
 
 def _ncnn_causal(query: np.ndarray, key: np.ndarray, value: np.ndarray) -> Attend:
@@ -66,6 +68,33 @@ def _prompt(shape: Shape, dtype: DTypeLike) -> Case:
     )
 
 
+def _with_gradients(shape: Shape) -> Case:
+    query, (key, value) = shape.query(), shape.keys_and_values("f")
+    heads_first = {"query": query[None], "key": key[None], "value": value[None]}
+    inputs = {name: np.ascontiguousarray(x.swapaxes(1, 2)) for name, x in heads_first.items()}
+    weights = np.random.default_rng(2).standard_normal(inputs["query"].shape, "f")
+
+    def with_jax(op: Callable[..., Any], implementation: str) -> Run:
+        return gradients.with_jax(partial(op, is_causal=True), inputs, weights, implementation)
+
+    def with_torch() -> Run:
+        attend = import_torch().nn.functional.scaled_dot_product_attention
+        op = partial(attend, is_causal=True, enable_gqa=True)
+        run = gradients.with_torch(op, heads_first, np.ascontiguousarray(weights.swapaxes(1, 2)))
+        return dataclasses.replace(run, answer=lambda xs: run.answer(x.transpose(1, 2) for x in xs))
+
+    contenders = {
+        OURS: lambda: with_jax(jaxops.attention, "native"),
+        "plain JAX": lambda: with_jax(jaxops.attention, "xla"),
+        "torch f32": with_torch,
+    }
+    # Two products forwards and five backwards.
+    flops = 7 * shape.heads * shape.width * shape.keys * (shape.keys + 1)
+    return Case(
+        f"attention with gradients, causal T=S={shape.keys} {shape}", contenders, flops=flops
+    )
+
+
 def _one_query(shape: Shape, dtype: DTypeLike) -> Case:
     name = np.dtype(dtype).name
     return Case(
@@ -105,6 +134,8 @@ def _layer_step(shape: Shape, capacity: int) -> Case:
 def cases() -> Iterator[Case]:
     yield _prompt(Shape(2048, 2048), jnp.float32)
     yield _prompt(Shape(512, 512, 15, 5, 64), jnp.float16)
+    yield _with_gradients(Shape(2048, 2048))
+    yield _with_gradients(Shape(2048, 2048, 15, 5, 64))
     for dtype in jnp.float32, jnp.float16, jnp.int8:
         yield _one_query(Shape(1, 8192), dtype)
     for keys, capacity in (16, 1024), (1000, 1024), (1000, 10240):

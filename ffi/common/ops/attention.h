@@ -196,7 +196,7 @@ void ReadCache(Call& call, AttentionArgs& args, Pages... pages) {
 }
 
 // What both ops read after their keys and values.
-inline void ReadSettingsAndResults(Call& call, AttentionArgs& args) {
+inline void ReadSettings(Call& call, AttentionArgs& args) {
   Require(args.kv_heads > 0 && args.heads % args.kv_heads == 0,
           "the KV heads must divide the query heads");
   Require(args.capacity <= INT32_MAX && args.queries <= INT32_MAX, "a sequence is too long");
@@ -215,14 +215,16 @@ inline void ReadSettingsAndResults(Call& call, AttentionArgs& args) {
   args.softcap = attributes.Has("softcap") ? attributes.Float("softcap") : 0;
   args.static_left = reach("left");
   args.static_right = args.table ? 0 : reach("right");
+}
 
+inline void ReadResults(Call& call, AttentionArgs& args) {
   args.out = call.Output(args.query.dtype, {args.queries, args.heads, args.value_dim});
-  if (attributes.Int("residual")) {
+  if (call.attributes().Int("residual")) {
     args.residual = call.Output(DType::kF32, {args.queries, args.heads});
   }
 }
 
-inline AttentionArgs ReadAttentionArgs(Call& call) {
+inline AttentionArgs ReadAttentionOperands(Call& call) {
   AttentionArgs args = ReadQuery(call);
   call.Has("cached_key") ? ReadCache(call, args) : ReadArrays(call, args);
   args.bias = ReadScoreTensor(call, "bias", kFloats, args);
@@ -236,7 +238,13 @@ inline AttentionArgs ReadAttentionArgs(Call& call) {
     args.key_segments = call.Shared("key_segment_ids", DType::kS32, {args.capacity});
   }
   args.traced_right = call.OptionalShared("traced_right", DType::kS32, {});
-  ReadSettingsAndResults(call, args);
+  ReadSettings(call, args);
+  return args;
+}
+
+inline AttentionArgs ReadAttentionArgs(Call& call) {
+  AttentionArgs args = ReadAttentionOperands(call);
+  ReadResults(call, args);
   return args;
 }
 
@@ -245,7 +253,8 @@ inline AttentionArgs ReadPagedAttentionArgs(Call& call) {
   ReadCache(call, args, kAny);
   args.table = ReadPageTable(call, args.queries, args.key);
   args.capacity = args.table.capacity;
-  ReadSettingsAndResults(call, args);
+  ReadSettings(call, args);
+  ReadResults(call, args);
   return args;
 }
 

@@ -123,6 +123,17 @@ inline LinearArgs ReadLinearArgs(Call& call, bool with_experts) {
   return args;
 }
 
+// The same product the other way: `x` is the result's cotangent, and `out` the input's gradient.
+inline LinearArgs ReadLinearBackwardArgs(Call& call, bool with_experts) {
+  LinearArgs args;
+  if (with_experts) args.experts = call.Input("experts", DType::kS32, {});
+  args.x = call.Input("cotangent0", kFloats, {kAny});
+  args.out = call.Output(args.x.dtype | DType::kF32, {kAny});
+  ReadProduct(call, args.out.dims[0], args);
+  Require(args.x.dims[0] == args.weight.rows.dims[1], "the cotangent does not match the weight");
+  return args;
+}
+
 inline LinearArgs ReadFusedLinearArgs(Call& call, FusedSteps& steps) {
   const Attributes& attributes = call.attributes();
   LinearArgs args;

@@ -41,12 +41,12 @@ RowDecoder DecoderOf(std::string_view format) {
                     []<typename Format>(Format) -> RowDecoder { return DecodeRow<Format>; });
 }
 
-const uint8_t* WholeRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
-                        uint8_t* spare) {
+const uint8_t* PartOfRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
+                         int64_t begin, int64_t end, uint8_t* spare) {
   if (!weight.interleaved) return RowOf(weight.rows, row, matrix, index);
   const int64_t place = index % kGroupRows;
   const uint8_t* const group = RowOf(weight.rows, row, matrix, index - place);
-  for (int64_t at = 0; at < weight.row_bytes; at += 4) {
+  for (int64_t at = begin / 4 * 4; at < end; at += 4) {
     std::memcpy(spare + at, group + at * kGroupRows + place * 4, 4);
   }
   return spare;

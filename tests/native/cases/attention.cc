@@ -110,6 +110,25 @@ void Attention(Builder& b, DType stored, int64_t queries, int64_t capacity) {
   AddSettingsAndResults(b, dtype, {s.rows, queries, heads, s.value_dim}, capacity);
 }
 
+void AttentionBackward(Builder& b, const Case& forward) {
+  b.Follow(forward);
+  const Array &out = forward.results[0], &residual = forward.results[1];
+  if (!b.OneIn(8)) b.Normals("cotangent0", out.dtype, out.shape);
+  // Without it, a query with one key would have only rounding errors for a gradient.
+  b.Normals("cotangent1", kF32, residual.shape);
+  std::string wanted;
+  for (const Array& x : forward.operands) {
+    if (!kFloats.Has(x.dtype) || x.name == "key_scale" || x.name == "value_scale") continue;
+    if (x.name != "query" && b.OneIn(5)) continue;
+    Shape shape = x.shape;
+    if (x.name == "alibi_slopes" || x.name == "sinks") shape.insert(shape.begin(), 0);
+    shape[0] = out.shape[0];
+    b.Output("d_" + x.name, shape == x.shape ? x.dtype : kF32, shape);
+    wanted += (wanted.empty() ? "" : ",") + x.name;
+  }
+  b.SetString("wanted", wanted);
+}
+
 // A pool and a table for sequences of up to `s.capacity` tokens. Returns the shape of the scales.
 Shape AddPages(Builder& b, const CacheShape& s, DType stored, int64_t tokens) {
   const int64_t page_size = b.Pick({1, 3, 16, 150}), sequences = b.Between(0, 4);
@@ -197,6 +216,18 @@ void AddAttentionCases(Suite& suite) {
       for (const int64_t capacity : {1, 18, 101}) add(queries, capacity);
     }
     add(50, 200);
+    for (const int64_t queries : {0, 1, 3, 17, 60}) {
+      for (const int64_t capacity : {0, 5, 31, 110}) {
+        Case forward;
+        while (forward.results.size() < 2) {
+          forward =
+              suite.Make("attention", [&](Builder& b) { Attention(b, stored, queries, capacity); });
+        }
+        // The gradients of a scale, a sink or a slope are long sums whose terms cancel.
+        suite.Add("attention_backward", 10 * kRounding,
+                  [&](Builder& b) { AttentionBackward(b, forward); });
+      }
+    }
     for (const int64_t tokens : {0, 1, 4, 30, 30, 90}) {
       for (const int64_t capacity : {17, 290}) {
         suite.Add("paged_attention", tolerance,

@@ -54,6 +54,16 @@ Array& Builder::RandomBits(const std::string& name, DType dtype, const Shape& sh
   return Input(name, dtype, shape, bytes);
 }
 
+void Builder::Follow(const Case& forward) {
+  case_.ints = forward.ints;
+  case_.floats = forward.floats;
+  case_.operands = forward.operands;
+  for (size_t i = 0; i < forward.results.size(); ++i) {
+    const Array& result = forward.results[i];
+    Input("result" + std::to_string(i), result.dtype, result.shape, result.bytes);
+  }
+}
+
 void Builder::Output(const std::string& name, DType dtype, const Shape& shape) {
   case_.results.push_back({name, dtype, shape, ""});
 }

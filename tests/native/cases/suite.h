@@ -55,6 +55,9 @@ class Builder {
 
   const std::vector<Array>& operands() const { return case_.operands; }
 
+  // Starts a backward pass: the operands and attributes of `forward`, and its results as operands.
+  void Follow(const Case& forward);
+
   void Output(const std::string& name, DType dtype, const Shape& shape);
   void AliasedOutput(const std::string& operand);
 

@@ -126,6 +126,20 @@ void ExpertLinear(Builder& b, const Storage& storage, bool interleaved) {
   b.Output("out", dtype, {tokens, 2, rows});
 }
 
+void LinearBackward(Builder& b, const Storage& storage, int64_t tokens, int64_t rows, int64_t width,
+                    bool with_experts = false) {
+  const DType dtype = b.FloatType();
+  if (with_experts) b.Ints("experts", {tokens}, [&] { return b.Wild(2); });
+  b.Normals("cotangent0", dtype, {tokens, rows});
+  const Shape shape = with_experts ? Shape{3, rows} : Shape{rows};
+  Array& weight = storage.AddWeight(b, shape, width);
+  if (with_experts) weight.free_axis = 0;
+  if (!storage.format.empty() && rows == kGroupRows) Interleave(weight);
+  if (width % storage.block_size == 0) MaybeAddScale(b, storage, shape);
+  b.SetInt("exact", false);
+  b.Output("d_x", with_experts ? kF32 : dtype, {tokens, width});
+}
+
 // Where x is rounded it is neither activated nor normed, since their last bits could change that.
 void FusedLinear(Builder& b, const Storage& storage, int64_t tokens) {
   const bool dense = storage.format.empty();
@@ -224,6 +238,12 @@ void AddProducts(Suite& suite, const Storage& storage) {
     suite.Add("expert_linear", kRounding,
               [&](Builder& b) { ExpertLinear(b, storage, interleaved); });
   }
+  suite.Add("linear_backward", kRounding,
+            [&](Builder& b) { LinearBackward(b, storage, 9, kGroupRows, 512); });
+  suite.Add("linear_backward", kRounding,
+            [&](Builder& b) { LinearBackward(b, storage, 2, 5, storage.Width(b)); });
+  suite.Add("expert_linear_backward", kRounding,
+            [&](Builder& b) { LinearBackward(b, storage, 7, 3, 256, true); });
 }
 
 }  // namespace
@@ -246,6 +266,8 @@ void AddWeightCases(Suite& suite) {
   }
   // More tokens than one batch holds.
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, {kF32}, 200, 3, 1030); });
+  suite.Add("linear_backward", kRounding,
+            [&](Builder& b) { LinearBackward(b, {kF32}, 101, 200, 9); });
   // Every 16-bit float, widened and rounded.
   for (const DType from : kFloatTypes) {
     for (const DType to : kFloatTypes) {

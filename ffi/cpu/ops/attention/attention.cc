@@ -43,12 +43,7 @@ bool IsPrompt(const AttentionArgs& args, const Sequence& sequence) {
 void Attend(const AttentionArgs& args, Threads& threads) {
   if (args.rows == 0 || args.queries == 0 || args.heads == 0) return;
   const Scratch<Segment> segments(args.query_segments ? args.rows * args.queries : 0);
-  threads.ForRanges(args.query_segments ? args.rows : 0, args.queries + args.capacity,
-                    [&](int64_t begin, int64_t end) {
-                      for (int64_t row = begin; row < end; ++row) {
-                        FindSegments(args, args.Sequence(row, 0), segments + row * args.queries);
-                      }
-                    });
+  FindSegments(args, threads, segments);
   const int64_t most = args.rows * args.sequences_per_row();
   const Scratch<Sequence> prompts(most), steps(most);
   size_t prompt_count = 0, step_count = 0;

@@ -28,4 +28,14 @@ inline void FindSegments(const AttentionArgs& args, const AttentionSequence& seq
                });
 }
 
+// The same for every row, if there are segment ids. `to` is [rows, queries].
+inline void FindSegments(const AttentionArgs& args, Threads& threads, Segment* to) {
+  if (!args.query_segments) return;
+  threads.ForRanges(args.rows, args.queries + args.capacity, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      FindSegments(args, args.Sequence(row, 0), to + row * args.queries);
+    }
+  });
+}
+
 }  // namespace jaxops::attention

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/ops/activations.h"
+#include "cpu/ops/linear/batches.h"
 #include "cpu/ops/linear/forecast.h"
 #include "cpu/ops/linear/product.h"
 #include "cpu/ops/rms_norm.h"
@@ -37,12 +38,6 @@ namespace {
 // Tokens are taken in batches that stay in a core's cache while every panel passes them.
 constexpr int64_t kBatchBytes = 768 << 10, kMinBatch = 192;
 
-// A run of the sorted tokens that share a matrix.
-struct Batch {
-  int64_t first, count;
-  int64_t row, matrix;  // The call's row of one of the tokens, and their expert.
-};
-
 class Multiplication {
  public:
   Multiplication(const LinearArgs& args, const FusedSteps& steps, int64_t rows)
@@ -55,25 +50,22 @@ class Multiplication {
                      ? DenseProduct(weight_.rows.dtype, weight_.width, args.exact)
                  : decode_ ? DenseProduct(DType::kF32, weight_.width, true)
                            : QuantizedProduct(weight_.format, weight_.width)),
-        rows_(rows),
-        order_(rows),
+        tokens_(args, steps.where, rows,
+                std::max(kMinBatch, kBatchBytes / (product_.token_bytes + 1))),
         outs_(rows),
-        batches_(rows),
         streamed_(rows),
         prepared_(rows * product_.token_bytes) {
-    Sort();
-    Split();
+    for (const Batch& batch : tokens_.batches()) {
+      std::fill_n(streamed_ + batch.first, batch.count, IsStreamed(batch));
+    }
   }
 
   void Run(const Threads& threads) const {
-    const int64_t out_bytes = args_.out.row_size * SizeOf(args_.out.dtype);
-    threads.ForRanges(rows_ - token_count_, out_bytes / 32, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i)
-        std::memset(args_.out.Row(order_[token_count_ + i]), 0, out_bytes);
-    });
-    threads.ForRanges(token_count_, weight_.width,
+    tokens_.ZeroTheOthers(args_.out, threads);
+    threads.ForRanges(tokens_.count(), weight_.width,
                       [&](int64_t begin, int64_t end) { Prepare(begin, end); });
-    const bool all_streamed = std::all_of(batches_.data(), batches_ + batch_count_,
+    const std::span<const Batch> batches = tokens_.batches();
+    const bool all_streamed = std::all_of(batches.begin(), batches.end(),
                                           [&](const Batch& batch) { return IsStreamed(batch); });
     // Either unit is whole groups of rows.
     const int64_t unit =
@@ -82,60 +74,24 @@ class Multiplication {
     const auto multiply = [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t first = begin % units, last = std::min(units, first + end - begin);
-        Multiply(batches_[begin / units], first * unit, std::min(last * unit, out));
+        Multiply(batches[begin / units], first * unit, std::min(last * unit, out));
         begin += last - first;
       }
     };
-    const bool one_stream = all_streamed && batch_count_ == 1 && !args_.experts;
+    const bool one_stream = all_streamed && batches.size() == 1 && !args_.experts;
     threads.ForRanges(
-        batch_count_ * units, unit * weight_.width, multiply,
+        batches.size() * units, unit * weight_.width, multiply,
         one_stream ? Forecast(weight_.rows.data, out * weight_.row_bytes) : Upcoming());
   }
 
  private:
   bool IsStreamed(const Batch& batch) const { return batch.count <= product_.streamed_tokens; }
-  int64_t Expert(int64_t row) const { return args_.experts ? *args_.experts.Row<int32_t>(row) : 0; }
-
-  // Equal for the rows of the call that use one matrix and one scale.
-  auto Key(int64_t row) const {
-    return std::tuple(weight_.rows.map(row), weight_.scale ? weight_.scale.map(row) : 0,
-                      Expert(row));
-  }
-
-  bool IsToken(int64_t row) const {
-    if (steps_.where && !*steps_.where.Row<uint8_t>(row)) return false;
-    return Expert(row) >= 0 && Expert(row) < weight_.rows.dims[0];
-  }
-
-  void Sort() {
-    for (int64_t row = 0, skipped = rows_; row < rows_; ++row)
-      order_[IsToken(row) ? token_count_++ : --skipped] = row;
-    const auto before = [&](int64_t a, int64_t b) {
-      return std::pair(Key(a), a) < std::pair(Key(b), b);
-    };
-    int64_t* const end = order_ + token_count_;
-    if (!std::is_sorted(order_.data(), end, before)) std::sort(order_.data(), end, before);
-  }
-
-  void Split() {
-    const int64_t limit = std::max(kMinBatch, kBatchBytes / (product_.token_bytes + 1));
-    for (int64_t first = 0, end = 0; first < token_count_; first = end) {
-      const int64_t row = order_[first];
-      while (end < token_count_ && Key(order_[end]) == Key(row)) ++end;
-      const int64_t size = CeilDiv(end - first, CeilDiv(end - first, limit));
-      for (int64_t start = first; start < end; start += size) {
-        const int64_t count = std::min(size, end - start);
-        const Batch& batch = batches_[batch_count_++] = {start, count, row, Expert(row)};
-        std::fill_n(streamed_ + start, count, IsStreamed(batch));
-      }
-    }
-  }
 
   void Prepare(int64_t begin, int64_t end) const {
     const int64_t width = weight_.width;
     const Scratch<float> wide(args_.x.row_size), wide_norm(steps_.norm ? width : 0);
     for (int64_t token = begin; token < end; ++token) {
-      const int64_t row = order_[token];
+      const int64_t row = tokens_.RowOf(token);
       const float* x = AsFloats(args_.x.Row(row), args_.x.dtype, args_.x.row_size, wide);
       if (activate_) {
         activate_(x, steps_.gated ? x + width : nullptr, width, wide);
@@ -196,13 +152,10 @@ class Multiplication {
   const Activation activate_;
   const RowDecoder decode_;  // Set if a quantised weight is to be multiplied exactly.
   const Product product_;
-  const int64_t rows_;
-  const Scratch<int64_t> order_;  // The call's row of each sorted token, then those that are zeros.
+  const SortedTokens tokens_;
   const Scratch<Sink::Token> outs_;
-  const Scratch<Batch> batches_;
   const Scratch<bool> streamed_;  // Of each sorted token.
   const Scratch<char> prepared_;
-  int64_t token_count_ = 0, batch_count_ = 0;
 };
 
 void Multiply(const LinearArgs& args, const FusedSteps& steps, Call& call, Threads& threads) {

@@ -1,0 +1,116 @@
+// The input's gradient of linear and expert_linear: the cotangent times the weight, in float32.
+// A task takes a batch of tokens and a strip of the weight's columns, which it decodes a slab of
+// rows at a time. So the weight stays packed, and each sum is one task's.
+#include "cpu/ops/linear/batches.h"
+#include "cpu/ops/recurrent/matrix.h"
+#include "cpu/quant/decode.h"
+
+namespace jaxops {
+namespace {
+
+constexpr int64_t kStripColumns = 256;  // Whole blocks of every format.
+// A slab, and a piece of the batch with its sums, stay in a core's cache.
+constexpr int64_t kSlabRows = 192, kPieceTokens = 96;
+// Larger batches decode the weight less often, and smaller ones keep more threads busy.
+constexpr int64_t kMaxBatch = 512, kTasksPerThread = 4;
+
+class Strip {
+ public:
+  Strip(const LinearArgs& args, const SortedTokens& tokens, const Batch& batch, int64_t first)
+      : args_(args),
+        weight_(args.weight),
+        tokens_(tokens),
+        batch_(batch),
+        first_(first),
+        columns_(std::min(kStripColumns, weight_.width - first)) {}
+
+  void Run() {
+    const int64_t depth = weight_.rows.dims[1];
+    std::fill_n(sums_.data, sums_.rows * sums_.pitch, 0.0f);
+    for (int64_t row = 0; row < depth; row += kSlabRows) {
+      const int64_t rows = std::min(kSlabRows, depth - row);
+      Decode(row, rows);
+      for (int64_t token = 0; token < batch_.count; token += kPieceTokens) {
+        AddPiece(token, std::min(kPieceTokens, batch_.count - token), row, rows);
+      }
+    }
+    for (int64_t token = 0; token < batch_.count; ++token) {
+      Narrow(sums_[token], columns_, args_.out.dtype, args_.out.Row(CallRow(token), first_));
+    }
+  }
+
+ private:
+  int64_t CallRow(int64_t token) const { return tokens_.RowOf(batch_.first + token); }
+
+  // Where a column lies in a row's bytes, or where its block ends.
+  int64_t BytesBefore(int64_t column) const {
+    if (weight_.format.empty()) return column * SizeOf(weight_.rows.dtype);
+    return WithFormat(weight_.format, [=]<typename Format>(Format) -> int64_t {
+      return CeilDiv(column, Format::kBlockSize) * Format::kBlockBytes;
+    });
+  }
+
+  void Decode(int64_t first_row, int64_t rows) const {
+    Weight strip = weight_;
+    strip.width = columns_;
+    for (int64_t i = 0; i < rows; ++i) {
+      const int64_t row = first_row + i;
+      const uint8_t* const bytes =
+          PartOfRow(weight_, batch_.row, batch_.matrix, row, begin_, end_, gathered_) + begin_;
+      decode_ ? decode_(strip, bytes, slab_[i])
+              : Widen(bytes, strip.rows.dtype, columns_, slab_[i]);
+      if (!weight_.scale) continue;
+      const float scale = *ScaleOf(weight_.scale, batch_.row, batch_.matrix, row);
+      ScaleRows(slab_.Rows(i, 1), &scale, slab_.Rows(i, 1));
+    }
+  }
+
+  // The product also computes on what lies past the tokens and the columns, which nothing reads.
+  void AddPiece(int64_t first, int64_t count, int64_t first_row, int64_t rows) {
+    for (int64_t i = 0; i < count; ++i) {
+      Widen(args_.x.Row(CallRow(first + i), first_row), args_.x.dtype, rows, piece_[i]);
+    }
+    const Matrix sums = sums_.Rows(first, RoundUp(count, kRowMultiple));
+    Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_, {.plus = &sums});
+  }
+
+  const LinearArgs& args_;
+  const Weight& weight_;
+  const SortedTokens& tokens_;
+  const Batch& batch_;
+  const int64_t first_, columns_;
+  const int64_t begin_ = BytesBefore(first_), end_ = BytesBefore(first_ + columns_);
+  const RowDecoder decode_ = weight_.format.empty() ? nullptr : DecoderOf(weight_.format);
+  const Scratch<uint8_t> gathered_{weight_.interleaved ? weight_.row_bytes : 0};
+  const ScratchMatrix slab_{kSlabRows, kStripColumns}, piece_{kPieceTokens, kSlabRows};
+  const ScratchMatrix sums_{RoundUp(batch_.count, kRowMultiple),
+                            RoundUp(columns_, kColumnMultiple)};
+  Lookaheads ahead_;
+};
+
+void Pull(const LinearArgs& args, int64_t rows, Threads& threads) {
+  const int64_t strips = CeilDiv(args.weight.width, kStripColumns);
+  if (strips == 0) return;
+  const int64_t share = CeilDiv(rows * strips, kTasksPerThread * threads.count());
+  const SortedTokens tokens(args, {}, rows, Clamp(share, kPieceTokens, kMaxBatch));
+  tokens.ZeroTheOthers(args.out, threads);
+  threads.ForEach(tokens.batches().size() * strips, [&](int64_t task) {
+    Strip(args, tokens, tokens.batches()[task / strips], task % strips * kStripColumns).Run();
+  });
+}
+
+void LinearBackward(Call& call, Threads& threads) {
+  const LinearArgs args = ReadLinearBackwardArgs(call, false);
+  Pull(args, call.rows(), threads);
+}
+
+void ExpertLinearBackward(Call& call, Threads& threads) {
+  const LinearArgs args = ReadLinearBackwardArgs(call, true);
+  Pull(args, call.rows(), threads);
+}
+
+JAXOPS_HANDLER("linear_backward", LinearBackward);
+JAXOPS_HANDLER("expert_linear_backward", ExpertLinearBackward);
+
+}  // namespace
+}  // namespace jaxops
