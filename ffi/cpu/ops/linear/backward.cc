@@ -25,22 +25,16 @@ class Strip {
         columns_(std::min(kStripColumns, weight_.width - first)) {}
 
   void Run() {
-    const int64_t depth = weight_.rows.dims[1];
-    std::fill_n(sums_.data, sums_.rows * sums_.pitch, 0.0f);
-    for (int64_t row = 0; row < depth; row += kSlabRows) {
-      const int64_t rows = std::min(kSlabRows, depth - row);
-      Decode(row, rows);
-      for (int64_t token = 0; token < batch_.count; token += kPieceTokens) {
-        AddPiece(token, std::min(kPieceTokens, batch_.count - token), row, rows);
-      }
-    }
-    for (int64_t token = 0; token < batch_.count; ++token) {
-      Narrow(sums_[token], columns_, args_.out.dtype, args_.out.Row(CallRow(token), first_));
+    for (int64_t row = 0; row < std::max<int64_t>(depth_, 1); row += kSlabRows) {
+      Decode(row);
+      for (int64_t token = 0; token < batch_.count; token += kPieceTokens) AddPiece(token, row);
     }
   }
 
  private:
   int64_t CallRow(int64_t token) const { return tokens_.RowOf(batch_.first + token); }
+  int64_t TokensFrom(int64_t token) const { return std::min(kPieceTokens, batch_.count - token); }
+  int64_t RowsFrom(int64_t row) const { return std::min(kSlabRows, depth_ - row); }
 
   // Where a column lies in a row's bytes, or where its block ends.
   int64_t BytesBefore(int64_t column) const {
@@ -50,10 +44,10 @@ class Strip {
     });
   }
 
-  void Decode(int64_t first_row, int64_t rows) const {
+  void Decode(int64_t first_row) const {
     Weight strip = weight_;
     strip.width = columns_;
-    for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t i = 0; i < RowsFrom(first_row); ++i) {
       const int64_t row = first_row + i;
       const uint8_t* const bytes =
           PartOfRow(weight_, batch_.row, batch_.matrix, row, begin_, end_, gathered_) + begin_;
@@ -66,19 +60,45 @@ class Strip {
   }
 
   // The product also computes on what lies past the tokens and the columns, which nothing reads.
-  void AddPiece(int64_t first, int64_t count, int64_t first_row, int64_t rows) {
+  void AddPiece(int64_t first, int64_t first_row) {
+    const int64_t count = TokensFrom(first), rows = RowsFrom(first_row);
     for (int64_t i = 0; i < count; ++i) {
       Widen(args_.x.Row(CallRow(first + i), first_row), args_.x.dtype, rows, piece_[i]);
     }
     const Matrix sums = sums_.Rows(first, RoundUp(count, kRowMultiple));
-    Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_, {.plus = &sums});
+    LookAhead(first, first_row);
+    Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_,
+             {.plus = first_row ? &sums : nullptr});
+    for (int64_t i = 0; first_row + rows == depth_ && i < count; ++i) {
+      Narrow(sums[i], columns_, args_.out.dtype, args_.out.Row(CallRow(first + i), first_));
+    }
+  }
+
+  // Plans to fetch what follows this piece's product. Experts' tokens are not neighbours, so for
+  // them it is a poor guess.
+  void LookAhead(int64_t token, int64_t row) {
+    const auto add = [&](const Tensor& x, int64_t token, int64_t column, int64_t columns) {
+      const int64_t size = SizeOf(x.dtype);
+      ahead_.Add(x.Row(CallRow(token), column), columns * size, TokensFrom(token),
+                 x.row_size * size);
+    };
+    ahead_.Clear();
+    if (row + kSlabRows >= depth_) add(args_.out, token, first_, columns_);
+    if ((token += kPieceTokens) >= batch_.count) token = 0, row += kSlabRows;
+    if (row < depth_) add(args_.x, token, row, RowsFrom(row));
+    if (row < depth_ && token == 0) {
+      const int64_t unit = weight_.interleaved ? kGroupRows : 1;
+      ahead_.Add(RowOf(weight_.rows, batch_.row, batch_.matrix, row) + begin_ * unit,
+                 (end_ - begin_) * unit, RowsFrom(row) / unit, weight_.row_bytes * unit);
+    }
+    ahead_.Spread(kPieceTokens / kRowMultiple * sums_.columns / kColumnMultiple);
   }
 
   const LinearArgs& args_;
   const Weight& weight_;
   const SortedTokens& tokens_;
   const Batch& batch_;
-  const int64_t first_, columns_;
+  const int64_t first_, columns_, depth_ = weight_.rows.dims[1];
   const int64_t begin_ = BytesBefore(first_), end_ = BytesBefore(first_ + columns_);
   const RowDecoder decode_ = weight_.format.empty() ? nullptr : DecoderOf(weight_.format);
   const Scratch<uint8_t> gathered_{weight_.interleaved ? weight_.row_bytes : 0};
