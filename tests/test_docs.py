@@ -5,7 +5,7 @@ import re
 import pytest
 
 OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples", "saving"]
-OFFLINE += ["paged-attention", "gated-delta-rule"]
+OFFLINE += ["paged-attention", "gated-delta-rule", "gradients"]
 DOWNLOADING = ["models", "generation", "tools", "engine", "devices", "llama"]
 PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
 ELSEWHERE = ["docs/adding-a-family.md"]  # tests/models/test_new_family.py runs it.
