@@ -165,7 +165,7 @@ def _obstacle(
     kernel, backend = call.op.kernel(platform), native.backend(platform)
     if candidate != "native" and candidate not in kernel.substitutes:
         return f"it is not for {platform}"
-    if candidate == "native" and call.op.name not in backend.kernels | backend.helpers:
+    if candidate == "native" and call.op.name not in backend.kernels | backend.backward:
         return backend.problem or f"it has no {platform} kernel"
     dtypes = [x.dtype for x in arrays] + [core.dtype for core in results]
     if not kernel.float64 and jnp.dtype("float64") in dtypes:

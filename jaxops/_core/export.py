@@ -32,7 +32,8 @@ def export_checks() -> list[export.DisabledSafetyCheck]:
 
     Such a program runs only beside the same version of jaxops, after `load_kernels()`.
     """
-    kernels = set().union(*(native.backend(platform).kernels for platform in native.PLATFORMS))
+    backends = map(native.backend, native.PLATFORMS)
+    kernels = set().union(*(backend.kernels | backend.backward for backend in backends))
     return [export.DisabledSafetyCheck.custom_call(native.target(name)) for name in sorted(kernels)]
 
 

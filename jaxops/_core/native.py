@@ -17,7 +17,7 @@ from jaxops._core import store
 
 MODULES = {"cpu": "jaxops._cpu", "cuda": "jaxops._cuda", "rocm": "jaxops._hip"}
 PLATFORMS = tuple(MODULES)
-# Handlers that are not ops, besides the backward kernels.
+# Handlers that are not ops.
 _SELF_TEST, UNWRITTEN, DRAW_TOKENS = "self_test", "unwritten", "draw_tokens"
 
 
@@ -28,6 +28,7 @@ class Backend:
     kernels: frozenset[str] = frozenset()
     problem: str | None = None
     helpers: frozenset[str] = frozenset()
+    backward: frozenset[str] = frozenset()
 
 
 def target(kernel: str) -> str:
@@ -103,9 +104,10 @@ def _load(platform: str) -> Backend:
             stacklevel=1,
         )
         return Backend(problem=problem)
-    handlers = frozenset(module.kernels())
-    helpers = {UNWRITTEN, DRAW_TOKENS, *(name for name in handlers if name.endswith("_backward"))}
-    return Backend(handlers - helpers - {_SELF_TEST}, helpers=handlers & helpers)
+    handlers, helpers = frozenset(module.kernels()), {UNWRITTEN, DRAW_TOKENS}
+    backward = frozenset(name for name in handlers if name.endswith("_backward"))
+    kernels = handlers - helpers - backward - {_SELF_TEST}
+    return Backend(kernels, helpers=handlers & helpers, backward=backward)
 
 
 _backends: dict[str, Backend] = {}

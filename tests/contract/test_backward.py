@@ -42,8 +42,7 @@ def with_both_kernels(case, function, *arguments):
 
 
 def test_each_declared_backward_kernel_is_built():
-    built = {name for name in native.backend("cpu").helpers if name.endswith("_backward")}
-    assert built == {f"{name}_backward" for name in WITH_BACKWARD}
+    assert native.backend("cpu").backward == {f"{name}_backward" for name in WITH_BACKWARD}
 
 
 @pytest.mark.parametrize("op", ["attention", "linear", "fused_linear", "rms_norm", "top_k"])

@@ -13,6 +13,7 @@ from tests.contract.test_contract import (
     for_cases,
 )
 from tests.exporting import ANY_PLATFORM, PLATFORMS, round_trip
+from tests.support import assert_same_bits, needs_cpu_kernels, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -59,3 +60,15 @@ def test_kernels(case):
     exported = round_trip(case.function, *symbolic_arguments(case), disabled_checks=checks)
     assert f"@jaxops_{case.op}(" in exported.mlir_module()
     assert_runs_at_smaller_sizes(case, exported)
+
+
+@needs_cpu_kernels
+def test_a_backward_kernel():
+    gradient = jax.grad(lambda x: jaxops.attention(x, x, x).sum())
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("b, t, 2, 8"), "float32")
+    exported, x = (
+        round_trip(gradient, spec, disabled_checks=jaxops.export_checks()),
+        normal(0, 3, 5, 2, 8),
+    )
+    assert "@jaxops_attention_backward(" in exported.mlir_module()
+    assert_same_bits(exported.call(x), gradient(x))
