@@ -50,8 +50,10 @@ if TYPE_CHECKING:
     from jaxops._engine.api import stream as stream
     from jaxops._engine.engine import Engine as Engine
     from jaxops._engine.reply import Completion as Completion
+    from jaxops._models import LoRA as LoRA
     from jaxops._models import Model as Model
     from jaxops._models import load as load
+    from jaxops._models.saving import save as save
 
 _flax_state.register()
 if _process.is_command():
@@ -100,6 +102,8 @@ __all__ = [
 _RUNNER = {
     "load": "_models",
     "Model": "_models",
+    "LoRA": "_models",
+    "save": "_models.saving",
     "generate": "_engine.api",
     "stream": "_engine.api",
     "score": "_engine.api",

@@ -73,3 +73,11 @@ def quick_compiles():
     """For tests of the logic around the ops, whose time would mostly go to XLA's optimiser."""
     with compiling.quickly():
         yield
+
+
+@pytest.fixture
+def one_torch_thread(quick_compiles):
+    """On a busy machine, its idle threads spin for longer than the tests compute."""
+    import torch
+
+    torch.set_num_threads(1)

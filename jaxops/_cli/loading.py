@@ -27,14 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--quantize", metavar="TYPE", help="such as q8_0 or q4_k_m, applied while loading"
     )
+    group.add_argument("--revision", help="the branch, tag or commit of a hub id")
+    group.add_argument("--lora", metavar="ADAPTER", help="a folder or hub id with PEFT's files")
 
 
 def load(arguments: argparse.Namespace, source: str | None = None) -> "Model":
-    """The model of `-m`, or another with the same flags."""
+    """The model of `-m`, or another with the same `--quantize`."""
+    own = {}
     if source is None:
-        source = arguments.model
+        source, own = arguments.model, {"revision": arguments.revision, "lora": arguments.lora}
         chat_template.prepare()
         compile_cache.enable()
         tune.once()
     with _process.tidy_when_killed(), progress.bar("Loading") as show:
-        return jaxops.load(source, quantize=arguments.quantize, progress=show)
+        return jaxops.load(source, quantize=arguments.quantize, progress=show, **own)

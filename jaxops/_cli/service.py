@@ -72,7 +72,7 @@ def load(arguments: argparse.Namespace) -> "Service":
         chosen |= _checked(setting, flag)
     model, chosen = generate.load(arguments, chosen)
     with _process.tidy_when_killed():
-        suggested = sampling.suggested(locate(arguments.model))
+        suggested = sampling.suggested(locate(arguments.model, arguments.revision))
     suggested = {name: x for name, x in suggested.items() if name not in chosen}
     # A greedy request still has the model's filters, and is no mistake.
     warnings.filterwarnings("ignore", ".* do nothing at temperature 0")

@@ -70,11 +70,12 @@ class Engine:
 
         if kind(checked_model(model)) != kind(self._model):
             raise ValueError(
-                "the new model must have the architecture, the formats and the mesh of the old; "
-                "another needs an Engine of its own"
+                "the new model must have the architecture, the formats and the mesh of the old, "
+                "and the same shape of adapters; another needs an Engine of its own"
             )
-        shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), self._model.weights)
-        self._model = dataclasses.replace(model, weights=jax.device_put(model.weights, shardings))
+        shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(self._model)]
+        leaves, structure = jax.tree.flatten(model)
+        self._model = jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
         for request in self._batcher.requests():
             leaves = jax.tree.leaves(request.model)
             if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):

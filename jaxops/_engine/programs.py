@@ -22,7 +22,8 @@ from jaxops._engine.scheduling import PAGE, Capacity
 from jaxops._models import Model, decoder, parallel
 from jaxops._models import cache as caches
 from jaxops._models.blocks import Attention, Block, Places, Room, Tokens
-from jaxops._models.model import shards_of, specs
+from jaxops._models.model import as_run, specs
+from jaxops._models.parallel import shards_of
 from jaxops._models.pytrees import pytree
 
 LONGEST_DRAFT = 15  # With the last token, as many as `paged_attention` computes one by one.
@@ -93,7 +94,7 @@ def step(
     """Gives the draws, the targets with their log-probabilities, and the cache."""
 
     def local(model: Model, cache: Any, batch: Batch, tables: Any) -> Any:
-        batch = jax.tree.map(parallel.own_rows, batch)
+        model, batch = as_run(model), jax.tree.map(parallel.own_rows, batch)
         sampler = Sampler(batch.controls, **tables, has_kernel=has_kernel)
         most = {Kind.DECODE: PAGE, Kind.VERIFY: LONGEST_DRAFT + 1}.get(kind, 1)
         draws = Draws.none(len(batch.budgets), most, sampler.biases.shape[1])

@@ -19,7 +19,7 @@ def converted(name: str, tensor: Tensor, kind: str) -> Tensor:
         return _to_nvfp4(name, tensor)
 
     def read(first: int, out: np.ndarray) -> None:
-        values = _decoded(tensor, range(first, first + len(out)))
+        values = decoded(tensor, range(first, first + len(out)))
         _check_range(name, values, kind)
         if kind == "f32":  # NumPy is slow to round, but widens quickly and with nothing to compile.
             encoded = values.astype(np.float32)
@@ -36,7 +36,8 @@ def _encode(values: Array, kind: str) -> Array:
     return jaxops.quantize(values, kind).to_ggml()
 
 
-def _decoded(tensor: Tensor, rows: range) -> np.ndarray:
+def decoded(tensor: Tensor, rows: range) -> np.ndarray:
+    """The values of some rows: as they are if floats, and else as float32."""
     data = tensor.data(rows)
     if tensor.kind in FLOATS:
         return data.view(FLOATS[tensor.kind])
@@ -62,12 +63,12 @@ def _check_range(name: str, values: np.ndarray, kind: str) -> float:
 def _to_nvfp4(name: str, tensor: Tensor) -> Tensor:
     @functools.cache
     def global_scale() -> np.ndarray:
-        largest = max(_check_range(name, _decoded(tensor, x), "nvfp4") for x in tensor.chunks())
+        largest = max(_check_range(name, decoded(tensor, x), "nvfp4") for x in tensor.chunks())
         scale = np.float32(largest / (floats.E2M1_MAX * floats.E4M3_MAX))
         return np.asarray(scale if scale >= np.finfo(np.float32).tiny else 1, np.float32)
 
     def read(first: int, out: np.ndarray) -> None:
-        values = _decoded(tensor, range(first, first + len(out)))
+        values = decoded(tensor, range(first, first + len(out)))
         codes, scales = jaxops.quantize_nvfp4(values, global_scale=global_scale())
         out[:] = fp4.ggml_blocks(np.asarray(codes), np.asarray(scales).view(np.uint8))
 

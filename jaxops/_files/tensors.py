@@ -100,6 +100,19 @@ def computed(shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> Tenso
     return Tensor(shape, "f32", read)
 
 
+def held(shape: tuple[int, ...], kind: str, fetch: Callable[[], np.ndarray]) -> Tensor:
+    """A tensor whose bytes are fetched whole, and dropped once its last row has been read."""
+    rows = math.prod(shape[:-1])
+    data = functools.cache(lambda: fetch().view(np.uint8).reshape(rows, -1))
+
+    def read(first: int, out: np.ndarray) -> None:
+        out[:] = data()[first : first + len(out)]
+        if first + len(out) == rows:
+            data.cache_clear()
+
+    return Tensor(shape, kind, read)
+
+
 def take(tensor: Tensor, indices: np.ndarray) -> Tensor:
     """These rows of each matrix, or these elements of a vector."""
     if len(tensor.shape) == 1:

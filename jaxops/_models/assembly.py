@@ -15,18 +15,29 @@ from jaxops._files.conversion import converted
 from jaxops._files.tensors import FLOATS, Tensor
 from jaxops._models import parallel
 from jaxops._models.memory import Arena
-from jaxops._models.model import Model, shards_of
 from jaxops._models.parameters import Parameter
 from jaxops._models.source import Source
 from jaxops._quant.array import QuantizedArray, repacked_in_place
 
 
-def assemble(source: Source, mesh: Mesh | None, progress: Callable[[float], object]) -> Model:
-    """`progress` is told what fraction of the weights has been read."""
-    config, shards = source.config, shards_of(mesh)
-    parallel.check_count(shards.count, list(config.parameters()), source.tensors)
+def assemble(
+    source: Source,
+    declared: Any,
+    mesh: Mesh | None,
+    dtype: np.dtype | None = None,
+    progress: Callable[[float], object] = lambda fraction: None,
+) -> Any:
+    """The weights of a pytree of `Parameter`s.
+
+    Args:
+        dtype: If given, that of all tensors but the matrices.
+        progress: Is told what fraction of them has been read.
+    """
+    shards = parallel.shards_of(mesh)
+    pieces = [piece for whole in jax.tree.leaves(declared) for piece in whole.pieces]
+    parallel.check_count(shards.count, pieces, source.tensors)
     holders = parallel.local_shards(mesh) if mesh else {0: []}
-    total = sum(x.nbytes for x in source.tensors.values()) * len(holders) / shards.count
+    total = sum(source.tensors[x.name].nbytes for x in pieces) * len(holders) / shards.count
     done = 0
 
     def count(size: int) -> None:
@@ -34,7 +45,7 @@ def assemble(source: Source, mesh: Mesh | None, progress: Callable[[float], obje
         progress(min((done := done + size) / total, 1.0))
 
     def read(shard: int) -> Any:
-        return jax.tree.map(_Reader(source, (shards, shard), arena, count).read, config.declared)
+        return jax.tree.map(_Reader(source, (shards, shard), arena, count, dtype).read, declared)
 
     def read_on(shard: int, devices: Sequence[Any]) -> list[Any]:
         with jax.set_mesh(None), jax.default_device(devices[0]):
@@ -43,14 +54,14 @@ def assemble(source: Source, mesh: Mesh | None, progress: Callable[[float], obje
 
     arena = Arena()
     with arena.expecting(int(total)):
-        tokenizer = source.read_tokenizer()
+        source.read_tokenizer()  # While the arena gets its first pages.
         if mesh is None:
             weights = read(0)
         else:
             on_each_device = [x for holder in holders.items() for x in read_on(*holder)]
-            weights = parallel.joined(config.declared, on_each_device, mesh)
+            weights = parallel.joined(declared, on_each_device, mesh)
     progress(1.0)
-    return Model(weights, config, tokenizer, mesh)
+    return weights
 
 
 class _Reader:
@@ -62,7 +73,9 @@ class _Reader:
         shard: tuple[parallel.Shards, int],
         arena: Arena,
         count: Callable[[int], None],
+        dtype: np.dtype | None,
     ) -> None:
+        self._dtype = dtype
         self._tensors, self._shard, self._arena, self._count = source.tensors, shard, arena, count
 
     def read(self, whole: Parameter) -> Any:
@@ -74,8 +87,8 @@ class _Reader:
             stacks = tuple(self._stacked(list(run)) for _, run in runs)
             return stacks if whole.parts else stacks[0]
         values = [parallel.cut(self._small(x), x, *self._shard) for x in whole.pieces]
-        if whole.kind == "float32" or len({x.dtype for x in values}) > 1:
-            values = [x.astype(np.float32) for x in values]
+        if self._dtype is not None or whole.kind == "float32" or len({x.dtype for x in values}) > 1:
+            values = [x.astype(np.float32 if self._dtype is None else self._dtype) for x in values]
         return _on_device(np.concatenate(values, axis=-1))
 
     def _small(self, parameter: Parameter) -> np.ndarray:

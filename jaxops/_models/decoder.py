@@ -12,8 +12,10 @@ from jax import Array
 
 import jaxops
 from jaxops._models.blocks import Block, Earlier, LayerInputs, RMSNorm, Stream, Tokens
+from jaxops._models.blocks.linear import product
 from jaxops._models.parallel import Shards
 from jaxops._models.parameters import Parameter, Split
+from jaxops._models.recomputing import recomputed
 
 _Block = TypeVar("_Block", bound=Block)
 Step = Block | Iterable[Block | None] | None  # The block of every layer, or of each; or none.
@@ -48,6 +50,7 @@ class Config:
         suppressed_tokens: The ids that are never generated.
         logits_scaling: Divides the logits.
         logits_softcap: With a cap c, they then become `c * tanh(logits / c)`.
+        module: What transformers calls the decoder, in a model that also takes images.
     """
 
     model_type: str
@@ -64,6 +67,7 @@ class Config:
     logits_scaling: float = 1.0
     logits_softcap: float | None = None
     layer_inputs: LayerInputs | None = dataclasses.field(default=None, repr=False)
+    module: str = dataclasses.field(default="model", repr=False)
 
     @property
     def blocks(self) -> list[Block]:
@@ -116,10 +120,12 @@ def hidden_states(
     tokens: Tokens,
     shards: Shards,
     wanted: Array | None = None,
+    remat: bool = False,
 ) -> tuple[Array, Any]:
     """[T, width] for the packed `ids` [T], and the blocks' new states.
 
     If only some tokens are `wanted` [T], the others stop at the last block that keeps a state.
+    With `remat`, a backward pass computes each block again from its input.
     """
 
     def embedded(table: Any) -> Array:
@@ -134,11 +140,12 @@ def hidden_states(
         inputs = config.layer_inputs(weights.layer_inputs, h, rows)
     blocks = ((block, x) for layer, x in zip(config.layers, inputs, strict=True) for block in layer)
     factor, new_states = config.residual_multiplier, list[Any]()
+    run = _recomputed_residual if remat else _residual
     for (block, layer_input), own, state in zip(blocks, weights.blocks, states, strict=True):
         if wanted is not None and not any(states[len(new_states) :]):
             tokens = dataclasses.replace(tokens, is_real=wanted)
         borrowed = block.borrowed(Earlier(new_states, layer_input))
-        h, state = _residual(block, factor, shards, own, h, state, borrowed, tokens)
+        h, state = run(block, factor, shards, h, own, state, borrowed, tokens)
         new_states.append(state)
     return h, tuple(new_states)
 
@@ -148,8 +155,8 @@ def _residual(
     block: Block,
     factor: float,
     shards: Shards,
-    weights: Any,
     h: Array,
+    weights: Any,
     state: Any,
     borrowed: Any,
     tokens: Tokens,
@@ -161,12 +168,21 @@ def _residual(
     return block(own, stream, state, tokens)
 
 
+@jax.jit(static_argnums=(0, 1, 2))
+def _recomputed_residual(block: Block, factor: float, shards: Shards, *arrays: Any) -> Any:
+    return recomputed(functools.partial(_residual, block, factor, shards), *arrays)
+
+
 def logits(
     config: Config, weights: Weights, h: Array, shards: Shards, where: Array | None = None
 ) -> Array:
-    head = weights.embedding if weights.head is None else weights.head
-    x, factor = config.norm(weights.norm, h), 1 / config.logits_scaling
-    own = jaxops.fused_linear(x, head, factor=factor, where=where)
+    return head(config, weights, config.norm(weights.norm, h), shards, where)
+
+
+def head(config: Config, weights: Weights, x: Array, shards: Shards, where: Array | None) -> Array:
+    """The logits of hidden states that have been through the last norm."""
+    matrix = weights.embedding if weights.head is None else weights.head
+    own = product(x, matrix, factor=1 / config.logits_scaling, where=where)
     if cap := config.logits_softcap:
         own = cap * jnp.tanh(own / cap)
     return shards.whole_units(own, config.vocabulary)

@@ -2,28 +2,30 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from jaxops._files import guard
+from jaxops._files import guard, locating
+from jaxops._files.conversion import converted
 from jaxops._files.gguf import multipart
 from jaxops._files.huggingface import layout
+from jaxops._files.tensors import FLOATS
 from jaxops._models import assembly, parallel, quant_mixes
+from jaxops._models.adapters.lora import read as read_adapter
 from jaxops._models.gguf import reader as gguf
 from jaxops._models.huggingface import reader as huggingface
 from jaxops._models.model import Model
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
-_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)  # It names a file in the cache.
 
 
 def load(
     source: str | os.PathLike[str],
     *,
     quantize: str | None = None,
+    dtype: DTypeLike | None = None,
+    lora: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
     revision: str | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
@@ -36,6 +38,9 @@ def load(
             several GGUF files. Without a tokenizer, the model takes only token ids.
         quantize: One of llama.cpp's mixes, such as "q8_0" or "q4_k_m", to pack the matrices in
             as they are read. By default, each tensor keeps the type that it has in the file.
+        dtype: float32, bfloat16 or float16, for every tensor that is not quantised. To train a
+            model whole, take float32: in 16 bits, small steps are lost.
+        lora: The folder or hub id of an adapter in PEFT's files, which the model comes with.
         mesh: Splits batches over its axis "data", and heads, MLP columns and experts over its
             axis "model". Each device holds only its shard.
         revision: For a hub id, the branch, tag or commit to load; by default the latest of main.
@@ -47,15 +52,29 @@ def load(
             is unknown, or the mesh does not divide it.
     """
     mix = None if quantize is None else quant_mixes.find(quantize)
+    kind = None if dtype is None else _kind_of(dtype)
     if mesh is not None:
         parallel.check_mesh(mesh)
+    folder = None if lora is None else locating.adapter(lora)
     path = locate(source, revision)
     with guard.guarded(files_of(path)):
         stored = huggingface.read(path) if path.is_dir() else gguf.read(path)
+        config, tensors = stored.config, stored.tensors
+        adapters = () if folder is None else (read_adapter(folder, config),)
         if mix:
-            tensors = quant_mixes.apply(quant_mixes.plan(mix, stored.config), stored.tensors)
-            stored = dataclasses.replace(stored, tensors=tensors)
-        return assembly.assemble(stored, mesh, progress)
+            tensors = quant_mixes.apply(quant_mixes.plan(mix, config), tensors)
+        if kind:
+            tensors |= {k: converted(k, x, kind) for k, x in tensors.items() if x.kind in FLOATS}
+        stored, small = dataclasses.replace(stored, tensors=tensors), FLOATS[kind] if kind else None
+        weights = assembly.assemble(stored, config.declared, mesh, small, progress)
+        return Model(weights, config, stored.read_tokenizer(), mesh, adapters)
+
+
+def _kind_of(dtype: DTypeLike) -> str:
+    for kind, known in FLOATS.items():
+        if known == dtype:
+            return kind
+    raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype!r:.80}")
 
 
 def files_of(model: Path) -> Iterable[Path]:
@@ -64,18 +83,4 @@ def files_of(model: Path) -> Iterable[Path]:
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder or the file that `source` names, downloaded if need be."""
-    path = Path(os.path.expanduser(source))
-    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
-        raise ValueError(f"revision must name a branch, a tag or a commit; got {revision!r:.80}")
-    if path.exists():
-        if revision:
-            raise ValueError(f"{source} is on this machine, so it has no revision {revision!r:.80}")
-        return path
-    if path.suffix == ".gguf":
-        raise FileNotFoundError(f"{source} does not exist")
-    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if not match:
-        raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as owner/name")
-    from jaxops._files import hub  # Slow to import, and local files do not need it.
-
-    return hub.download(match[1], match[2], revision or "main", check=huggingface.read_config)
+    return locating.model(source, revision, check=huggingface.read_config)

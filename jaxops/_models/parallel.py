@@ -5,6 +5,7 @@ cut by rows and those out of it by columns, so what a device computes is one ter
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,13 @@ class Shards:
             start += length(run)
         return np.concatenate(found)
 
+    def part(self, x: Array, dimension: Dimension, axis: int) -> Array:
+        """This device's entries along an axis of `x`, which every device has whole."""
+        if self.count == 1 or not any(isinstance(run, Split) for run in runs(dimension)):
+            return x
+        each = jnp.asarray(np.stack([self.indices(dimension, i) for i in range(self.count)]))
+        return jnp.take(x, each[lax.axis_index(MODEL)], axis, mode="clip")
+
     def sum(self, term: Array) -> Array:
         return lax.psum(term, MODEL) if self.count > 1 else term
 
@@ -78,6 +86,18 @@ def check_mesh(mesh: Mesh) -> None:
 
 def size_of(mesh: Mesh | None, axis: str) -> int:
     return mesh.shape.get(axis, 1) if mesh else 1
+
+
+def shards_of(mesh: Mesh | None) -> Shards:
+    return Shards(size_of(mesh, MODEL))
+
+
+def check_batch(batch: int, mesh: Mesh | None) -> None:
+    if batch % (count := size_of(mesh, DATA)):
+        raise ValueError(
+            f"the mesh's {DATA!r} axis of {count} does not divide a batch of {batch}; "
+            f"the batch can be {count}, {2 * count}, {3 * count}, ..."
+        )
 
 
 def check_count(count: int, declared: Sequence[Parameter], stored: Mapping[str, Tensor]) -> None:
@@ -124,6 +144,17 @@ def cut(tensor: Any, parameter: Parameter, shards: Shards, shard: int) -> Any:
     )
 
 
+def uncut(parts: Sequence[np.ndarray], parameter: Parameter, shards: Shards, block: int) -> Any:
+    """Undoes `cut`, from each shard's values, or its blocks of `block` columns."""
+    if len(parts) == 1:
+        return parts[0]
+    axis = parameter.split_axis
+    assert axis is not None
+    step = block if _by_columns(parameter) else 1
+    each = [shards.indices(parameter.dims[axis], i)[::step] for i in range(shards.count)]
+    return np.concatenate(parts, axis).take(np.unique(each, return_index=True)[1], axis)
+
+
 def spec(mesh: Mesh, *axes: str | None) -> P:
     """Leaves out the axes that `mesh` lacks."""
     return P(*(axis if axis in mesh.axis_names else None for axis in axes))
@@ -141,6 +172,20 @@ def weight_specs(declared: Any, weights: Any, mesh: Mesh) -> Any:
         return spec(mesh, *[None] * axis, MODEL)
 
     return jax.tree.map(lambda p, w: jax.tree.map(lambda x: of_leaf(p, x), w), declared, weights)
+
+
+def shards_in(parameter: Parameter, weight: Any, mesh: Mesh | None) -> list[Any]:
+    """Undoes `joined` for one array or packed matrix. One that is not split is its only shard."""
+    if mesh is None or parameter.split_axis is None or size_of(mesh, MODEL) == 1:
+        return [weight]
+    axes = weight_specs(parameter, weight, mesh)
+    weight = jax.device_put(weight, jax.tree.map(lambda x: NamedSharding(mesh, x), axes))
+
+    def on(device: jax.Device, x: Array) -> Array:
+        return next(shard.data for shard in x.addressable_shards if shard.device == device)
+
+    holders = sorted(local_shards(mesh).items())
+    return [jax.tree.map(functools.partial(on, devices[0]), weight) for _, devices in holders]
 
 
 def local_shards(mesh: Mesh) -> dict[int, list[jax.Device]]:

@@ -1,9 +1,28 @@
 """How a block declares its tensors. Reading, checking, quantising and sharding follow from this."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
 
 Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """A function of what is trained, whose value a block takes and a GGUF file stores.
+
+    Attributes:
+        apply: Takes `numpy` or `jax.numpy`, and the trained values.
+    """
+
+    apply: Callable[[Any, Any], Any]
+    undo: Callable[[np.ndarray], np.ndarray]
+
+
+MINUS_EXP = Fold(lambda library, x: -library.exp(x), lambda x: np.log(-x))
+ONE_PLUS = Fold(lambda library, x: 1 + x, lambda x: x - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +62,7 @@ class Parameter:
         parts: The tensors that it stacks, one below the other. A file has these, or the whole.
             A matrix with parts is read as a tuple: one array for each run of the same type.
         stays_apart: Whether such a matrix is read as one array for each part instead.
+        fold: Gives the block's value from the model's leaf, where they differ.
         gguf_shape: Its shape in GGUF, where that differs.
     """
 
@@ -52,6 +72,7 @@ class Parameter:
     parts: tuple["Parameter", ...] = ()
     gguf_shape: Shape | None = None
     stays_apart: bool = False
+    fold: Fold | None = None
 
     @property
     def shape(self) -> Shape:
@@ -61,6 +82,11 @@ class Parameter:
     def pieces(self) -> tuple["Parameter", ...]:
         """Its parts, or else itself."""
         return self.parts or (self,)
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether it holds the taps of a convolution, [channels, width]."""
+        return self.name.endswith(("conv.weight", "conv1d.weight"))
 
     @property
     def split_axis(self) -> int | None:

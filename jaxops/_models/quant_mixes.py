@@ -1,5 +1,6 @@
 """llama.cpp's mixes: which type each matrix of a model gets under a name such as Q4_K_M."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from jaxops._models import families
 from jaxops._models.blocks import MLP, Attention, Block, DeltaNet, Experts
 from jaxops._models.decoder import Config
 from jaxops._models.parameters import split_name
+from jaxops._models.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,18 @@ def plan(mix: Mix, config: Config) -> dict[str, Choice]:
                 kind = _FALLBACKS.get(kind, "f16")
             choices[parameter.name] = Choice(wanted, kind)
     return choices
+
+
+def as_held(source: Source) -> tuple[Mix, dict[str, Choice]]:
+    """The mix of most of its weights, and other types where llama.cpp cannot take NVFP4."""
+    sizes = collections.Counter[str]()
+    for tensor in source.tensors.values():
+        sizes[tensor.kind] += tensor.rows * tensor.width
+    mixes = (mix for kind, _ in sizes.most_common() for mix in MIXES.values() if mix.base == kind)
+    choices = plan(MIXES["nvfp4"], source.config).items()
+    return next(mixes, MIXES["f32"]), {
+        k: x for k, x in choices if source.tensors[k].kind == "nvfp4"
+    }
 
 
 def apply(choices: Mapping[str, Choice], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -17,12 +17,12 @@ from jaxops._text.tokenizer import Tokenizer
 class Source:
     """`tensors` are those of `config.parameters()`, with GGUF's names and shapes.
 
-    The rows of queries and keys are in Hugging Face's order.
+    The rows of queries and keys are in Hugging Face's order, and no `fold` is applied.
     """
 
     config: Config
     tensors: dict[str, Tensor]
-    read_tokenizer: Callable[[], Tokenizer | None]  # Slow, so other work may start first.
+    read_tokenizer: Callable[[], Tokenizer | None]  # Slow the first time, so other work may start.
 
 
 def find_tensors(

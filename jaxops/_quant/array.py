@@ -220,6 +220,12 @@ def repacked_in_place(
     return QuantizedArray(stored, global_scale, format, padding, pays)
 
 
+def bytes_in_rows(q: QuantizedArray) -> np.ndarray:
+    """Undoes `repacked_in_place`, on the host. Unlike `to_ggml`, it keeps any padding."""
+    data: Any = np.asarray(q._data)
+    return np.asarray(interleaving.to_rows(data)) if q._interleaved else data
+
+
 def _refuse_mapped_rows() -> NoReturn:
     raise ValueError(
         "QuantizedArray: the rows of a repacked array cannot be mapped or scanned over; "

@@ -21,22 +21,29 @@ def render(
     tools: list[Tool] | None,
     arguments: Mapping[str, Any],
     named_tokens: Mapping[str, str],
+    opens_reply: bool | None = None,
 ) -> str:
-    """The text of a conversation, up to where the assistant's reply begins or goes on."""
+    """The text of a conversation, up to where the assistant's reply begins or goes on.
+
+    Args:
+        opens_reply: If given, every message is whole, and it says whether a new reply begins.
+    """
     template = NAMED_TEMPLATES.get(template.strip(), template)
-    start, mark = continued_text(messages), f"{secrets.randbits(96):030}"
+    start = continued_text(messages) if opens_reply is None else None
+    opens_reply = start is None if opens_reply is None else opens_reply
+    mark = f"{secrets.randbits(96):030}"
     messages = template_needs.messages_for(template, messages)
     tools = template_needs.tools_for(template, tools)
     if start is not None:  # The space shows whether the template trims the message.
         messages = [*messages[:-1], messages[-1] | {"content": f"{start}{mark} "}]
-    given = {"messages": messages, "tools": tools, "add_generation_prompt": start is None}
+    given = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
     if taken := sorted(arguments.keys() & {*given, *named_tokens}):
         raise ValueError(f"template_arguments cannot replace {taken[0]!r}")
 
     text = _run(template, {"documents": None, **arguments, **named_tokens, **given})
     _check_nothing_is_left_out(template, messages, tools or [], text)
     if start is None:
-        return template_needs.reopened(template, text)
+        return template_needs.reopened(template, text) if opens_reply else text
     before, found, after = text.rpartition(mark)
     if not found:
         raise ValueError("the chat template leaves out the last message, so it cannot be continued")

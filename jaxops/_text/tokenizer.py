@@ -6,15 +6,15 @@ import functools
 import itertools
 import operator
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
 
-from jaxops._text import chat_template, long_text
+from jaxops._text import chat_template, dialogue, end_tokens, long_text
 from jaxops._text.disguise import Disguise
 from jaxops._text.markers import MARKER, Reasoning
-from jaxops._text.messages import checked_template_arguments, checked_tools, normalized
+from jaxops._text.messages import Message, checked_template_arguments, checked_tools, normalized
 from jaxops._text.token_bytes import TokenBytes
 
 Messages = Iterable[Mapping[str, Any]]
@@ -103,9 +103,37 @@ class Tokenizer:
         self, messages: Messages, tools: Any = None, template_arguments: Any = None
     ) -> Iterator[int]:
         """Like `encode_chat`, but it reads little more of the text than is asked for."""
-        if self.template is None:
+        chat, render, encode = self._prepared(messages, tools, template_arguments)
+        return encode(render(chat, None))
+
+    def encode_dialogue(
+        self, messages: Messages, *, tools: Any = None, template_arguments: Any = None
+    ) -> tuple[list[int], list[bool]]:
+        """The ids of a finished conversation, and for each whether the assistant wrote it.
+
+        A reply begins where `encode_chat` of the earlier messages stops, and includes its
+        reasoning, its tool calls and the token that ends it. The arguments are that method's.
+        """
+        chat, render, encode = self._prepared(messages, tools, template_arguments)
+        ids = list(encode(text := render(chat, False)))
+        added = ((index, token.content) for index, token in self.added_tokens.items())
+        ends = {self.added_tokens[index].content for index in end_tokens.spelled(added)}
+        ends |= {x for name, x in self.named_tokens if name == "eos_token"}
+        is_reply = [False] * len(ids)
+        for span in dialogue.replies(render, chat, text, {*self.special_tokens, *ends}, ends):
+            before, through = (list(encode(text[:place])) for place in span)
+            # A token that joins the prompt's end to the reply's start counts as the reply's.
+            first, last = dialogue.agreeing(before, ids), min(len(through), len(ids))
+            is_reply[first:last] = [True] * (last - first)
+        return ids, is_reply
+
+    def _prepared(
+        self, messages: Messages, tools: Any, template_arguments: Any
+    ) -> tuple[list[Message], Callable[..., str], Callable[[str], Iterator[int]]]:
+        """The messages in disguise, what makes a text of such, and what encodes that text."""
+        if (template := self.template) is None:
             raise ValueError("the model has no chat template")
-        disguise = Disguise(self.special_tokens, self._markers, self.template)
+        disguise = Disguise(self.special_tokens, self._markers, template)
         arguments = checked_template_arguments(template_arguments) or {}
         try:
             chat = list(map(disguise.hide_message, normalized(messages)))
@@ -113,12 +141,19 @@ class Tokenizer:
             arguments = {name: disguise.hide(value) for name, value in arguments.items()}
         except RecursionError:
             raise ValueError("the chat's values are nested too deeply") from None
-        text = chat_template.render(self.template, chat, tools, arguments, dict(self.named_tokens))
-        bos = frame(self)[0] if self.follows_llama_cpp else []
-        text = text.removeprefix("".join(map(self.token_bytes.spelling, bos)))
-        if disguise.is_in(text):
-            return itertools.chain(bos, self._encode_disguised(text, disguise))
-        return itertools.chain(bos, self.iter_encode(text, add_special_tokens=False))
+
+        def render(chat: list[Message], opens_reply: bool | None) -> str:
+            named = dict(self.named_tokens)
+            return chat_template.render(template, chat, tools, arguments, named, opens_reply)
+
+        def encode(text: str) -> Iterator[int]:
+            bos = frame(self)[0] if self.follows_llama_cpp else []
+            text = text.removeprefix("".join(map(self.token_bytes.spelling, bos)))
+            if disguise.is_in(text):
+                return itertools.chain(bos, self._encode_disguised(text, disguise))
+            return itertools.chain(bos, self.iter_encode(text, add_special_tokens=False))
+
+        return chat, render, encode
 
     def _encode_disguised(self, text: str, disguise: Disguise) -> Iterator[int]:
         def plain(ids: list[int], start: int, end: int) -> Iterable[int]:

@@ -27,6 +27,19 @@ def test_json_is_one_object_with_the_completions_fields(run, folder):
     assert completion == {"text": "[b]", "tokens": [*b"[b]"], "finish_reason": "length"}
 
 
+def test_an_adapter_and_a_revision_are_the_models_and_not_the_drafts(
+    run, folder, tmp_path, monkeypatch
+):
+    def generate(model, prompt, draft, **settings):
+        raise ValueError(f"{model.adapters} {draft.adapters}")
+
+    tiny.adapter(jaxops.load(folder), "0.mlp.up_proj").save(tmp_path)
+    monkeypatch.setattr(jaxops, "generate", generate)
+    flags = "generate", "-m", folder, "-md", folder, "-p", "hi", "--json"
+    assert run(*flags, "--lora", str(tmp_path))[2].endswith("(LoRA(1 matrices),) ()\n")
+    assert "so it has no revision 'v1'" in run(*flags, "--revision", "v1")[2]
+
+
 def test_every_flag_reaches_its_setting(run, folder, monkeypatch):
     def generate(model, prompt, **settings):
         formats = {

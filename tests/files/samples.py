@@ -85,9 +85,15 @@ def assert_same_model(actual, expected):
         config = dataclasses.replace(model.config, model_type="", context_size=0, end_tokens=())
         settings.append(_numbers(dataclasses.astuple(config)))
         leaves.append(jax.tree.leaves(model))
+        folds = jax.tree.map(
+            lambda p, w: [bool(p.fold)] * len(jax.tree.leaves(w)), config.declared, model.weights
+        )
     np.testing.assert_allclose(*settings, rtol=1e-6)
-    for ours, theirs in zip(*leaves, strict=True):
-        assert_same_bits(ours, theirs)
+    for ours, theirs, is_folded in zip(*leaves, jax.tree.leaves(folds), strict=True):
+        if is_folded:  # GGUF has 1 + w or -exp(w), rounded to float32.
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=2**-22)
+        else:
+            assert_same_bits(ours, theirs)
 
 
 def resized(path, name, weights, **changes):

@@ -341,3 +341,17 @@ def test_a_revision_that_cannot_apply_is_refused(tmp_path):
         jaxops.load(tiny.write(tmp_path, "llama"), revision="v1")
     with pytest.raises(ValueError, match="revision must name a branch, a tag or a commit"):
         jaxops.load("owner/name", revision="../other")
+
+
+def test_an_adapter_is_fetched_alone_and_then_found_in_the_cache(hub, go_offline, tmp_path):
+    model = jaxops.load(tiny.write(tmp_path / "base", "llama"))
+    (hub.repo / "adapter_model.bin").write_text("")
+    (hub.repo / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match=r"owner/name has no adapter_model.* a pickle"):
+        jaxops.LoRA.load("owner/name", model)
+    (hub.repo / "adapter_config.json").unlink()
+    (lora := tiny.adapter(model)).save(hub.repo)
+    assert jaxops.LoRA.load("owner/name", model).alphas == lora.alphas
+    assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
+    go_offline()
+    assert jaxops.load(tmp_path / "base", lora="owner/name").adapters[0].alphas == lora.alphas

@@ -9,7 +9,7 @@ from bench.models import granite
 from tests.models import record, tiny
 from tests.support import assert_close
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.usefixtures("one_torch_thread")]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -19,14 +19,6 @@ PROMPTS = [
     "What is 17 times 23? Show your work.",
     "Translate « où est la gare ? » and 日本語 into English.",
 ]
-
-
-@pytest.fixture(autouse=True)
-def _one_torch_thread(quick_compiles):
-    """On a busy machine, its idle threads spin for longer than the tests compute."""
-    import torch
-
-    torch.set_num_threads(1)
 
 
 def float32_logits(model, tokens):

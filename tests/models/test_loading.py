@@ -85,7 +85,7 @@ def test_llama3s_original_context_may_be_at_the_top_level(tmp_path, key):
 @pytest.mark.parametrize("name", ["hadamard_packing.json", "adapter_config.json"])
 def test_weights_that_are_rotated_or_have_an_adapter_are_refused(tmp_path, name):
     (tiny.write(tmp_path, "llama") / name).write_text("{}")
-    with pytest.raises(ValueError, match=f"has {name}: .* not supported"):
+    with pytest.raises(ValueError, match=f"has {name}: .*(not supported|as `lora`)"):
         jaxops.load(tmp_path)
 
 

@@ -97,9 +97,15 @@ class TestInterface:
 
     def test_the_gradient_of_a_small_loss_is_not_lost_in_the_cache(self, model):
         def gradient(cache):
-            return jax.jit(jax.grad(lambda model: 2.0**-30 * model(rows(0), cache)[0].sum()))(model)
+            def loss(model):
+                logits = model(rows(0), cache)[0]
+                return 2.0**-30 * logits.sum(), logits
 
-        jax.tree.map(assert_close, gradient(None), gradient(empty(model, 1)))
+            return jax.jit(jax.grad(loss, has_aux=True))(model)
+
+        found, logits = gradient(None)
+        jax.tree.map(assert_close, found, gradient(empty(model, 1))[0])
+        np.testing.assert_array_equal(logits, model(rows(0))[0])
         for dtype in jnp.float16, jnp.int8:
             with pytest.raises(ValueError, match="would lose the derivatives"):
                 gradient(model.init_cache(1, LENGTH, dtype=dtype))

@@ -11,8 +11,11 @@ import re
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 from safetensors.numpy import save_file
+
+import jaxops
 
 RECORDING = Path(__file__).with_name("recorded.npz")
 VOCAB = 48
@@ -262,3 +265,11 @@ def block(model, layer, index):
 
 def with_weights(model, **changes):
     return dataclasses.replace(model, weights=model.weights._replace(**changes))
+
+
+def adapter(model, targets="all-linear", rank=3, **settings):
+    """One that changes the model, as a new one does not. Its values follow from their names."""
+    lora = jax.eval_shape(
+        lambda: jaxops.LoRA.create(jax.random.key(0), model, rank, 2, targets, **settings)
+    )
+    return jax.tree.map_with_path(lambda path, x: draw(str(path), x.shape) / 2, lora)

@@ -62,6 +62,12 @@ def read(path: Path) -> Container:
         return _Parser(path, file).container()
 
 
+def may_be_at(path: Path) -> bool:
+    """Whether a file begins as GGUF does, or is empty."""
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) in (_MAGIC, b"")
+
+
 class _Parser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file

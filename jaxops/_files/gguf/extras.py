@@ -21,9 +21,12 @@ _SAMPLING = {
 }
 
 
-def describe(folder: Path, tokenizer: Tokenizer | None) -> dict[str, Value]:
-    sampling = _sampling(Fields.read(folder / "generation_config.json", optional=True))
-    return sampling | (_templates(folder, tokenizer) if tokenizer else {})
+def describe(folder: Path | None, tokenizer: Tokenizer | None) -> dict[str, Value]:
+    """With no folder, only the tokenizer's own template."""
+    keys = _templates(_named(folder) if folder else {}, tokenizer) if tokenizer else {}
+    if folder is None:
+        return keys
+    return _sampling(Fields.read(folder / "generation_config.json", optional=True)) | keys
 
 
 def _sampling(fields: Fields) -> dict[str, Value]:
@@ -37,8 +40,8 @@ def _sampling(fields: Fields) -> dict[str, Value]:
     return {f"general.sampling.{name}": value for name, value in keys.items()}
 
 
-def _templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Value]:
-    others = {re.sub(r"\W", "_", x, flags=re.ASCII): text for x, text in _named(folder).items()}
+def _templates(named: dict[str, str], tokenizer: Tokenizer) -> dict[str, Value]:
+    others = {re.sub(r"\W", "_", x, flags=re.ASCII): text for x, text in named.items()}
     others.pop("default", None)
     templates = {f".{name}": text for name, text in others.items()}
     if tokenizer.template is not None:

@@ -18,16 +18,37 @@ def download(repo: str, tag: str | None, revision: str, check: Callable[[Path], 
 
     `check` gets a folder's settings, and may refuse the model before its weights are fetched.
     """
-    cached = cache.find(repo, tag, revision)
+
+    def choose(commit: Commit) -> Callable[[], Path]:
+        name = choice.gguf_file(repo, commit.names, tag)
+        return lambda: _gguf(commit, name) if name else _safetensors(commit, check)
+
+    return _latest(repo, revision, cache.find(repo, tag, revision), choose)
+
+
+def download_adapter(repo: str, revision: str) -> Path:
+    """The folder of PEFT's files."""
+
+    def choose(commit: Commit) -> Callable[[], Path]:
+        layout.check_adapter(repo, commit.names)
+        return lambda: min(map(commit.fetch, layout.ADAPTER_FILES)).parent
+
+    return _latest(repo, revision, cache.find_adapter(repo, revision), choose)
+
+
+def _latest(
+    repo: str, revision: str, cached: Path | None, choose: Callable[[Commit], Callable[[], Path]]
+) -> Path:
+    """The `cached` copy stands in if the hub fails, but not if it lacks what `choose` looks for."""
     try:
         commit = remote.latest(repo, revision, _CACHED_SECONDS if cached else _UNCACHED_SECONDS)
     except OSError:
         if cached is None:
             raise
         return cached
-    name = choice.gguf_file(repo, commit.names, tag)
+    fetch = choose(commit)
     try:
-        path = _gguf(commit, name) if name else _safetensors(commit, check)
+        path = fetch()
     except OSError as error:
         if cached is None:
             raise

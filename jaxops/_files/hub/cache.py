@@ -28,6 +28,12 @@ def find(repo: str, tag: str | None, revision: str) -> Path | None:
     return files[name] if name else None
 
 
+def find_adapter(repo: str, revision: str) -> Path | None:
+    snapshots = _snapshots(_root(repo), revision)
+    whole = (x for x in snapshots if all((x / name).is_file() for name in layout.ADAPTER_FILES))
+    return next(whole, None)
+
+
 def mark_latest(repo: str, revision: str, sha: str) -> None:
     """The library notes where a branch is only when it is asked for a file by that branch."""
     ref = _root(repo) / "refs" / revision  # Without one, a pinned commit could pass for main.

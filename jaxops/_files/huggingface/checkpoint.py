@@ -26,9 +26,11 @@ class _Entry(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        files = layout.weights(folder)
+    """A model's tensors, or those of one `file`. Their shapes follow from `settings`."""
+
+    def __init__(self, folder: Path, file: str = "", settings: str = "config.json") -> None:
+        self._folder, self._settings = folder, settings
+        files = [folder / file] if file else layout.weights(folder)
         self._entries = {name: x for path in files for name, x in _entries(path).items()}
         self.unused = set(self._entries)  # The names that nobody has asked for.
 
@@ -40,7 +42,7 @@ class Checkpoint:
         if len(shape) > 1 and f"{name}_blocks" in self._entries:
             return self._mxfp4(f"{name}_blocks", f"{name}_scales", shape)
         if is_transposed:
-            return tensors.transposed(self._floats(name, (shape[0], shape[2], shape[1])))
+            return tensors.transposed(self.floats(name, (shape[0], shape[2], shape[1])))
         if len(shape) > 1 and f"{name}_packed" in self._entries:
             # compressed-tensors stores a divisor, and ModelOpt a multiplier.
             scale = self._global_scale(f"{name}_global_scale", shape, power=-1)
@@ -48,9 +50,9 @@ class Checkpoint:
         if len(shape) > 1 and f"{name}_scale_2" in self._entries:
             scale = self._global_scale(f"{name}_scale_2", shape, power=1)
             return self._nvfp4(name, f"{name}_scale", scale, shape)
-        return self._floats(name, shape)
+        return self.floats(name, shape)
 
-    def _floats(self, name: str, shape: Shape) -> Tensor:
+    def floats(self, name: str, shape: Shape) -> Tensor:
         entry = self._entry(name, shape, ["F32", "BF16", "F16"])
         return Tensor(shape, entry.dtype.lower(), entry.read)
 
@@ -67,14 +69,14 @@ class Checkpoint:
         ):
             raise ValueError(
                 f"the tensor {name} is {list(entry.shape)!s:.80}, "
-                f"but config.json implies {list(shape)}"
+                f"but {self._settings} implies {list(shape)}"
             )
         return entry
 
     def _global_scale(self, name: str, matrix_shape: Shape, power: int) -> Tensor:
         found = self._entries[name].shape if name in self._entries else ()
         shape = found if found in ((1,), matrix_shape[:-2]) else ()
-        stored = self._floats(name, shape)
+        stored = self.floats(name, shape)
         values = Tensor(shape or (1,), stored.kind, stored.read).values().astype(np.float32)
         with np.errstate(divide="ignore", over="ignore"):
             scale = values**power

@@ -1,16 +1,20 @@
 """The files of a model's folder."""
 
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jaxops._files.fields import Fields, read_listing
 
+ADAPTER_SETTINGS, ADAPTER_WEIGHTS = ADAPTER_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+)
 # Each says that the weights alone are not the model.
 REFUSED = {
     "hadamard_packing.json": "rotated weights are not supported",
-    "adapter_config.json": "adapters are not supported. Merge it into the weights; if that has "
-    "been done, load a copy of the folder without this file",
+    ADAPTER_SETTINGS: "give an adapter as `lora`, beside its base model. If it has been merged "
+    "into these weights, load a copy of the folder without this file",
 }
 # Beside a model that also takes images, these may hold the chat template.
 PROCESSOR_SETTINGS = "chat_template.json", "processor_config.json"
@@ -38,6 +42,24 @@ def files(folder: Path) -> Iterator[Path]:
         yield folder / INDEX
         if (folder / INDEX).is_file():
             yield from weights(folder)
+
+
+def own_files(folder: Path) -> list[str]:
+    """The names of all that a load may take for part of a model."""
+    others = (path.relative_to(folder).as_posix() for path in other_templates(folder))
+    listed = shards(folder / INDEX) if (folder / INDEX).is_file() else []
+    weights = (name for name in listed if name.endswith(".safetensors"))
+    return list(dict.fromkeys([*_SETTINGS, SINGLE, INDEX, *others, *weights]))
+
+
+def check_adapter(place: str, names: Collection[str]) -> None:
+    for name in ADAPTER_FILES:
+        if name not in names:
+            is_pickled = name == ADAPTER_WEIGHTS and "adapter_model.bin" in names
+            why = (
+                "; adapter_model.bin is a pickle, which can run code, and is not read" * is_pickled
+            )
+            raise FileNotFoundError(f"{place} has no {name}{why}")
 
 
 def is_setting(name: str) -> bool:

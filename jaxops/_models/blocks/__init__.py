@@ -12,4 +12,4 @@ from jaxops._models.blocks.norm import NoNorm, RMSNorm
 from jaxops._models.blocks.rope import Rope
 from jaxops._models.blocks.routers import Router, SigmoidRouter
 from jaxops._models.blocks.short_conv import ShortConv
-from jaxops._models.blocks.state import Places, Room, State, Tokens
+from jaxops._models.blocks.state import Places, Room, Rows, State, Tokens

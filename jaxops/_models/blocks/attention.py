@@ -10,7 +10,7 @@ from jax import Array
 
 import jaxops
 from jaxops._models.blocks.block import Block, Earlier, Stream
-from jaxops._models.blocks.key_values import KeyValues
+from jaxops._models.blocks.key_values import KeyValues, Uncached
 from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.rope import Rope
 from jaxops._models.blocks.state import Room, Tokens
@@ -75,7 +75,7 @@ class Attention(Block):
             "input": Linear.declare("attn_qkv", maps, width, bias=self.input_bias),
             "output": Linear.declare("attn_output", width, results, bias=self.output_bias),
             "head_norms": {
-                x: Parameter(f"{name}.weight", (self.head_dim,))
+                x: Parameter(f"{name}.weight", (self.head_dim,), fold=self.norm.fold)
                 for x, name in norms.items()
                 if self.head_norms
             },
@@ -92,8 +92,11 @@ class Attention(Block):
         # In a ring, a prompt would overwrite keys before their borrowers had seen them.
         return KeyValues.empty(room, *sizes, self.window, is_ring=self.sharing is None)
 
-    def borrowed(self, earlier: Earlier) -> KeyValues | None:
-        caches = (x for x in reversed(earlier.states) if isinstance(x, KeyValues))
+    def state_without_cache(self, room: Room) -> Uncached | None:
+        return None if self._borrows else Uncached(self.window)
+
+    def borrowed(self, earlier: Earlier) -> KeyValues | Uncached | None:
+        caches = (x for x in reversed(earlier.states) if isinstance(x, KeyValues | Uncached))
         return next(x for x in caches if x.window == self.window) if self._borrows else None
 
     def __call__(
@@ -101,7 +104,10 @@ class Attention(Block):
     ) -> tuple[Array, KeyValues | None]:
         heads, kv_heads = (n // stream.shards.count for n in (self.heads, self.kv_heads))
         seen = cache or stream.borrowed
-        if (found := (seen.pool.kv_heads, seen.window)) != (kv_heads, self.window):
+        if not tokens.rows and (found := (seen.pool.kv_heads, seen.window)) != (
+            kv_heads,
+            self.window,
+        ):
             message = "model: cache must have {} KV heads and a window of {}, got {} and {}"
             raise ValueError(message.format(kv_heads, self.window, *found))
         x = stream.read(weights["input"])

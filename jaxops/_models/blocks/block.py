@@ -77,6 +77,10 @@ class Block(abc.ABC):
     def empty_state(self, room: Room) -> State | None:
         return None
 
+    def state_without_cache(self, room: Room) -> Any:
+        """What it is given for `tokens.rows`. The `room` has one row, which nothing writes."""
+        return self.empty_state(room)
+
     def borrowed(self, earlier: Earlier) -> Any:
         """What it needs beside its own state. The stream brings that to it."""
         return None

@@ -14,7 +14,7 @@ from jaxops._models.blocks.block import Block, Stream
 from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.recurrent import RecurrentState
 from jaxops._models.blocks.state import Room, Tokens
-from jaxops._models.parameters import Parameter, Split
+from jaxops._models.parameters import MINUS_EXP, Parameter, Split
 
 _MOST_PER_KEY = 16  # Each is a run of its own in every shape.
 
@@ -71,7 +71,7 @@ class DeltaNet(Block):
             "rates": Linear.declare("ssm_beta_alpha", rates, width),
             "conv": Parameter("ssm_conv1d.weight", (self._channels, self.conv_width), "float32"),
             "dt_bias": Parameter("ssm_dt.bias", (heads,), "float32"),
-            "A": Parameter("ssm_a", (heads,), "float32"),  # Not its logarithm.
+            "A": Parameter("ssm_a", (heads,), "float32", fold=MINUS_EXP),
             "norm": Parameter("ssm_norm.weight", (self.value_dim,)),
             "output": Linear.declare("ssm_out", width, inner),
         }

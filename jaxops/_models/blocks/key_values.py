@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import PagedKVCache, paged_attention
+from jaxops import PagedKVCache, attention, paged_attention
 from jaxops._core.export import at_most, exportable, positive
 from jaxops._core.rows import picked_tokens
 from jaxops._models.blocks.state import Room, State, Tokens
-from jaxops._models.pytrees import static
+from jaxops._models.pytrees import pytree, static
 
 _LEAST_SPARE, _MOST_SPARE = 32, 256  # Beyond its window, a ring has room for a quarter more.
 
@@ -83,3 +83,28 @@ class KeyValues(State):
     def take(self, rows: Array, lengths: Array) -> "KeyValues":
         stores, structure = jax.tree.flatten(self)
         return jax.tree.unflatten(structure, picked_tokens(tuple(stores), rows, lengths))
+
+
+@pytree
+class Uncached:
+    """Stands in for `KeyValues` where `tokens.rows` are read whole. It has only their own."""
+
+    window: int | None = static()
+    key: Any = None
+    value: Any = None
+
+    def read(self, query: Array, tokens: Tokens, **how: Any) -> Array:
+        assert tokens.rows
+        lengths = tokens.rows.lengths
+        rows = (x.reshape(len(lengths), -1, *x.shape[1:]) for x in (query, self.key, self.value))
+        how |= {"query_seq_lengths": lengths, "segment_ids": tokens.rows.segment_ids}
+        window = self.window and self.window - 1
+        return attention(*rows, is_causal=True, local_window_size=window, **how).reshape(
+            query.shape
+        )
+
+    def attend(
+        self, query: Array, key: Array, value: Array, tokens: Tokens, **how: Any
+    ) -> tuple[Array, "Uncached"]:
+        own = Uncached(self.window, key, value)
+        return own.read(query, tokens, **how), own

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._models.blocks.block import Block, Earlier, Stream
 from jaxops._models.blocks.linear import Activation, Linear
@@ -61,7 +61,7 @@ class GatedInput(Block):
 
 @dataclasses.dataclass(frozen=True)
 class Gain(Block):
-    """Multiplies the hidden states by one number."""
+    """Multiplies the hidden states by one number, which is not trained."""
 
     def parameters(self, width: int) -> dict[str, Any]:
         return {"gain": Parameter("layer_output_scale.weight", (1,), "float32")}
@@ -69,4 +69,4 @@ class Gain(Block):
     def __call__(
         self, weights: dict[str, Any], stream: Stream, state: None, tokens: Tokens
     ) -> tuple[Array, None]:
-        return stream.h * weights["gain"][None], None
+        return stream.h * lax.stop_gradient(weights["gain"])[None], None

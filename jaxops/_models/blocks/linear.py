@@ -20,6 +20,25 @@ def activated(x: Array, function: Callable[[Array], Array], gated: bool) -> Arra
 
 
 @pytree
+class Adapted:
+    """The matrix `base + b @ a`, which is never formed."""
+
+    base: Any
+    a: Array
+    b: Array
+
+
+def product(x: Array, matrix: Any, bias: Array | None = None, **steps: Any) -> Array:
+    """`fused_linear`, for an `Adapted` matrix too. Where its b is zero, no bit changes."""
+    if not isinstance(matrix, Adapted):
+        return jaxops.fused_linear(x, matrix, bias, **steps)
+    y = jaxops.fused_linear(x, matrix.base, bias, **steps)
+    steps.pop("residual", None)
+    low = jaxops.fused_linear(x, matrix.a, **steps)
+    return jaxops.fused_linear(low, matrix.b, residual=y, where=steps.get("where"))
+
+
+@pytree
 class Linear:
     """Maps of one input, with their outputs side by side. Until they are read, `Parameter`s.
 
@@ -60,8 +79,8 @@ class Linear:
         elif activation:
             x = activated(x, activation, gated)
         if len(self.matrices) == 1:
-            return jaxops.fused_linear(x, self.matrices[0], self.bias, **steps)
-        y = jnp.concatenate([jaxops.fused_linear(x, part, **steps) for part in self.matrices], -1)
+            return product(x, self.matrices[0], self.bias, **steps)
+        y = jnp.concatenate([product(x, part, **steps) for part in self.matrices], -1)
         return y if self.bias is None else y + self.bias
 
     def of_experts(self, x: Array, experts: Array) -> Array:

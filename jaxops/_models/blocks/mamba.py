@@ -14,7 +14,7 @@ from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.recurrent import RecurrentState
 from jaxops._models.blocks.state import Room, Tokens
 from jaxops._models.parallel import Shards
-from jaxops._models.parameters import Parameter, Split
+from jaxops._models.parameters import MINUS_EXP, Parameter, Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Mamba(Block):
             "conv": Parameter("ssm_conv1d.weight", (channels, self.conv_width), "float32"),
             "conv_bias": conv_bias if self.conv_bias else None,
             "dt_bias": Parameter("ssm_dt.bias", (heads,), "float32"),
-            "A": Parameter("ssm_a", (heads,), "float32", gguf_shape=column),  # Not its logarithm.
+            "A": Parameter("ssm_a", (heads,), "float32", gguf_shape=column, fold=MINUS_EXP),
             "D": Parameter("ssm_d", (heads,), "float32", gguf_shape=column),
             "norm": Parameter("ssm_norm.weight", (inner,), gguf_shape=by_group),
             "output": Linear.declare("ssm_out", width, inner, bias=self.bias),

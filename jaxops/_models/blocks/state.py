@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 from jax import Array
@@ -24,13 +24,26 @@ class Places:
         slots: [R], the recurrent state that each starts from, if it has earlier tokens.
         dst_slots: [R], where the state after its last token goes. To check drafts it is
             [R, longest], for the state after each token.
-        owners: [T], the sequence of each token; -1 for padding.
+        owners: [T], the sequence of each token; -1 for padding. Only the engine needs it.
     """
 
     pages: dict[int, Array]
     slots: Array
     dst_slots: Array
-    owners: Array
+    owners: Any
+
+
+@pytree
+class Rows:
+    """B right-padded rows of equally many tokens, which are read whole and with no cache.
+
+    Attributes:
+        lengths: [B], the real tokens of each.
+        segment_ids: [B, T / B], the sequence of each token; None if a row is one sequence.
+    """
+
+    lengths: Array
+    segment_ids: Array | None
 
 
 @pytree
@@ -46,6 +59,7 @@ class Tokens:
         is_real: [T], False for padding that the products may skip; or None.
         places: None if sequence i has row i of each state.
         longest: No length is greater; 1 in a decoding step.
+        rows: How attention finds the sequences, if there is no cache.
     """
 
     cu_seqlens: Array
@@ -55,6 +69,7 @@ class Tokens:
     is_real: Array | None
     places: Places | None
     longest: int = static()
+    rows: Rows | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,18 +3,19 @@
 import dataclasses
 from typing import Any
 
-from jaxops._files.tensors import Tensor
 from jaxops._models.blocks import Attention, Rope
 from jaxops._models.families import (
     Config,
     Description,
     Family,
     GgufKeys,
+    JsonDescription,
     JsonKeys,
     llama,
-    mapped,
     qwen3,
+    with_one_added,
 )
+from jaxops._models.huggingface import rope
 from jaxops._models.huggingface.keys import FULL, SLIDING
 
 PERIOD, GELU, CAP = 6, "gelu_pytorch_tanh", "final_logit_softcapping"
@@ -48,8 +49,8 @@ def window(keys: JsonKeys, kind: str) -> int | None:
 
 
 def with_local_rope(keys: GgufKeys, block: Attention) -> Attention:
-    rope = Rope(block.head_dim, keys.scale("rope.freq_base_swa", 1e4))
-    return dataclasses.replace(block, rope=rope) if block.window else block
+    local = Rope(block.head_dim, keys.scale("rope.freq_base_swa", 1e4))
+    return dataclasses.replace(block, rope=local) if block.window else block
 
 
 def describe_local_rope(file: Description) -> None:
@@ -61,6 +62,7 @@ def describe_local_rope(file: Description) -> None:
 class Gemma3(Family):
     model_types = ["gemma3_text", "gemma3"]
     architectures = ["gemma3"]
+    class_name = "Gemma3ForCausalLM"
     defaults = {
         "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "eos_token_id": 1,
         "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
@@ -75,6 +77,7 @@ class Gemma3(Family):
         "ffn_norm": "pre_feedforward_layernorm.*",
         "post_ffw_norm": "post_feedforward_layernorm.*",
     }
+    module_beside_images = "model.language_model"
     reorders_heads = has_rope_tensors = has_old_nvfp4 = False
 
     def from_json(self, keys: JsonKeys) -> Config:
@@ -83,7 +86,7 @@ class Gemma3(Family):
         kinds = keys.periodic(keys.count("sliding_window_pattern", PERIOD), SLIDING)
         each = {x: of_type(keys, x).attention(window=window(keys, x), **traits) for x in set(kinds)}
         config = keys.config([each[kind] for kind in kinds], keys.mlp(**mlp_traits(keys)))
-        return scaled(config, keys.scale(CAP, 0))
+        return scaled(with_one_added(config), keys.scale(CAP, 0))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         size = keys.head_dim
@@ -94,11 +97,20 @@ class Gemma3(Family):
         )
         blocks = [with_local_rope(keys, block) for block in blocks]
         config = keys.config(blocks, keys.mlp(**mlp_traits(keys)))
-        return scaled(config, keys.scale(CAP, 0))
+        return scaled(with_one_added(config), keys.scale(CAP, 0))
 
     def to_gguf(self, file: Description) -> None:
         file.give_period_of_windows()
         describe_local_rope(file)
 
-    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
-        return mapped(tensor, lambda x: 1 + x) if name.endswith("norm.weight") else tensor
+    def to_json(self, file: JsonDescription) -> None:
+        file.list_layers()
+        file.keys["rope_parameters"] = {
+            SLIDING if block.window else FULL: rope.describe(block.rope)
+            for block in file.config.each(Attention)
+            if block and block.rope
+        }
+        del file.keys["rope_theta"], file.keys["rope_scaling"]
+        file.keys[CAP] = file.config.logits_softcap
+        file.keys["sliding_window"] = file.keys["sliding_window"] or file.config.context_size
+        file.keys["query_pre_attn_scalar"] = round(file.attention.scale**-2)

@@ -5,7 +5,6 @@ from operator import attrgetter
 from typing import Any
 
 from jaxops._files.fields import MAX_HEAD_DIM
-from jaxops._files.tensors import Tensor
 from jaxops._models.blocks import (
     MLP,
     Attention,
@@ -20,6 +19,7 @@ from jaxops._models.families import (
     Config,
     Description,
     GgufKeys,
+    JsonDescription,
     JsonKeys,
     expert_names,
     gemma3,
@@ -76,6 +76,7 @@ def _attention(keys: JsonKeys, index: int, kind: str) -> Attention:
 class Gemma4(gemma3.Gemma3):
     model_types = ["gemma4_text", "gemma4"]
     architectures = ["gemma4"]
+    class_name = "Gemma4ForCausalLM"
     defaults = {
         **gemma3.Gemma3.defaults, "vocab_size": 262144, "num_hidden_layers": 30,
         "sliding_window": 512, "hidden_size_per_layer_input": 256,
@@ -102,6 +103,7 @@ class Gemma4(gemma3.Gemma3):
         **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}.*" for n in (1, 2)},
     }
     spare = r"attn[._]([kv]|[kv]_proj|[kv]_norm)\."  # Of layers that borrow.
+    not_linear = ()
     has_rope_tensors = True
 
     def from_json(self, keys: JsonKeys) -> Config:
@@ -153,8 +155,27 @@ class Gemma4(gemma3.Gemma3):
         dense_size = attrgetter("shared_size" if file.experts else "size")
         file.keys["feed_forward_length"] = file.each(MLP, dense_size)
 
-    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
-        return tensor  # Its norms have no 1 to add.
+    def to_json(self, file: JsonDescription) -> None:
+        super().to_json(file)
+        blocks, inputs = list(filter(None, file.config.each(Attention))), file.config.layer_inputs
+        local = next((block for block in blocks if block.window), file.attention)
+        sizes = [x.shared_size if file.experts else x.size for x in file.blocks(MLP)]
+        del file.keys["query_pre_attn_scalar"]
+        file.keys |= {
+            "head_dim": local.head_dim,
+            "num_key_value_heads": local.kv_heads,
+            "global_head_dim": file.attention.head_dim,
+            "num_global_key_value_heads": file.attention.kv_heads,
+            "attention_k_eq_v": file.attention.keys_are_values,
+            "num_kv_shared_layers": sum(block.sharing == "borrows" for block in blocks),
+            "intermediate_size": sizes[0],
+            "use_double_wide_mlp": sizes[-1] != sizes[0],
+            "hidden_size_per_layer_input": inputs.size if inputs else 0,
+            "vocab_size_per_layer_input": file.config.vocab_size,
+            "enable_moe_block": bool(file.experts),
+        }
+        if file.experts:
+            file.keys["top_k_experts"] = file.keys.pop("num_experts_per_tok")
 
 
 class Gemma4Unified(Gemma4):
@@ -162,6 +183,7 @@ class Gemma4Unified(Gemma4):
 
     model_types = ["gemma4_unified_text", "gemma4_unified"]
     architectures = ["gemma4"]
+    class_name = "Gemma4UnifiedForCausalLM"
     defaults = {**Gemma4.defaults, "max_position_embeddings": 262144, "sliding_window": 1024}
 
     def from_json(self, keys: JsonKeys) -> Config:

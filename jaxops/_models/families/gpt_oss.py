@@ -4,11 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._files import tensors
-from jaxops._files.huggingface.checkpoint import Checkpoint
 from jaxops._models.blocks import ClampedExperts
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama, without
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    llama,
+    without,
+)
 from jaxops._models.huggingface.keys import SLIDING
+from jaxops._models.parameters import Parameter
 
 _YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
 
@@ -21,6 +29,7 @@ def _expert_traits(keys: JsonKeys | GgufKeys) -> dict[str, Any]:
 class GptOss(Family):
     model_types = ["gpt_oss"]
     architectures = ["gpt-oss"]
+    class_name = "GptOssForCausalLM"
     defaults = {
         "max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64,
         "attention_bias": True, "sliding_window": 128, "rms_norm_eps": 1e-5,
@@ -34,6 +43,7 @@ class GptOss(Family):
         **{f"ffn_{x}_exps.weight": f"mlp.experts.{x}_proj" for x in ("gate_up", "down")},
         **{f"ffn_{x}_exps.bias": f"mlp.experts.{x}_proj_bias" for x in ("gate_up", "down")},
     }
+    transposes_experts = True
     reorders_heads = has_rope_tensors = has_old_nvfp4 = False
 
     def from_json(self, keys: JsonKeys) -> Config:
@@ -61,11 +71,14 @@ class GptOss(Family):
         if file.config.tied or not (file.attention and file.attention.output_bias):
             file.refuse("a tied head, or attention with no biases")
 
-    def stored(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> tensors.Tensor:
-        """An expert's matrices of floats are transposed, and its gates and values take turns."""
-        is_matrix = len(shape) == 3
-        tensor = checkpoint.tensor(name, shape, is_transposed=is_matrix)
-        if "gate_up" not in name:
-            return tensor
-        take = tensors.take if is_matrix else tensors.take_columns
-        return take(tensor, np.arange(shape[1]).reshape(-1, 2).T.ravel())
+    def to_json(self, file: JsonDescription) -> None:
+        file.list_layers()
+        file.rename(num_experts="num_local_experts", moe_intermediate_size="intermediate_size")
+        file.keys |= {"swiglu_limit": file.experts.limit, "swiglu_alpha": file.experts.slope}
+        file.keys["rope_scaling"] = file.keys["rope_scaling"] or {"rope_type": "default"}
+
+    def order(self, config: Config, parameter: Parameter) -> tuple[int, np.ndarray] | None:
+        """An expert's gates and values take turns."""
+        if "gate_up" not in parameter.name:
+            return None
+        return 1 - len(parameter.shape), np.arange(parameter.shape[1]).reshape(-1, 2).T.ravel()

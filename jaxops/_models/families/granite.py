@@ -2,8 +2,17 @@
 
 from typing import Any
 
-from jaxops._models.blocks import Block
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama
+from jaxops._models.blocks import Attention, Block, Experts
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    llama,
+    of_model_type,
+)
 
 # By their names in `Config` and `config.json`, GGUF's keys.
 _MULTIPLIERS = {
@@ -25,6 +34,7 @@ def multipliers(keys: JsonKeys) -> dict[str, Any]:
 class Granite(Family):
     model_types = ["granite"]
     architectures = ["granite"]
+    class_name = "GraniteForCausalLM"
     defaults = llama.Llama.defaults
     names = llama.Llama.names
     has_old_nvfp4 = False
@@ -47,3 +57,13 @@ class Granite(Family):
         file.keys[HAS_ROPE] = bool(file.attention and file.attention.rope)
         if file.attention:
             file.keys["attention.scale"] = file.attention.scale
+
+    def to_json(self, file: JsonDescription) -> None:
+        file.keys |= {name: getattr(file.config, name) for name in _MULTIPLIERS}
+        if file.attention:
+            file.keys["attention_multiplier"] = file.attention.scale
+
+    def in_transformers(self, config: Config) -> Family:
+        attention = config.first(Attention)
+        is_plain = attention and attention.rope and not config.first(Experts)
+        return self if is_plain else of_model_type("granitemoehybrid")

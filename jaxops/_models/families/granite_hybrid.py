@@ -1,8 +1,15 @@
 """Granite 4: Mamba-2 and attention layers, with or without experts, and with or without RoPE."""
 
-from jaxops._files.tensors import Tensor
 from jaxops._models.blocks import MLP, Block, Mamba
-from jaxops._models.families import Config, Description, GgufKeys, JsonKeys, granite, mamba2
+from jaxops._models.families import (
+    Config,
+    Description,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    granite,
+    mamba2,
+)
 from jaxops._models.huggingface.keys import FULL, RECURRENT
 
 _MOE = "block_sparse_moe"
@@ -11,6 +18,7 @@ _MOE = "block_sparse_moe"
 class GraniteHybrid(granite.Granite):
     model_types = ["granitemoehybrid"]
     architectures = ["granitehybrid", "granitemoe"]
+    class_name = "GraniteMoeHybridForCausalLM"
     defaults = {**granite.Granite.defaults, "num_local_experts": 8, "num_experts_per_tok": 2}
     names = {
         **{name: x for name, x in granite.Granite.names.items() if not x.startswith("mlp.")},
@@ -50,8 +58,26 @@ class GraniteHybrid(granite.Granite):
         else:
             file.list_kv_heads()
 
-    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
-        return mamba2.as_in_gguf(name, tensor)
+    def to_json(self, file: JsonDescription) -> None:
+        super().to_json(file)
+        file.list_layers(RECURRENT)
+        file.keys |= {
+            "mamba_n_heads": 1,  # transformers checks it, even with no such layer.
+            "position_embedding_type": "rope" if file.attention and file.attention.rope else "nope",
+            "num_local_experts": file.keys.pop("num_experts", 0),
+            "num_experts_per_tok": file.keys.get("num_experts_per_tok", 0),
+            "shared_intermediate_size": file.experts.shared_size if file.experts else file.mlp.size,
+        }
+        if block := file.mamba:
+            file.keys |= {
+                "mamba_n_heads": block.heads,
+                "mamba_expand": block.inner_size // file.config.hidden_size,
+                "mamba_d_state": block.state_size,
+                "mamba_n_groups": block.groups,
+                "mamba_d_conv": block.conv_width,
+                "mamba_conv_bias": block.conv_bias,
+                "mamba_proj_bias": block.bias,
+            }
 
 
 def _mamba(keys: JsonKeys) -> Mamba:

@@ -1,7 +1,15 @@
 """LFM2: short convolutions, and attention in a few layers."""
 
 from jaxops._models.blocks import ShortConv
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, qwen3
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    qwen3,
+)
 from jaxops._models.huggingface.keys import FULL
 
 _LAST_NORM = "token_embd_norm"
@@ -20,6 +28,7 @@ def _mlp_size(keys: JsonKeys) -> int:
 class Lfm2(Family):
     model_types = ["lfm2"]
     architectures = ["lfm2"]
+    class_name = "Lfm2ForCausalLM"
     defaults = {
         "max_position_embeddings": 128000, "eos_token_id": 2, "num_key_value_heads": 8,
         "default_theta": 1e6, "tie_word_embeddings": True, "block_ffn_dim_multiplier": 1.0,
@@ -59,3 +68,10 @@ class Lfm2(Family):
             file.refuse("no convolutions, or biases in them")
         file.keys["shortconv.l_cache"] = conv.conv_width
         file.list_kv_heads()
+
+    def to_json(self, file: JsonDescription) -> None:
+        file.list_layers("conv")
+        file.rename(rms_norm_eps="norm_eps")
+        file.keys["block_auto_adjust_ff_dim"] = False
+        if conv := file.config.first(ShortConv):
+            file.keys |= {"conv_L_cache": conv.conv_width, "conv_bias": conv.bias}

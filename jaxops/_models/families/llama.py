@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from jaxops._models.families import Config, Family, GgufKeys, JsonKeys
+from jaxops._models.blocks import Attention, Experts
+from jaxops._models.families import (
+    Config,
+    Family,
+    GgufKeys,
+    JsonKeys,
+    of_model_type,
+)
 
 
 def biases(keys: JsonKeys) -> dict[str, Any]:
@@ -13,6 +20,7 @@ def biases(keys: JsonKeys) -> dict[str, Any]:
 class Llama(Family):
     model_types = ["llama"]
     architectures = ["llama"]
+    class_name = "LlamaForCausalLM"
     defaults = {"max_position_embeddings": 2048, "eos_token_id": 2}
     names = {
         "token_embd": "model.embed_tokens.*",
@@ -34,6 +42,14 @@ class Llama(Family):
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         return keys.config(keys.attentions(), keys.mlp_or_experts())
+
+    def in_transformers(self, config: Config) -> Family:
+        if type(self) is not Llama:
+            return self
+        if config.first(Experts):
+            return of_model_type("mixtral")
+        has_window = any(block and block.window for block in config.each(Attention))
+        return of_model_type("mistral") if has_window else self
 
     def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
         return layers == 80 and heads_per_kv_head > 1

@@ -5,7 +5,9 @@ import numpy as np
 from jaxops._files import tensors
 from jaxops._models.blocks import Mamba, RMSNorm
 from jaxops._models.blocks.state import UNLIMITED
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, mapped
+from jaxops._models.families import Config, Description, Family, GgufKeys, JsonDescription, JsonKeys
+
+_SIZES = "num_heads head_dim state_size"
 
 
 def names(module: str) -> dict[str, str]:
@@ -31,13 +33,19 @@ def block(keys: JsonKeys, norm: RMSNorm, sizes: str) -> Mamba:
     )
 
 
-def as_in_gguf(name: str, tensor: tensors.Tensor) -> tensors.Tensor:
-    return mapped(tensor, lambda x: -np.exp(x)) if name.endswith(".ssm_a") else tensor
+def describe(file: JsonDescription, sizes: str) -> None:
+    """The keys that `block` reads."""
+    file.rename(rms_norm_eps="layer_norm_epsilon")
+    if x := file.mamba:
+        file.keys |= dict(zip(sizes.split(), (x.heads, x.head_dim, x.state_size), strict=True))
+        file.keys |= {"n_groups": x.groups, "conv_kernel": x.conv_width}
+        file.keys |= {"use_conv_bias": x.conv_bias, "use_bias": x.bias}
 
 
 class Mamba2(Family):
     model_types = ["mamba2"]
     architectures = ["mamba2"]
+    class_name = "Mamba2ForCausalLM"
     defaults = {"eos_token_id": 2}
     layers = "backbone.layers"
     names = {
@@ -47,12 +55,13 @@ class Mamba2(Family):
         "output_norm": "backbone.norm_f.*",
         "output": "lm_head.*",
     }
+    not_linear = (*Family.not_linear, "ssm_out.weight")
 
     def from_json(self, keys: JsonKeys) -> Config:
         norm, last = (
             keys.norm(x, "layer_norm_epsilon", 1e-5) for x in ("attn_norm", "output_norm")
         )
-        each = block(keys, norm, "num_heads head_dim state_size")
+        each = block(keys, norm, _SIZES)
         # It has no positions, and its state does not grow.
         return keys.config([each] * keys.layer_count, norm=last, context_size=UNLIMITED)
 
@@ -67,5 +76,7 @@ class Mamba2(Family):
         for index in range(len(file.config.layers)):  # It needs a bias.
             file.tensors.setdefault(f"blk.{index}.ssm_conv1d.bias", zeros)
 
-    def as_in_gguf(self, config: Config, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
-        return as_in_gguf(name, tensor)
+    def to_json(self, file: JsonDescription) -> None:
+        describe(file, _SIZES)
+        file.keys["expand"] = file.mamba.inner_size // file.config.hidden_size
+        del file.keys["max_position_embeddings"]

@@ -1,11 +1,12 @@
 """Mixtral: Mistral with experts. GGUF stores it as a Llama."""
 
-from jaxops._models.families import Config, JsonKeys, expert_names, without
+from jaxops._models.families import Config, JsonDescription, JsonKeys, expert_names, without
 from jaxops._models.families.mistral import Mistral
 
 
 class Mixtral(Mistral):
     model_types = ["mixtral"]
+    class_name = "MixtralForCausalLM"
     defaults = {
         **without(Mistral.defaults, "sliding_window"),
         "rms_norm_eps": 1e-5,
@@ -24,3 +25,6 @@ class Mixtral(Mistral):
 
     def from_json(self, keys: JsonKeys) -> Config:
         return keys.config(keys.attentions(first_sliding=0), keys.experts("intermediate_size"))
+
+    def to_json(self, file: JsonDescription) -> None:
+        file.rename(num_experts="num_local_experts", moe_intermediate_size="intermediate_size")

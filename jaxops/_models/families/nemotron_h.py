@@ -3,13 +3,13 @@
 from typing import Any
 
 from jaxops._files.fields import MAX_LAYERS
-from jaxops._files.tensors import Tensor
-from jaxops._models.blocks import MLP, Block, SigmoidRouter
+from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba, SigmoidRouter
 from jaxops._models.families import (
     Config,
     Description,
     Family,
     GgufKeys,
+    JsonDescription,
     JsonKeys,
     expert_names,
     mamba2,
@@ -18,6 +18,7 @@ from jaxops._models.families import (
 from jaxops._models.huggingface.keys import FULL, RECURRENT
 
 _LETTERS = {"M": RECURRENT, "*": FULL, "-": "mlp", "E": "moe"}
+_SIZES = "mamba_num_heads mamba_head_dim ssm_state_size"
 _OLD_KEYS = {
     "mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel",
     "mamba_dt_limit": "time_step_limit", "mamba_conv_bias": "use_conv_bias",
@@ -38,8 +39,7 @@ def _block(keys: JsonKeys, kind: str) -> Block:
     if kind == FULL:
         return keys.attention(rope=None)
     if kind == RECURRENT:
-        sizes = "mamba_num_heads mamba_head_dim ssm_state_size"
-        return mamba2.block(keys, keys.norm("attn_norm"), sizes)
+        return mamba2.block(keys, keys.norm("attn_norm"), _SIZES)
     if kind == "mlp":
         return keys.mlp(bias=keys.flag("mlp_bias"), **_mlp_traits(keys))
     keys.expect("mlp_bias", False)
@@ -70,6 +70,7 @@ def _gguf_mlp(keys: GgufKeys, layer: int) -> MLP:
 class NemotronH(Family):
     model_types = ["nemotron_h"]
     architectures = ["nemotron_h", "nemotron_h_moe"]
+    class_name = "NemotronHForCausalLM"
     defaults = {
         "max_position_embeddings": 4096, "eos_token_id": 2, "num_key_value_heads": 8,
         "head_dim": 128, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1,
@@ -94,6 +95,7 @@ class NemotronH(Family):
         "ffn_latent_down": "mixer.fc1_latent_proj.*",
         "ffn_latent_up": "mixer.fc2_latent_proj.*",
     }
+    not_linear = mamba2.Mamba2.not_linear
     reorders_heads = False
 
     def from_json(self, keys: JsonKeys) -> Config:
@@ -125,5 +127,17 @@ class NemotronH(Family):
             file.keys["expert_weights_scale"] = router.factor
             file.keys["moe_latent_size"] = file.experts.latent_size
 
-    def as_in_gguf(self, config: Config, name: str, tensor: Tensor) -> Tensor:
-        return mamba2.as_in_gguf(name, tensor)
+    def to_json(self, file: JsonDescription) -> None:
+        mamba2.describe(file, _SIZES)
+        letters = {Mamba: "M", Attention: "*", MLP: "-", Experts: "E"}
+        file.keys["hybrid_override_pattern"] = "".join(letters[type(x)] for x in file.config.blocks)
+        if file.experts:
+            router = file.experts.router
+            del file.keys["num_experts"]
+            file.keys |= {key: getattr(router, field) for field, (key, _) in _ROUTER.items()}
+            file.keys |= {
+                "norm_topk_prob": router.normalized,
+                "routed_scaling_factor": router.factor,
+                "moe_shared_expert_intermediate_size": file.experts.shared_size,
+                "moe_latent_size": file.experts.latent_size or None,
+            }

@@ -1,11 +1,21 @@
 """Phi-3 and Phi-4: a Llama with stacked matrices, whose RoPE may turn a part of each head."""
 
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama, without
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    llama,
+    without,
+)
 
 
 class Phi3(Family):
     model_types = ["phi3"]
     architectures = ["phi3"]
+    class_name = "Phi3ForCausalLM"
     defaults = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
@@ -41,3 +51,7 @@ class Phi3(Family):
         block = file.attention
         if block and block.heads * block.head_dim != file.config.hidden_size:
             file.refuse("heads that do not add up to its width")
+
+    def to_json(self, file: JsonDescription) -> None:
+        key, scaling = "original_max_position_embeddings", file.keys["rope_scaling"] or {}
+        file.keys[key] = scaling.get(key, file.config.context_size)

@@ -1,6 +1,6 @@
 """Qwen2: biases on queries, keys and values, and perhaps a sliding window in the later layers."""
 
-from jaxops._models.families import Config, Description, JsonKeys
+from jaxops._models.families import Config, Description, JsonDescription, JsonKeys
 from jaxops._models.families.llama import Llama
 
 
@@ -8,9 +8,15 @@ def first_sliding(keys: JsonKeys) -> int | None:
     return keys.count("max_window_layers", least=0) if keys.flag("use_sliding_window") else None
 
 
+def describe_windows(file: JsonDescription) -> None:
+    file.list_layers()
+    file.keys["use_sliding_window"] = file.keys["sliding_window"] is not None
+
+
 class Qwen2(Llama):
     model_types = ["qwen2"]
     architectures = ["qwen2"]
+    class_name = "Qwen2ForCausalLM"
     defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 32,
@@ -27,6 +33,9 @@ class Qwen2(Llama):
         block = file.attention
         if block and block.heads * block.head_dim != file.config.hidden_size:
             file.refuse("heads that do not add up to its width")
+
+    def to_json(self, file: JsonDescription) -> None:
+        describe_windows(file)
 
     def is_70b(self, layers: int, heads_per_kv_head: int) -> bool:
         return layers == 80

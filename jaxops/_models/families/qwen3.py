@@ -1,11 +1,21 @@
 """Qwen3: Qwen2's windows, with a norm on each query and key head in place of its biases."""
 
-from jaxops._models.families import Config, Description, Family, GgufKeys, JsonKeys, llama, qwen2
+from jaxops._models.families import (
+    Config,
+    Description,
+    Family,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    llama,
+    qwen2,
+)
 
 
 class Qwen3(Family):
     model_types = ["qwen3"]
     architectures = ["qwen3"]
+    class_name = "Qwen3ForCausalLM"
     defaults = {**qwen2.Qwen2.defaults, "head_dim": 128}
     names = {
         **llama.Llama.names,
@@ -25,3 +35,6 @@ class Qwen3(Family):
         file.keep_within_windows()
         if file.attention and file.attention.output_bias:
             file.refuse("a bias on attention's output")
+
+    def to_json(self, file: JsonDescription) -> None:
+        qwen2.describe_windows(file)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from jaxops._files import tensors
 from jaxops._files.fields import MAX_HEAD_DIM
 from jaxops._models.blocks import MLP, DeltaNet
 from jaxops._models.families import (
@@ -10,15 +9,15 @@ from jaxops._models.families import (
     Description,
     Family,
     GgufKeys,
+    JsonDescription,
     JsonKeys,
     llama,
-    mamba2,
-    mapped,
     qwen3,
+    with_one_added,
     without,
 )
 from jaxops._models.huggingface.keys import FULL, RECURRENT
-from jaxops._models.parameters import split_name
+from jaxops._models.parameters import Parameter, split_name
 
 _PERIOD, _LISTED = "full_attention_interval", "attention.recurrent_layers"
 _DELTA = {
@@ -33,9 +32,14 @@ _SIZES = {  # In the order of DeltaNet's fields.
 _GGUF_SIZES = "group_count", "time_step_rank", "state_size", "state_size", "conv_kernel"
 
 
+def _sizes(delta: DeltaNet) -> tuple[int, ...]:
+    return delta.key_heads, delta.heads, delta.key_dim, delta.value_dim, delta.conv_width
+
+
 class Qwen35(Family):
     model_types = ["qwen3_5_text", "qwen3_5"]
     architectures = ["qwen35"]
+    class_name = "Qwen3_5ForCausalLM"
     defaults = {
         "max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256,
         "partial_rotary_factor": 0.25, **_SIZES,
@@ -57,7 +61,8 @@ class Qwen35(Family):
         rope = keys.rope(may_be_partial=True)
         attention = keys.attention(rope=rope, head_norms=True, gated=True, **llama.biases(keys))
         kinds = keys.periodic(keys.count(_PERIOD, 4), RECURRENT)
-        return keys.config([attention if x == FULL else delta for x in kinds], self.mlp(keys))
+        blocks = [attention if x == FULL else delta for x in kinds]
+        return with_one_added(keys.config(blocks, self.mlp(keys)))
 
     def from_gguf(self, keys: GgufKeys) -> Config:
         sizes = (keys.count(f"ssm.{key}", most=MAX_HEAD_DIM) for key in _GGUF_SIZES)
@@ -66,14 +71,13 @@ class Qwen35(Family):
         recurs = [(index + 1) % period for index in range(len(blocks))]
         recurs = recurs if keys.fields.get(keys.key(_LISTED)) is None else keys.each(_LISTED)
         blocks = [delta if flag else x for x, flag in zip(blocks, recurs, strict=True)]
-        return keys.config(blocks, self.mlp(keys))
+        return with_one_added(keys.config(blocks, self.mlp(keys)))
 
     def to_gguf(self, file: Description) -> None:
         delta, block = file.config.first(DeltaNet), file.attention
         if not (delta and block and block.rope) or delta.key_dim != delta.value_dim:
             file.refuse("only one kind of layer, or keys and values of two sizes in the delta rule")
-        sizes = delta.key_heads, delta.heads, delta.key_dim, delta.value_dim, delta.conv_width
-        file.keys |= {f"ssm.{key}": size for key, size in zip(_GGUF_SIZES, sizes, strict=True)}
+        file.keys |= {f"ssm.{key}": n for key, n in zip(_GGUF_SIZES, _sizes(delta), strict=True)}
         file.keys["ssm.inner_size"] = delta.heads * delta.value_dim
         file.keys[_LISTED] = file.each(DeltaNet, bool) > 0
         file.keys[_PERIOD] = int(file.keys[_LISTED].argmin()) + 1  # For older releases.
@@ -81,13 +85,17 @@ class Qwen35(Family):
         shares = [len(range(axis, block.rope.channels // 2, 3)) for axis in range(3)]
         file.keys["rope.dimension_sections"] = np.array([*shares, 0], np.int32)
 
-    def as_in_gguf(self, config: Config, name: str, tensor: tensors.Tensor) -> tensors.Tensor:
-        leaf, delta = split_name(name)[1].partition(".")[0], config.first(DeltaNet)
-        if leaf.endswith("norm"):
-            return tensor if leaf == "ssm_norm" else mapped(tensor, lambda x: 1 + x)
-        if not delta or leaf not in _DELTA or delta.heads == delta.key_heads:
-            return mamba2.as_in_gguf(name, tensor)
-        if leaf == "ssm_out":
-            return tensors.take_columns(tensor, delta.order(tensor.width))
+    def to_json(self, file: JsonDescription) -> None:
+        file.list_layers(RECURRENT)
+        if delta := file.config.first(DeltaNet):
+            file.keys |= dict(zip(_SIZES, _sizes(delta), strict=True))
+        if file.experts:
+            file.keys["shared_expert_intermediate_size"] = file.experts.shared_size
+
+    def order(self, config: Config, parameter: Parameter) -> tuple[int, np.ndarray] | None:
+        leaf, delta = split_name(parameter.name)[1].partition(".")[0], config.first(DeltaNet)
+        if not delta or leaf not in _DELTA or leaf == "ssm_norm" or delta.heads == delta.key_heads:
+            return None
+        axis = -1 if leaf == "ssm_out" else -len(parameter.shape)
         fixed = 2 * delta.key_heads * delta.key_dim if leaf in ("attn_qkv", "ssm_conv1d") else 0
-        return mamba2.as_in_gguf(name, tensors.take(tensor, delta.order(tensor.shape[0], fixed)))
+        return axis, delta.order(parameter.shape[axis], fixed)

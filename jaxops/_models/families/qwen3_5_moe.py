@@ -8,6 +8,7 @@ from jaxops._models.families.qwen3_5 import Qwen35
 class Qwen35Moe(Qwen35):
     model_types = ["qwen3_5_moe_text", "qwen3_5_moe"]
     architectures = ["qwen35moe"]
+    class_name = "Qwen3_5MoeForCausalLM"
     defaults = {
         **Qwen35.defaults,
         "num_key_value_heads": 2,

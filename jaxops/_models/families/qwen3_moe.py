@@ -1,7 +1,15 @@
 """Qwen3 with experts, in all layers or in some."""
 
 from jaxops._models.blocks import Experts
-from jaxops._models.families import Config, Description, GgufKeys, JsonKeys, expert_names, llama
+from jaxops._models.families import (
+    Config,
+    Description,
+    GgufKeys,
+    JsonDescription,
+    JsonKeys,
+    expert_names,
+    llama,
+)
 from jaxops._models.families.qwen3 import Qwen3
 
 NAMES = {"ffn_gate_inp": "mlp.gate.*", **expert_names("mlp.experts")}
@@ -10,6 +18,7 @@ NAMES = {"ffn_gate_inp": "mlp.gate.*", **expert_names("mlp.experts")}
 class Qwen3Moe(Qwen3):
     model_types = ["qwen3_moe"]
     architectures = ["qwen3moe"]
+    class_name = "Qwen3MoeForCausalLM"
     defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
@@ -38,3 +47,11 @@ class Qwen3Moe(Qwen3):
         super().to_gguf(file)
         if not all(file.config.each(Experts)):
             file.refuse("layers that have no experts")
+
+    def to_json(self, file: JsonDescription) -> None:
+        experts = file.config.each(Experts)
+        file.keys |= {
+            "use_sliding_window": file.keys["sliding_window"] is not None,
+            "norm_topk_prob": bool(file.experts and file.experts.router.normalized),
+            "mlp_only_layers": [index for index, block in enumerate(experts) if not block],
+        }

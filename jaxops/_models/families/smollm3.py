@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxops._models.blocks import Attention
-from jaxops._models.families import Config, GgufKeys, JsonKeys, llama
+from jaxops._models.families import Config, GgufKeys, JsonDescription, JsonKeys, llama, qwen2
 from jaxops._models.huggingface.keys import FULL, SLIDING
 
 _PERIOD = 4  # llama.cpp knows no other.
@@ -24,6 +24,7 @@ def _periodic(period: int, count: int) -> list[int]:
 class SmolLM3(llama.Llama):
     model_types = ["smollm3"]
     architectures = ["smollm3"]
+    class_name = "SmolLM3ForCausalLM"
     defaults = {
         "max_position_embeddings": 32768,
         "eos_token_id": 128001,
@@ -50,3 +51,7 @@ class SmolLM3(llama.Llama):
         flags = _periodic(_PERIOD, keys.layer_count)
         keys.fields.expect(keys.key("attention.rope_pattern"), list(map(bool, flags)))
         return keys.config(_with_rope_where(keys.attentions(), flags), keys.mlp())
+
+    def to_json(self, file: JsonDescription) -> None:
+        qwen2.describe_windows(file)
+        file.keys["no_rope_layers"] = [int(bool(x.rope)) for x in file.blocks(Attention)]

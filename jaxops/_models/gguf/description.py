@@ -1,9 +1,8 @@
 """A model in GGUF's terms: the keys that families share, for its own family to complete."""
 
-import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,12 +11,11 @@ from jaxops._files.gguf.container import Value
 from jaxops._files.tensors import Tensor
 from jaxops._models.blocks import MLP, Attention, Block, Experts, Mamba
 from jaxops._models.decoder import Config
+from jaxops._models.differences import differences
 from jaxops._models.gguf import rope
 from jaxops._models.gguf.keys import WINDOW
 
 _MAX_CONTEXT = 1 << 20
-# They may change on the way into a file, with no effect on the logits.
-_FREE_FIELDS = "model_type", "context_size", "end_tokens", "suppressed_tokens", "conv_bias"
 
 
 class Description:
@@ -81,7 +79,7 @@ class Description:
 
     def check_reading(self, read: Config) -> None:
         """Refuses a model that GGUF has no words for, and that would come back as another."""
-        for difference in _differences("", self.config, read):
+        for difference in differences("", self.config, read):
             self.refuse(difference)
 
     def metadata(self) -> dict[str, Value]:
@@ -125,18 +123,3 @@ class Description:
             "ssm.group_count": block.groups,
             "ssm.time_step_rank": block.heads,
         }
-
-
-def _differences(name: str, ours: Any, read: Any) -> Iterator[str]:
-    if dataclasses.is_dataclass(ours) and type(ours) is type(read):
-        for field in (x.name for x in dataclasses.fields(ours) if x.name not in _FREE_FIELDS):
-            yield from _differences(field, getattr(ours, field), getattr(read, field))
-    elif isinstance(ours, tuple) and isinstance(read, tuple) and len(ours) == len(read):
-        for pair in zip(ours, read, strict=True):
-            yield from _differences(name, *pair)
-    elif dataclasses.is_dataclass(ours) or isinstance(ours, tuple):
-        yield f"this arrangement of {name}"
-    elif ours != read and not (
-        type(ours) is type(read) is float and math.isclose(ours, read, rel_tol=1e-6)
-    ):
-        yield f"{name} = {ours!r:.80}, where it would take {read!r:.80}"

@@ -1,14 +1,18 @@
 """Makes a model's source of what a GGUF file holds."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
+from jaxops._files.conversion import converted
 from jaxops._files.fields import Fields
 from jaxops._files.gguf import multipart, tokenizer
 from jaxops._files.gguf.container import Container
-from jaxops._files.tensors import FLOATS, Tensor
+from jaxops._files.tensors import FLOATS, Tensor, computed
 from jaxops._models import families
 from jaxops._models.decoder import Config
 from jaxops._models.gguf import rope
@@ -21,10 +25,23 @@ def read(path: Path) -> Source:
     container = multipart.read(path)
     fields = container.fields(path.name)
     config, tensors = checked(container, fields)
-    tensors = {x.name: tensors[x.name] for x in config.parameters()}
+    tensors = {x.name: _unfolded(x, tensors[x.name]) for x in config.parameters()}
     if families.of_model_type(config.model_type).reorders_heads:
         tensors = rope.reordered(config, tensors, to_gguf=False)
-    return Source(config, tensors, lambda: tokenizer.read(fields))
+    return Source(config, tensors, functools.cache(lambda: tokenizer.read(fields)))
+
+
+def _unfolded(parameter: Parameter, tensor: Tensor) -> Tensor:
+    def undone() -> np.ndarray:
+        assert parameter.fold
+        stored = converted(parameter.name, tensor, "f32").values()
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = parameter.fold.undo(stored)
+        if (strays := stored[np.isnan(values)]).size:
+            raise ValueError(f"the tensor {parameter.name} cannot hold {strays[0]:g}")
+        return values
+
+    return computed(tensor.shape, undone) if parameter.fold else tensor
 
 
 def checked(container: Container, fields: Fields) -> tuple[Config, dict[str, Tensor]]:

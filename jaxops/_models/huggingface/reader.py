@@ -15,17 +15,14 @@ from jaxops._files.huggingface.checkpoint import Checkpoint
 from jaxops._files.tensors import Tensor
 from jaxops._models import families
 from jaxops._models.decoder import Config
+from jaxops._models.huggingface import names
 from jaxops._models.huggingface.keys import JsonKeys
-from jaxops._models.parameters import Parameter, split_name
+from jaxops._models.parameters import Parameter
 from jaxops._models.source import Source, find_tensors
 
 _FP4_METHODS = ("NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized", "mxfp4")
-# RoPE's table follows from the config, and activations and caches are not quantised with the
-# others. The rest are the parts for images and sound, and layers that only draft tokens.
-_NOT_NEEDED = (
-    r"(inv_freq|input_scale|input_global_scale|k_scale|v_scale)$"
-    r"|^(model\.)?(mtp\.|visual\.|vision_|audio_|multi_modal_projector\.|embed_(vision|audio)\.)"
-)
+# RoPE's table follows from the config, and activations and caches are not quantised with the rest.
+_NOT_NEEDED = rf"(inv_freq|input_scale|input_global_scale|k_scale|v_scale)$|{names.NOT_TEXT}"
 
 
 def read(folder: Path) -> Source:
@@ -53,8 +50,13 @@ def read_config(folder: Path) -> Config:
         if (folder / name).exists():
             raise ValueError(f"{folder} has {name}: {problem}")
     fields = Fields.read(folder / "config.json")
-    family = families.of_model_type(fields.text("model_type"))
     _check_quantization(fields, Fields.read(folder / "hf_quant_config.json", optional=True))
+    config, keys = config_of(fields)
+    return dataclasses.replace(config, **generation.listed_tokens(folder, keys))
+
+
+def config_of(fields: Fields) -> tuple[Config, JsonKeys]:
+    family = families.of_model_type(fields.text("model_type"))
     # Defaults stand in for absent keys only: a null can mean "off".
     values = {**family.defaults, **_of_text(fields), "model_type": family.model_types[0]}
     keys = JsonKeys(values, fields.origin)
@@ -62,7 +64,8 @@ def read_config(folder: Path) -> Config:
         keys.refuse("hidden_act", family.activations[0])
     for key, harmless in family.json_limits.items():
         keys.expect(key, *harmless)
-    return dataclasses.replace(family.from_json(keys), **generation.listed_tokens(folder, keys))
+    module = family.module_beside_images if fields.get("text_config") else Config.module
+    return dataclasses.replace(family.from_json(keys), module=module), keys
 
 
 def _of_text(fields: Fields) -> dict[str, Any]:
@@ -92,20 +95,11 @@ class _Finder:
     checkpoint: Checkpoint
 
     def _spellings(self, parameter: Parameter) -> list[str]:
-        layer, leaf = split_name(parameter.name)
-        stem, _, suffix = leaf.rpartition(".")
-        names = self.family.names.get(leaf) or self.family.names.get(stem, "")
-        prefixes = [""] if layer is None else [f"{x}.{layer}." for x in self.family.layers.split()]
-        return [prefix + x.replace("*", suffix) for prefix in prefixes for x in names.split()]
+        return names.spellings(self.family, parameter)
 
     def _stored(self, parameter: Parameter) -> list[str]:
-        """Beside the parts for images or sound, the text's have one of two more prefixes."""
-        return [
-            name
-            for x in self._spellings(parameter)
-            for name in (x, f"language_model.{x}", x.replace("model.", "model.language_model.", 1))
-            if self.checkpoint.has(name.format(0))
-        ]
+        every = names.with_prefixes(self._spellings(parameter))
+        return [name for name in every if self.checkpoint.has(name.format(0))]
 
     def is_whole(self, whole: Parameter) -> bool:
         return bool(self._spellings(whole)) and not self._stored(whole.parts[0])
@@ -124,6 +118,8 @@ class _Finder:
             if len({expert.kind for expert in experts}) > 1:
                 raise ValueError(f"the tensors {name.format('*')} must all be of one type")
             return tensors.stack(experts)
-        tensor = self.family.stored(self.checkpoint, name, shape)
-        tensor = dataclasses.replace(tensor, shape=parameter.gguf_shape or shape)
-        return self.family.as_in_gguf(self.config, parameter.name, tensor)
+        is_transposed = self.family.transposes_experts and len(shape) == 3
+        tensor = self.checkpoint.tensor(name, shape, is_transposed=is_transposed)
+        if order := self.family.order(self.config, parameter):
+            tensor = (tensors.take_columns if order[0] == -1 else tensors.take)(tensor, order[1])
+        return dataclasses.replace(tensor, shape=parameter.gguf_shape or shape)

@@ -1,14 +1,16 @@
-"""RoPE's settings, from `config.json` in the spellings of transformers 4 and 5."""
+"""RoPE's settings in `config.json`, in the spellings of transformers 4 and 5."""
 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxops._files.fields import Fields
 from jaxops._models.blocks.rope import LongRope, Rope, Yarn
 
+_LONGEST = "max_position_embeddings"
 _STILL = 1e30  # The divisor of a pair that does not turn, as in GGUF.
 
 
@@ -49,12 +51,12 @@ def _theta(fields: Fields, given: Fields) -> float:
 
 
 def _original_context(fields: Fields, given: Fields) -> int:
-    key, longest = "original_max_position_embeddings", fields.count("max_position_embeddings")
+    key, longest = "original_max_position_embeddings", fields.count(_LONGEST)
     return fields.count(key, given.count(key, longest, least=2), least=2)
 
 
 def _stretch(fields: Fields, given: Fields) -> float:
-    usual = fields.count("max_position_embeddings") / _original_context(fields, given)
+    usual = fields.count(_LONGEST) / _original_context(fields, given)
     return given.positive("factor", usual)
 
 
@@ -92,10 +94,11 @@ def _longrope(plain: Rope, fields: Fields, given: Fields) -> Rope:
 
     context = _original_context(fields, given)
     usual = math.sqrt(1 + math.log(max(_stretch(fields, given), 1), max(context, 2)))
+    short, long = divisors("short_factor"), divisors("long_factor")
     return dataclasses.replace(
         plain,
-        divisors=divisors("short_factor"),
-        long=LongRope(context, divisors("long_factor")),
+        divisors=short,
+        long=None if long == short else LongRope(context, long),
         magnitude=given.positive("attention_factor", usual),
     )
 
@@ -115,3 +118,32 @@ _KINDS: dict[str, Callable[[Rope, Fields, Fields], Rope]] = {
     "longrope": _longrope,
     "proportional": _proportional,
 }
+
+
+def describe(rope: Rope) -> dict[str, Any]:
+    """As `rope_parameters`."""
+    return {"rope_theta": rope.base} | _scaling(rope)
+
+
+def _scaling(rope: Rope) -> dict[str, Any]:
+    context, factor = "original_max_position_embeddings", {"factor": rope.factor}
+    magnitude = {"attention_factor": rope.magnitude}
+    if yarn := rope.yarn:
+        ramp = {"beta_fast": yarn.fast, "beta_slow": yarn.slow, "truncate": yarn.truncate}
+        return {"rope_type": "yarn", context: yarn.context} | ramp | factor | magnitude
+    if not rope.divisors:
+        return {"rope_type": "default"} if rope.factor == 1 else {"rope_type": "linear"} | factor
+    if not rope.long and rope.magnitude == 1:
+        if all(x == 1 or x > _STILL / 2 for x in rope.divisors):
+            part = rope.divisors.count(1) / len(rope.divisors)
+            return {"rope_type": "proportional", "partial_rotary_factor": part} | factor
+        # Only the divisors are kept, so try the settings that models have had.
+        usual = {"factor": max(rope.divisors), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        for size in (2**n for n in range(1, 24)):
+            given = Fields({"rope_type": "llama3", context: size} | usual, "")
+            found = _llama3(Rope(rope.channels, rope.base), Fields({_LONGEST: size}, ""), given)
+            if np.allclose(found.divisors, rope.divisors, rtol=1e-5, atol=0):
+                return given.values
+    long = rope.long or LongRope(2, rope.divisors)
+    divisors = {"short_factor": list(rope.divisors), "long_factor": list(long.divisors)}
+    return {"rope_type": "longrope", context: long.context} | divisors | magnitude
