@@ -100,7 +100,7 @@ def _scan_with_gradients(tokens: int, size: int) -> Case:
 
     contenders = {
         OURS: lambda: with_jax("native"),
-        "chunked XLA": lambda: with_jax("xla", 64),  # Its best size.
+        "chunked XLA": lambda: with_jax("xla", 32),  # Its best size.
         "transformers": transformers,
     }
     name = f"chunk scan with gradients T={tokens}, {HEADS}×{size}, N={STATE_SIZE}"

@@ -30,7 +30,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
                          $<$<COMPILE_LANGUAGE:CXX>:--param=max-rtl-if-conversion-insns=1>)
 endif()
 
-file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc quant/*.cc)
+file(GLOB_RECURSE all_ops CONFIGURE_DEPENDS ops/*.cc matrix/*.cc quant/*.cc)
 add_isa(portable VECTOR_BYTES 16 SOURCES ${all_ops})
 
 # The compiler is asked, as in isa.cc: each system has its own name for a processor, and the

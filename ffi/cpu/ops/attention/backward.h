@@ -1,8 +1,8 @@
 // The arguments of attention's backward kernel, and a block of its queries.
 #pragma once
 
+#include "cpu/matrix/matrix.h"
 #include "cpu/ops/attention/attention.h"
-#include "cpu/ops/recurrent/matrix.h"
 
 namespace jaxops::attention {
 

@@ -1,8 +1,8 @@
 // The input's gradient of linear and expert_linear: the cotangent times the weight, in float32.
 // A task takes a batch of tokens and a strip of the weight's columns, which it decodes a slab of
 // rows at a time. So the weight stays packed, and each sum is one task's.
+#include "cpu/matrix/matrix.h"
 #include "cpu/ops/linear/batches.h"
-#include "cpu/ops/recurrent/matrix.h"
 #include "cpu/quant/decode.h"
 
 namespace jaxops {

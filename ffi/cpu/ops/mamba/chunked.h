@@ -8,9 +8,9 @@
 // which puts channels in the lanes of every product.
 #pragma once
 
+#include "cpu/matrix/lookahead.h"
+#include "cpu/matrix/tile.h"
 #include "cpu/ops/mamba/ssm_head.h"
-#include "cpu/ops/recurrent/lookahead.h"
-#include "cpu/ops/recurrent/tile.h"
 
 namespace jaxops {
 

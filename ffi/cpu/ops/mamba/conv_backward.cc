@@ -97,20 +97,29 @@ class BlockBackward {
   void AddParameterGradients(int64_t tokens, float* sums) const {
     const float *const inputs = inputs_, *const d_sums = d_sums_ + past_ * kPitch;
     const int64_t taps = a_.taps;
-    ForEachVector(count_, [&](int64_t c, auto lanes) {
-      const auto add = [&](int64_t k, auto term) __attribute__((always_inline)) {
-        Floats sum = Load(sums + k * kPitch + c);
-        for (int64_t i = 0; i < tokens; ++i)
-          sum = term(i, Load(d_sums + i * kPitch + c, lanes), sum);
-        Store(sum, sums + k * kPitch + c);
-      };
-      for (int64_t k = 0; k < taps; ++k) {
-        add(k, [&](int64_t i, Floats d, Floats sum) {
-          return MulAdd(d, Load(inputs + (i + k) * kPitch + c, lanes), sum);
+    for (int64_t first = 0; first < taps; first += kUsualTaps) {
+      WithConstant<kUsualTaps>(taps - first, [&](auto some) {
+        constexpr int kSome = some;
+        ForEachVector(count_, [&](int64_t c, auto lanes) {
+          Floats of_taps[kSome] = {}, of_bias = {};
+          for (int64_t i = 0; i < tokens; ++i) {
+            const Floats d = Load(d_sums + i * kPitch + c, lanes);
+            of_bias += d;
+            JAXOPS_UNROLL
+            for (int k = 0; k < kSome; ++k) {
+              const Floats input = Load(inputs + (i + first + k) * kPitch + c, lanes);
+              of_taps[k] = MulAdd(d, input, of_taps[k]);
+            }
+          }
+          const auto add = [&](int64_t row, Floats x) {
+            Store(Load(sums + row * kPitch + c) + x, sums + row * kPitch + c);
+          };
+          JAXOPS_UNROLL
+          for (int k = 0; k < kSome; ++k) add(first + k, of_taps[k]);
+          if (first == 0) add(taps, of_bias);
         });
-      }
-      add(taps, [](int64_t, Floats d, Floats sum) { return sum + d; });
-    });
+      });
+    }
   }
 
   // The new state holds the last inputs, so its cotangent is where their gradients start.

@@ -99,8 +99,7 @@ class Backward final : public ChunkedBackward {
     if (wanted) {
       ReadState(queries_, sums);
       Mix(queries_);
-      Multiply(mixing_, updates_, sums, ahead_,
-               {.plus = &sums, .triangle = Triangle::kLowerFactor});
+      Multiply(mixing_, updates_, sums, {.plus = &sums, .triangle = Triangle::kLowerFactor});
     }
     LoadTokens(a_.z, head_, z);
     z.ForEach([&](int64_t i, int64_t p) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/ops/ssm.h"
-#include "cpu/ops/recurrent/floats.h"
+#include "cpu/matrix/floats.h"
 
 namespace jaxops {
 

@@ -1,7 +1,7 @@
 // The decays between the tokens of a chunk, and the gradient of each token's own.
 #pragma once
 
-#include "cpu/ops/recurrent/matrix.h"
+#include "cpu/matrix/matrix.h"
 
 namespace jaxops {
 

@@ -24,23 +24,6 @@ void ChunkedBackward::RunBlock(const Wave& wave, int64_t task) {
     kept_ = state_.Rows(key_size_, kept_rows);
     d_state_ = d_states.Rows(i * key_size_, key_size_);
   };
-  const auto look_ahead = [&](int64_t chunk, bool back) {
-    ahead_.Clear();
-    if (chunk < 0 || chunk >= chunks) return;
-    const int64_t position = chunk * kChunkTokens;
-    const int64_t tokens = std::min<int64_t>(kChunkTokens, s_.length - position);
-    const auto add = [&](const Tensor& x, int64_t entry, int64_t entries) {
-      ahead_.Add(x, s_.row, s_.begin + position, tokens, entry, entries);
-    };
-    add(c_.keys, group, 1);
-    add(c_.values, first, heads);
-    if (back) {
-      add(c_.queries, group, 1);
-      add(c_.d_y, first, heads);
-      add(c_.d_values, first, heads);
-    }
-    ahead_.Spread(heads * key_size_ * value_size_ / (8 * kColumnMultiple) * (back ? 3 : 1));
-  };
 
   for (int64_t i = 0; i < heads; ++i) {
     select(0, i);
@@ -51,20 +34,18 @@ void ChunkedBackward::RunBlock(const Wave& wave, int64_t task) {
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     Seek(chunk);
     LoadReader(c_.keys, group, keys_, c_.keys_read);
-    look_ahead(chunk + 1, false);
     for (int64_t i = 0; i < heads; ++i) {
       select(chunk, i);
       FindUpdates();
       if (chunk + 1 == chunks) continue;
       ScaleRows(updates_, decays_.to_end, scaled_);
-      Multiply(keys_.columns, scaled_, state_at(chunk + 1, i), ahead_, {&state_, decays_.across});
+      Multiply(keys_.columns, scaled_, state_at(chunk + 1, i), {&state_, decays_.across});
     }
   }
   for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
     Seek(chunk);
     LoadReader(c_.keys, group, keys_, c_.keys_read);
     LoadReader(c_.queries, group, queries_, true);
-    look_ahead(chunk - 1, true);
     std::fill_n(sums_.data(), SumsSize(c_), 0.0f);
     for (int64_t i = 0; i < heads; ++i) {
       select(chunk, i);
@@ -104,6 +85,7 @@ void ChunkedBackward::Seek(int64_t chunk) {
   tokens_ = std::min<int64_t>(kChunkTokens, s_.length - position_);
 }
 
+// Prefetching the next chunk amid the products gains nothing on Zen 3, and slows the delta rule.
 void ChunkedBackward::LoadTokens(const Tensor& x, int64_t entry, const Matrix& to) const {
   if (!x) return ZeroOutside(to, 0, 0);
   const int64_t size = x.dims[3], stride = x.dims[2] * size;
@@ -166,12 +148,12 @@ void ChunkedBackward::LoadReader(const Tensor& x, int64_t group, const Reader& r
   Prepare(reader);
   CopyTransposed(reader.rows, reader.columns);
   if (!scores) return;
-  Multiply(reader.rows, keys_.columns, reader.scores, ahead_, {.triangle = Triangle::kLowerResult});
+  Multiply(reader.rows, keys_.columns, reader.scores, {.triangle = Triangle::kLowerResult});
 }
 
 void ChunkedBackward::FinishReaders(int64_t group) {
   const auto add = [&](const Matrix& scores, Triangle triangle, const Reader& other) {
-    Multiply(scores, other.rows, d_rows_, ahead_, {.plus = &d_rows_, .triangle = triangle});
+    Multiply(scores, other.rows, d_rows_, {.plus = &d_rows_, .triangle = triangle});
   };
   CopyTransposed(of_queries_.d_columns, d_rows_);
   add(of_queries_.d_scores, Triangle::kLowerFactor, keys_);
@@ -200,14 +182,14 @@ void ChunkedBackward::Mix(const Reader& reader) const {
 }
 
 void ChunkedBackward::ReadState(const Reader& reader, const Matrix& to) {
-  Multiply(reader.rows, state_, to, ahead_);
+  Multiply(reader.rows, state_, to);
   ScaleRows(to, decays_.since_start, to);
 }
 
 // Adds `state` times `columns`, decayed, to a reader's gradient, and each decay's term to `terms`.
 void ChunkedBackward::Project(const Matrix& state, const Matrix& columns, const float* decays,
                               const Reader& reader, const ReaderSums& sums, float* terms) {
-  Multiply(state, columns, projected_, ahead_);
+  Multiply(state, columns, projected_);
   const float *projected = projected_.data, *read = reader.columns.data;
   float* const sum = sums.d_columns.data;
   Tile<1, kChunkVectors> factors, dots;
@@ -226,20 +208,22 @@ void ChunkedBackward::Project(const Matrix& state, const Matrix& columns, const 
 void ChunkedBackward::RetreatThroughOutputs(const Matrix& d_y) {
   terms_ = {};
   CopyTransposed(updates_, update_columns_);
-  Multiply(keys_.rows, d_state_, d_updates_, ahead_);
+  Multiply(keys_.rows, d_state_, d_updates_);
   ScaleRows(d_updates_, decays_.to_end, d_updates_);
   Project(d_state_, update_columns_, decays_.to_end, keys_, of_keys_, terms_.to_end);
-  terms_.across = decays_.across * Dot(state_, d_state_);
 
   Mix(queries_);
-  Multiply(mixing_.Transposed(), d_y, d_updates_, ahead_,
+  Multiply(mixing_.Transposed(), d_y, d_updates_,
            {.plus = &d_updates_, .triangle = Triangle::kUpperFactor});
-  RetreatThroughReading(queries_, of_queries_, d_y, decays_.across);
+  RetreatThroughReading(queries_, of_queries_, d_y);
+  // Only now, since the last product hid the wait for the state.
+  terms_.across = decays_.across * Dot(state_, d_state_);
+  AddToStateGradient(queries_, d_y, decays_.across);
 }
 
 void ChunkedBackward::RetreatThroughReading(const Reader& reader, const ReaderSums& sums,
-                                            const Matrix& d_read, float state_decay) {
-  Multiply(d_read, update_columns_, matches_, ahead_, {.triangle = Triangle::kLowerResult});
+                                            const Matrix& d_read) {
+  Multiply(d_read, update_columns_, matches_, {.triangle = Triangle::kLowerResult});
   const Matrix matches = matches_, scores = reader.scores, d_scores = sums.d_scores;
   matches.ForEach([&](int64_t i, int64_t j) {
     const Floats d_score = Load(matches[i] + j) * Load(decays_.between[i] + j);
@@ -250,8 +234,11 @@ void ChunkedBackward::RetreatThroughReading(const Reader& reader, const ReaderSu
 
   CopyTransposed(d_read, d_read_columns_);
   Project(state_, d_read_columns_, decays_.since_start, reader, sums, terms_.since_start);
+}
+
+void ChunkedBackward::AddToStateGradient(const Reader& reader, const Matrix& d_read, float decay) {
   ScaleRows(d_read, decays_.since_start, scaled_);
-  Multiply(reader.columns, scaled_, d_state_, ahead_, {&d_state_, state_decay});
+  Multiply(reader.columns, scaled_, d_state_, {&d_state_, decay});
 }
 
 }  // namespace jaxops

@@ -66,11 +66,12 @@ class ChunkedBackward {
   void Mix(const Reader& reader) const;
   // to = d reader S
   void ReadState(const Reader& reader, const Matrix& to);
-  // The steps of Retreat. The first goes back through the state's update and the queries' reading,
-  // and starts d_updates_. The second goes through a reading, but for its part of d_updates_.
+  // Goes back through the state's update and the queries' reading, and fills d_updates_.
   void RetreatThroughOutputs(const Matrix& d_y);
-  void RetreatThroughReading(const Reader& reader, const ReaderSums& sums, const Matrix& d_read,
-                             float state_decay);
+  // Goes back through a reading, but for its parts of d_updates_ and d_state_.
+  void RetreatThroughReading(const Reader& reader, const ReaderSums& sums, const Matrix& d_read);
+  // d_state_ = decay d_state_ + a reading's part
+  void AddToStateGradient(const Reader& reader, const Matrix& d_read, float decay);
 
   const ChunkedCall& c_;
   Sequence s_;
@@ -84,7 +85,6 @@ class ChunkedBackward {
   Matrix state_, kept_, d_state_;  // `kept_` is like the updates, and only there if keys read.
   ChunkDecays decays_;
   DecayTerms terms_;
-  Lookaheads ahead_;
 
   const Scratch<float> sums_{SumsSize(c_)};
   const ReaderSums of_queries_ = SumsAt(0), of_keys_ = SumsAt(key_size_ + kChunkTokens);

@@ -4,9 +4,9 @@
 
 #include <cmath>
 
+#include "cpu/matrix/floats.h"
+#include "cpu/matrix/lookahead.h"
 #include "cpu/ops/recurrent/delta_tile.h"
-#include "cpu/ops/recurrent/floats.h"
-#include "cpu/ops/recurrent/lookahead.h"
 #include "cpu/ops/recurrent/sequences.h"
 
 namespace jaxops::delta {

@@ -60,8 +60,9 @@ class Backward final : public ChunkedBackward {
   void Substitute(const Matrix lower, const Matrix factors, const Matrix x, const Matrix scaled) {
     for (int first = 0; first < kChunkTokens; first += kRowMultiple) {
       const Matrix rows = x.Rows(first, kRowMultiple);
-      const Matrix band = lower.Rows(first, kRowMultiple), square = band.Columns(first, rows.rows);
-      if (first > 0) Multiply(band.Columns(0, first), scaled.Rows(0, first), rows, ahead_, {&rows});
+      const Matrix weights = lower.Rows(first, kRowMultiple),
+                   square = weights.Columns(first, rows.rows);
+      if (first > 0) Multiply(weights.Columns(0, first), scaled.Rows(0, first), rows, {&rows});
       for (int64_t column = 0; column < x.columns; column += kLanes) {
         Floats solved[kRowMultiple];
         JAXOPS_UNROLL
@@ -101,7 +102,8 @@ class Backward final : public ChunkedBackward {
     Substitute(mixing_.UpsideDown().Transposed().UpsideDown(),
                Matrix{minus_betas_, kChunkTokens, 1}.UpsideDown(), d_updates_.UpsideDown(),
                d_excess.UpsideDown());
-    RetreatThroughReading(keys_, of_keys_, d_excess, 1);
+    RetreatThroughReading(keys_, of_keys_, d_excess);
+    AddToStateGradient(keys_, d_excess, 1);
 
     PerToken gradients;
     terms_.SumForEachToken(gradients);

@@ -1,7 +1,7 @@
 // What the backward kernels of the recurrent ops share: padding, states, and sums in a fixed order.
 #pragma once
 
-#include "cpu/ops/recurrent/floats.h"
+#include "cpu/matrix/floats.h"
 #include "cpu/ops/recurrent/sequences.h"
 
 namespace jaxops {

@@ -1,4 +1,4 @@
-#include "cpu/ops/recurrent/matrix.h"
+#include "cpu/matrix/matrix.h"
 
 namespace jaxops {
 namespace {

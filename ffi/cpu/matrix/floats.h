@@ -1,4 +1,4 @@
-// Reads and writes of the recurrent ops' buffers, whose dtypes are known only at run time.
+// Reads and writes of buffers whose dtypes are known only at run time.
 #pragma once
 
 #include "cpu/kernel.h"

@@ -1,4 +1,4 @@
-// What the recurrent ops' matrix products are made of.
+// What float32 matrix products are made of.
 #pragma once
 
 #include "cpu/kernel.h"

@@ -1,8 +1,8 @@
 // Small float32 matrices in scratch, padded with zeros to whole tiles, and their products.
 #pragma once
 
-#include "cpu/ops/recurrent/lookahead.h"
-#include "cpu/ops/recurrent/tile.h"
+#include "cpu/matrix/lookahead.h"
+#include "cpu/matrix/tile.h"
 
 namespace jaxops {
 
@@ -61,6 +61,11 @@ struct ProductOptions {
 // to = a b. It takes a step of `ahead` for each tile.
 void Multiply(const Matrix& a, const Matrix& b, const Matrix& to, Lookaheads& ahead,
               const ProductOptions& options = {});
+inline void Multiply(const Matrix& a, const Matrix& b, const Matrix& to,
+                     const ProductOptions& options = {}) {
+  Lookaheads none;
+  Multiply(a, b, to, none, options);
+}
 
 void CopyTransposed(const Matrix& from, const Matrix& to);
 // to[i] = factors[i] from[i]
