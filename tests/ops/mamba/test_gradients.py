@@ -81,14 +81,7 @@ class Gradients:
 
 
 def _arrays(keywords):
-    return {
-        name: x if x.dtype == bool else x.astype(np.int32)
-        for name, x in jax.tree.map(np.asarray, keywords or {}, is_leaf=_is_list).items()
-    }
-
-
-def _is_list(x):
-    return isinstance(x, list)
+    return {name: np.asarray(x) for name, x in (keywords or {}).items()}
 
 
 def with_state(family, tokens, slots, seed=0):
@@ -122,6 +115,7 @@ def _without(inputs, *names):
 
 _MANY_HEADS = oracle.ssm_inputs((1, 37), heads=50, size=3, groups=2, state_size=2)
 _WIDE_HEADS = oracle.ssm_inputs((1, 66), heads=2, size=65, groups=2, state_size=130)
+_WIDE_KEYS = oracle.delta_inputs((1, 66), heads=2, size=130, key_heads=2, key_size=65)
 _SHAPES = {
     "conv in pieces": (CONV, oracle.conv_inputs((1, 258), 261, 4), (3, 261), (0, 1), {}),
     "conv of more taps than tokens": (
@@ -156,7 +150,7 @@ _SHAPES = {
     ),
     "delta rule of wide heads": (
         DELTA,
-        (wide := oracle.delta_inputs((1, 66), 2, 130, 2, 65)) | {"k": wide["k"] / 9},
+        _WIDE_KEYS | {"k": _WIDE_KEYS["k"] / 9},
         (2, 65, 130),
         (0, 1),
         {"normalize": False},
@@ -216,6 +210,15 @@ def test_extreme_gates_and_keys_match_float64(kernel):
         assert not gradients.check(inputs | {"g": g})["g"][0, [3, 4, 32, 41]].any()
     gradients.check(inputs | {"g": np.zeros_like(g), "beta": np.zeros_like(g)})
     gradients.check(inputs | {"k": 1 + inputs["k"] / 50, "beta": np.full_like(g, 1.9)})
+
+
+@families
+def test_a_call_with_no_sequence_passes_the_state_through(kernel, family):
+    inputs, keywords = with_state(family, (5,), 2), {"cu_seqlens": [0]}
+    gradients = Gradients(family, inputs, keywords)
+    found = gradients(inputs, keywords)
+    assert_same_bits(found.pop("state"), gradients.cotangents[1])
+    assert not any(gradient.any() for gradient in found.values())
 
 
 def test_drafts_are_left_to_plain_jax():

@@ -82,7 +82,8 @@ class ChunkedBackward {
   Reader queries_{key_size_}, keys_{key_size_};
   const ScratchMatrix updates_{kChunkTokens, value_size_}, d_updates_{kChunkTokens, value_size_};
   const ScratchMatrix mixing_{kChunkTokens, kChunkTokens};
-  Matrix state_, kept_, d_state_;  // `kept_` is like the updates, and only there if keys read.
+  Matrix state_{}, kept_{},
+      d_state_{};  // `kept_` is like the updates, and only there if keys read.
   ChunkDecays decays_;
   DecayTerms terms_;
 
