@@ -41,4 +41,9 @@ def cases() -> Iterator[Case]:
         "plain JAX": lambda: with_jax("xla"),
         "torchao": torchao,
     }
-    yield Case("NVFP4 quantise 4096×4096 bf16, tiled", contenders, tolerance=0)
+    yield Case(
+        "NVFP4 quantise 4096×4096 bf16, tiled",
+        contenders,
+        bytes=x.nbytes + x.size * 9 // 16,
+        tolerance=0,
+    )

@@ -12,48 +12,78 @@ constexpr int32_t kInfinityBits = 0x7F800000;
 
 using ScaleBytes = Vector<uint8_t, kLanes>;
 
-// The codes of elements 0 to 7 and 8 to 15 of each block, and its scale.
-struct Encoded {
-  Uints words[2];
-  Ints scales;
+// Element i of each block of a group.
+using Transposed = Floats[kNvfp4Block];
+
+// A recipe is made from a group's values, and then gives each one's magnitude and sign.
+struct Torchao {
+  Ints scales, is_sound;
+  Floats inverse;
+
+  JAXOPS_INLINE static Torchao For(const Transposed& x, float g) {
+    Ints largest = {};
+    JAXOPS_UNROLL
+    for (const Floats& value : x) largest = Max(largest, (Ints)Abs(value));
+    const Floats wanted = (Floats)largest / kMaxE2M1 / g;
+    const Ints scales = ToE4M3(Min(Max(wanted, Splat(0x1p-6f)), Splat(kMaxE4M3)));
+    const Ints is_sound = largest <= kInfinityBits;
+    return {is_sound ? scales : Splat(0x7F), is_sound, 1 / g / FromE4M3(scales)};
+  }
+
+  JAXOPS_INLINE Ints Magnitude(Floats x) const { return E2M1Magnitude<true>(x * inverse); }
+  JAXOPS_INLINE Ints Sign(Floats x) const { return (Ints)x; }
+  JAXOPS_INLINE Uints Checked(Uints codes) const { return codes & (Uints)is_sound; }
 };
 
-JAXOPS_INLINE void PutCode(int i, Ints magnitude, Ints sign_bit, Encoded& out) {
-  out.words[i / 8] |= ((Uints)magnitude | ((Uints)sign_bit >> 28 & 8)) << (i % 8 * 4);
-}
+struct FlashRt {
+  Ints scales;
+  Floats inverse, vanishing;
 
-JAXOPS_INLINE Encoded EncodeAsTorchao(const Floats (&x)[kNvfp4Block], float g) {
-  Ints largest = {};
-  JAXOPS_UNROLL
-  for (const Floats& value : x) largest = Max(largest, (Ints)Abs(value));
-  const Floats wanted = (Floats)largest / kMaxE2M1 / g;
-  Encoded out = {{}, ToE4M3(Min(Max(wanted, Splat(0x1p-6f)), Splat(kMaxE4M3)))};
-  const Floats inverse = 1 / g / FromE4M3(out.scales);
-  JAXOPS_UNROLL
-  for (int i = 0; i < kNvfp4Block; ++i)
-    PutCode(i, E2M1Magnitude<true>(x[i] * inverse), (Ints)x[i], out);
-  for (Uints& word : out.words) word = largest > kInfinityBits ? Uints{} : word;
-  out.scales = largest > kInfinityBits ? Splat(0x7F) : out.scales;
-  return out;
-}
-
-JAXOPS_INLINE Encoded EncodeAsFlashRt(const Floats (&x)[kNvfp4Block]) {
-  Floats largest = {};
-  JAXOPS_UNROLL
-  for (const Floats& value : x) largest = Max(Abs(value), largest);
-  Encoded out = {{}, ToE4M3(Min(largest / kMaxE2M1, Splat(kMaxE4M3)))};
-  const Floats scale = FromE4M3(out.scales), inverse = 1.0f / scale;
-  // The sign is that of x * inverse, which underflows up to this many units of 2^-149: read from
-  // the bits, since XLA flushes subnormals. The inverse of 3, 5, ... 15 is rounded up.
-  const Floats vanishing = scale * ((out.scales & 7) == 0 ? Splat(0.5f) : Splat(0.499f));
-  JAXOPS_UNROLL
-  for (int i = 0; i < kNvfp4Block; ++i) {
-    const Ints size = (Ints)Abs(x[i]);
-    const Ints sign =
-        ToFloats(size > kInfinityBits ? Ints{} : size) > vanishing ? (Ints)x[i] : Ints{};
-    PutCode(i, E2M1Magnitude<false>(x[i] * inverse), sign, out);
+  JAXOPS_INLINE static FlashRt For(const Transposed& x, float) {
+    Floats largest = {};
+    JAXOPS_UNROLL
+    for (const Floats& value : x) largest = Max(Abs(value), largest);
+    const Ints scales = ToE4M3(Min(largest / kMaxE2M1, Splat(kMaxE4M3)));
+    const Floats scale = FromE4M3(scales);
+    // The sign is that of x * inverse, which underflows up to this many units of 2^-149: read from
+    // the bits, since XLA flushes subnormals. The inverse of 3, 5, ... 15 is rounded up.
+    return {scales, 1.0f / scale, scale * ((scales & 7) == 0 ? Splat(0.5f) : Splat(0.499f))};
   }
-  return out;
+
+  JAXOPS_INLINE Ints Magnitude(Floats x) const { return E2M1Magnitude<false>(x * inverse); }
+  JAXOPS_INLINE Ints Sign(Floats x) const {
+    const Ints size = (Ints)Abs(x);
+    return ToFloats(size > kInfinityBits ? Ints{} : size) > vanishing ? (Ints)x : Ints{};
+  }
+  JAXOPS_INLINE Uints Checked(Uints codes) const { return codes; }
+};
+
+// The codes of eight elements of each block.
+template <typename Recipe>
+JAXOPS_INLINE Uints Encode(const Recipe& recipe, const Floats* x) {
+  Uints word = {};
+#pragma GCC unroll 2  // Unrolled whole, it spills.
+  for (int i = 7; i >= 0; --i) {
+    word = (word << 4) | (Uints)recipe.Magnitude(x[i]) | ((Uints)recipe.Sign(x[i]) >> 28 & 8);
+  }
+  return recipe.Checked(word);
+}
+
+template <typename T>
+JAXOPS_INLINE void LoadGroup(const T* from, int64_t count, Transposed& x) {
+  T padded[kGroup];
+  if (count < kGroup) {
+    std::fill(std::copy_n(from, count, padded), padded + kGroup, T{});
+    from = padded;
+  }
+  for (int i = 0; i < kNvfp4Block; i += kLanes) {
+    Floats square[kLanes];
+    JAXOPS_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) square[lane] = Load(from + lane * kNvfp4Block + i);
+    Transpose(square);
+    JAXOPS_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) x[i + lane] = square[lane];
+  }
 }
 
 // Calls `f(offset in the group, offset in the scales, count)` for each run of adjacent scales.
@@ -65,42 +95,48 @@ JAXOPS_INLINE void ForEachScaleRun(const ScaleLayout& layout, int64_t row, int64
   }
 }
 
-template <typename T>
+// A scale takes three divisions in a row, so those of several groups are made side by side.
+template <typename T, typename Recipe>
 void QuantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
+  constexpr int kGroups = 8, kAhead = 2 * kGroups * kGroup;
   const int64_t width = args.values.dims[1];
   const T* const values = args.values.Row<T>(matrix, row * width);
   uint8_t* const codes = args.codes.Row<uint8_t>(matrix, row * width / 2);
   uint8_t* const scales = args.scales.Row<uint8_t>(matrix);
+  const ScaleLayout layout = args.layout;
   const float g = args.global_scale ? *args.global_scale.Row<float>(matrix) : 1;
-  for (int64_t first = 0; first < width; first += kGroup) {
-    const int64_t count = std::min<int64_t>(kGroup, width - first);
-    const T* from = values + first;
-    T padded[kGroup];
-    if (count < kGroup) {
-      std::fill(std::copy_n(from, count, padded), padded + kGroup, T{});
-      from = padded;
-    }
-    Floats x[kNvfp4Block];
-    JAXOPS_UNROLL
-    for (int i = 0; i < kNvfp4Block; i += kLanes) {
-      Floats square[kLanes];
+  for (int64_t start = 0; start < width; start += kGroups * kGroup) {
+    const auto for_each_group = [&](auto f) __attribute__((always_inline)) {
+      for (int64_t i = 0, first = start; i < kGroups && first < width; ++i, first += kGroup) {
+        f(i, first, std::min<int64_t>(kGroup, width - first));
+      }
+    };
+    Transposed x[kGroups];
+    Recipe recipes[kGroups];
+    for_each_group(
+        [&](int i, int64_t first, int64_t count) { LoadGroup(values + first, count, x[i]); });
+    for_each_group([&](int i, int64_t, int64_t) { recipes[i] = Recipe::For(x[i], g); });
+    for_each_group([&](int i, int64_t first, int64_t count) {
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(values + first) + kAhead * sizeof(T);
       JAXOPS_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = Load(from + lane * kNvfp4Block + i);
-      Transpose(square);
-      JAXOPS_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) x[i + lane] = square[lane];
-    }
-    const Encoded out = args.flash_rt ? EncodeAsFlashRt(x) : EncodeAsTorchao(x, g);
-    const Uints words[] = {
-        Shuffle<[](int i) { return i / 2 + i % 2 * kLanes; }>(out.words[0], out.words[1]),
-        Shuffle<[](int i) { return (kLanes + i) / 2 + i % 2 * kLanes; }>(out.words[0],
-                                                                         out.words[1])};
-    count == kGroup ? std::memcpy(codes + first / 2, words, sizeof(words))
-                    : std::memcpy(codes + first / 2, words, count / 2);
-    uint8_t bytes[kLanes];
-    StoreBits(__builtin_convertvector(out.scales, ScaleBytes), bytes);
-    ForEachScaleRun(args.layout, row, first / kNvfp4Block, [&](int i, int64_t at, int64_t run) {
-      std::memcpy(scales + at, bytes + i, run);
+      for (size_t at = 0; at < kGroup * sizeof(T); at += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+      }
+      const Uints low = Encode(recipes[i], x[i]), high = Encode(recipes[i], x[i] + 8);
+      const Uints words[] = {
+          Shuffle<[](int i) { return i / 2 + i % 2 * kLanes; }>(low, high),
+          Shuffle<[](int i) { return (kLanes + i) / 2 + i % 2 * kLanes; }>(low, high)};
+      if (count == kGroup) {
+        StoreBits(words[0], codes + first / 2);
+        StoreBits(words[1], codes + first / 2 + kVectorBytes);
+      } else {
+        std::memcpy(codes + first / 2, words, count / 2);
+      }
+      uint8_t bytes[kLanes];
+      StoreBits(__builtin_convertvector(recipes[i].scales, ScaleBytes), bytes);
+      ForEachScaleRun(layout, row, first / kNvfp4Block, [&](int i, int64_t at, int64_t run) {
+        std::memcpy(scales + at, bytes + i, run);
+      });
     });
   }
 }
@@ -161,8 +197,9 @@ void ForEachRow(const Call& call, const Threads& threads, int64_t rows, int64_t 
 
 void QuantizeNvfp4(Call& call, Threads& threads) {
   const Nvfp4Args args = ReadQuantizeNvfp4Args(call);
-  const auto quantize =
-      WithFloat(args.values.dtype, []<typename T>(T*) { return &QuantizeRow<T>; });
+  const auto quantize = WithFloat(args.values.dtype, [&]<typename T>(T*) {
+    return args.flash_rt ? &QuantizeRow<T, FlashRt> : &QuantizeRow<T, Torchao>;
+  });
   ForEachRow(call, threads, args.layout.PaddedRows(), args.values.dims[1],
              [&](int64_t matrix, int64_t row) {
                if (row < args.layout.rows) quantize(args, matrix, row);

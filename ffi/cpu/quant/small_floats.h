@@ -11,11 +11,18 @@ constexpr float kMaxE2M1 = 6, kMaxE4M3 = 448;
 template <bool kTiesToEven>
 JAXOPS_INLINE Ints E2M1Magnitude(Floats y) {
   const Floats size = Min(Abs(y), Splat(kMaxE2M1));
+  if constexpr (kTiesToEven) {
+    // The values lie 0.5, 1 and then 2 apart, so a code is the lowest of three lines, rounded.
+    constexpr float kRounder = 0x1p23f;  // Adding it leaves the nearest integer in the low bits.
+    const Floats fine = MulAdd(size, Splat(2.0f), Splat(kRounder));
+    const Floats coarse = MulAdd(size, Splat(0.5f), Splat(kRounder + 4));
+    return Min(Min((Ints)fine, (Ints)(size + (kRounder + 2))), (Ints)coarse) & 7;
+  }
   // From 1 up a code is the exponent and one mantissa bit. Below, the values are 0, 0.5 and 1.
   const Ints bits = (Ints)size;
-  const Ints large = ((bits + 0x1FFFFF + (kTiesToEven ? bits >> 22 & 1 : Ints{})) >> 22) - 252;
+  const Ints large = ((bits + 0x1FFFFF) >> 22) - 252;
   const Ints small = size > 0.25f ? Splat(1) : Ints{};
-  return (kTiesToEven ? size < 0.75f : size <= 0.75f) ? small : Max(large, Splat(2));
+  return size <= 0.75f ? small : Max(large, Splat(2));
 }
 
 JAXOPS_INLINE Floats FromE2M1(Ints codes) {
