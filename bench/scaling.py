@@ -17,7 +17,8 @@ _native = functools.partial(jax_run, implementation="native")
 
 
 def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
+    """A long array repeats itself, which is quicker than drawing it."""
+    return np.resize(np.random.default_rng(0).standard_normal(1 << 22, np.float32), shape)
 
 
 def _top_k(rows: int, width: int) -> Run:
@@ -60,15 +61,20 @@ def _decode_step(capacity: int) -> Run:
         nonlocal cache
         cache = jax.block_until_ready(jax.tree.map(jnp.copy, filled))
 
-    return Run(lambda: jax.block_until_ready(step(model, tokens[:, -1:], cache)), reset=reset)
+    def call() -> None:
+        nonlocal cache  # It is kept, since giving its memory back is no part of a step.
+        _, cache = jax.block_until_ready(step(model, tokens[:, -1:], cache))
+
+    return Run(call, reset=reset)
 
 
-# What grows, from which size, and the work at a size.
+# What grows, from which size, and the work at a size. Where memory is the limit, no size fits in a
+# cache of 32 MB.
 _WORK: list[tuple[str, int, Callable[[int], Run]]] = [
-    ("top-k, 8 rows: their length", 32768, functools.partial(_top_k, 8)),
-    ("top-k, rows of 32768: their number", 64, lambda rows: _top_k(rows, 32768)),
+    ("top-k, 64 rows: their length", 262144, functools.partial(_top_k, 64)),
+    ("top-k, rows of 32768: their number", 512, lambda rows: _top_k(rows, 32768)),
     ("top-p, 8 rows: the vocabulary", 25000, _top_p),
-    ("NVFP4 quantise: rows of 4096", 1024, _nvfp4),
+    ("NVFP4 quantise: rows of 4096", 8192, _nvfp4),
     ("linear, q4_0: tokens", 256, _linear),
     ("attention, one query: keys", 8192, functools.partial(_attention, 1)),
     ("attention, causal: tokens", 400, lambda tokens: _attention(tokens, tokens)),

@@ -4,8 +4,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "common/xla.h"
 #include "cpu/available_cpus.h"
+#include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/thread_pool.h"
 
@@ -23,7 +26,20 @@ const Isa& FindIsa(std::string_view name) {
   throw std::invalid_argument("this CPU does not run " + std::string(name));
 }
 
-void Run(std::string_view kernel, Call& call) {
+// A state that is updated in place is not fresh, and may be written only in part.
+void PrepareFreshResults(const Buffers& inputs, const Buffers& outputs) {
+  for (const Buffer& result : std::span(outputs.items, outputs.count)) {
+    const auto is_result = [&](const Buffer& input) { return input.data == result.data; };
+    if (std::any_of(inputs.items, inputs.items + inputs.count, is_result)) continue;
+    PreferHugePages(result.data, std::accumulate(result.dims, result.dims + result.rank,
+                                                 SizeOf(result.dtype), std::multiplies()));
+  }
+}
+
+void Run(std::string_view kernel, const Buffers& inputs, const Buffers& outputs,
+         const Attributes& attributes) {
+  if (kernel != "unwritten") PrepareFreshResults(inputs, outputs);
+  Call call(inputs, outputs, attributes);
   const Handlers<Threads>& handlers = FindIsa(call.attributes().String("isa")).handlers;
   const auto handler = handlers.find(kernel);
   Require(handler != handlers.end(), "there is no such kernel");
@@ -34,7 +50,7 @@ void Run(std::string_view kernel, Call& call) {
 
 ffi::Error Handle(ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
-  return Serve(arguments, results, attributes, Run);
+  return ServeBuffers(arguments, results, attributes, Run);
 }
 
 XLA_FFI_DEFINE_HANDLER(kHandler, Handle, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());

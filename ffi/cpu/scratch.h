@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/tensor.h"
+#include "cpu/huge_pages.h"
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -32,6 +33,7 @@ class ScratchStack {
       block = {};
       block.memory.reset(std::aligned_alloc(kAlignment, capacity));
       if (!block.memory) throw std::bad_alloc();
+      PreferHugePages(block.memory.get(), capacity);
       block.bytes = capacity;
     }
     ++depth_;
