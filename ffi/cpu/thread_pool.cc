@@ -9,7 +9,6 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
-#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -20,6 +19,7 @@
 
 #include "common/tensor.h"
 #include "cpu/available_cpus.h"
+#include "cpu/shares.h"
 
 namespace jaxops {
 namespace {
@@ -59,34 +59,28 @@ struct FloatMode {
 
 class Job {
  public:
-  // A streaming loop is cut into a share for each thread, so that what one prefetches past a range
-  // is its own next range. Tasks are one share, and so start in order.
-  Job(const Loop& loop, int threads)
-      : loop_(loop), share_count_(loop.long_first ? std::min(threads, kMaxShares) : 1) {
-    const int64_t grains = CeilDiv(loop.count, loop.grain);
-    for (int i = 0; i < share_count_; ++i) {
-      std::construct_at(shares_ + i, grains * i / share_count_ * loop.grain,
-                        std::min(grains * (i + 1) / share_count_ * loop.grain, loop.count));
-    }
-  }
+  Job(const Loop& loop, int threads) : loop_(loop), shares_(loop_, threads) {}
 
   // Workers flush denormals exactly when the caller does, or results would depend on timing.
   void AdoptEnvironment() const { mode_.Adopt(); }
 
   // The caller is thread 0.
-  int FirstShare(int thread) const { return thread % share_count_; }
+  int FirstShare(int thread) const { return thread % shares_.count(); }
 
   Upcoming UpcomingFor(int thread) const {
-    const int64_t share = loop_.upcoming.bytes / share_count_;
+    const int64_t share = loop_.upcoming.bytes / shares_.count();
     return {loop_.upcoming.address + FirstShare(thread) * share, std::min(share, kMaxFetchedBytes)};
   }
 
-  // Runs one range of `share`, or moves it on to one with work left. Returns false if none has any.
-  bool Step(int& share) {
-    for (int tries = 0; tries < share_count_; ++tries, share = (share + 1) % share_count_) {
-      if (RunRange(shares_[share])) return true;
+  // Runs one range. Returns false if it found none.
+  bool Step(int& share, bool is_caller) {
+    const Shares::Range range = shares_.Take(share, is_caller);
+    try {
+      if (range) loop_.body(loop_.context, range.begin, range.end);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
     }
-    return false;
+    return bool(range);
   }
 
   void RethrowError() const {
@@ -94,37 +88,11 @@ class Job {
   }
 
  private:
-  static constexpr int kMaxShares = 128;
-
-  struct alignas(64) Share {
-    Share(int64_t begin, int64_t end) : next(begin), end(end) {}
-    std::atomic<int64_t> next;
-    const int64_t end;
-  };
-
-  bool RunRange(Share& share) {
-    int64_t begin = share.next.load(std::memory_order_relaxed), end;
-    do {
-      if (begin >= share.end) return false;
-      const int64_t size = loop_.long_first ? CeilDiv(share.end - begin, 2) : 1;
-      end = std::min(begin + RoundUp(size, loop_.grain), share.end);
-    } while (!share.next.compare_exchange_weak(begin, end, std::memory_order_relaxed));
-    try {
-      loop_.body(loop_.context, begin, end);
-    } catch (...) {
-      if (!failed_.exchange(true)) error_ = std::current_exception();
-    }
-    return true;
-  }
-
   const Loop loop_;
-  const int share_count_;
   const FloatMode mode_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
-  union {  // So that only those in use are written.
-    Share shares_[kMaxShares];
-  };
+  Shares shares_;
 };
 
 class alignas(64) Worker {
@@ -187,7 +155,7 @@ class alignas(64) Worker {
       } else if (mailbox_.compare_exchange_strong(offer, offer | kAccepted)) {
         Job& job = *reinterpret_cast<Job*>(offer);
         job.AdoptEnvironment();
-        for (int share = job.FirstShare(thread); job.Step(share);) {
+        for (int share = job.FirstShare(thread); job.Step(share, false);) {
         }
         if (const Upcoming next = job.UpcomingFor(thread); next.bytes) upcoming = next;
         mailbox_.store(0);
@@ -206,7 +174,7 @@ class alignas(64) Worker {
 }  // namespace
 
 void RunOnPool(const Loop& loop, int threads) {
-  const int wanted = std::min<int64_t>(threads, CeilDiv(loop.count, loop.grain)) - 1;
+  const int wanted = ThreadsFor(loop, threads) - 1;
   if (wanted <= 0) return loop.body(loop.context, 0, loop.count);
 
   // Never freed: detached workers outlive static destructors.
@@ -220,7 +188,7 @@ void RunOnPool(const Loop& loop, int threads) {
     for (int i = 0; i < pool && count < wanted; ++i) {
       if (workers[i].Offer(job, i + 1)) hired[count++] = &workers[i];
     }
-  } while (job.Step(share));
+  } while (job.Step(share, true));
   for (int i = 0; i < count; ++i) hired[i]->Dismiss(job);
   job.RethrowError();
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 namespace jaxops {
@@ -38,25 +39,29 @@ class Threads {
   template <typename Body>
   void ForRanges(int64_t count, int64_t work, const Body& body, Upcoming upcoming = {}) const {
     const int64_t grain = std::max<int64_t>(kMinRangeWork / std::max<int64_t>(work, 1), 1);
-    Run(count, grain, true, body, upcoming);
+    // Each thread costs the caller as much to hire, and saves less time than the one before it.
+    const double worth = std::sqrt(double(count) * std::max<int64_t>(work, 1) / kHiringWork);
+    Run(count, grain, true, std::clamp<double>(worth, 1, count_), body, upcoming);
   }
 
-  // Calls `body(task)` for tasks that are large or uneven, handing them out in order.
+  // Calls `body(task)` for tasks that are large or uneven, starting them roughly in order.
   template <typename Body>
   void ForEach(int64_t count, const Body& body) const {
-    Run(count, 1, false, [&](int64_t begin, int64_t end) {
+    Run(count, 1, false, count_, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) body(task);
     });
   }
 
  private:
+  static constexpr int64_t kHiringWork = 1 << 10;
+
   template <typename Body>
-  void Run(int64_t count, int64_t grain, bool long_first, const Body& body,
+  void Run(int64_t count, int64_t grain, bool long_first, int threads, const Body& body,
            Upcoming upcoming = {}) const {
     const auto call = [](const void* context, int64_t begin, int64_t end) {
       (*static_cast<const Body*>(context))(begin, end);
     };
-    if (count > 0) run_({count, grain, long_first, call, &body, upcoming}, count_);
+    if (count > 0) run_({count, grain, long_first, call, &body, upcoming}, threads);
   }
 
   int count_;

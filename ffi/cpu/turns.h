@@ -4,32 +4,41 @@
 #include <atomic>
 #include <cstdint>
 #include <thread>
+#include <vector>
 
 namespace jaxops {
 
-// A task's place in a line of tasks, which all pass along the sum's parts in ascending order. Each
-// stays behind those that were handed out before it, so they overlap as in a pipeline.
+// Tasks that all pass along a sum's parts in ascending order. Each stays behind those that joined
+// the queue before it, so they overlap as in a pipeline.
+struct Queue {
+  explicit Queue(int64_t places) : progress(places) {}
+
+  std::atomic<int64_t> joined = 0;
+  std::vector<std::atomic<int64_t>> progress;  // The first part that each may still write.
+};
+
+// The next place in a queue, which says what the task is to do. Those ahead have all started.
 class Turn {
  public:
-  using Progress = std::atomic<int64_t>;  // The first part that a task may still write; at first 0.
-
-  Turn(Progress* line, int64_t place) : line_(line), place_(place) {}
+  explicit Turn(Queue& queue) : queue_(queue), place_(queue.joined++) {}
   Turn(const Turn&) = delete;
   ~Turn() { Reach(INT64_MAX); }
 
+  int64_t place() const { return place_; }
+
   // Leaves the parts before this one to later tasks.
-  void Reach(int64_t part) const { line_[place_].store(part, std::memory_order_release); }
+  void Reach(int64_t part) const { queue_.progress[place_].store(part, std::memory_order_release); }
 
   // Returns when this task may write the part.
   void Await(int64_t part) const {
     Reach(part);
     for (int64_t i = 0; i < place_; ++i) {
-      while (line_[i].load(std::memory_order_acquire) <= part) std::this_thread::yield();
+      while (queue_.progress[i].load(std::memory_order_acquire) <= part) std::this_thread::yield();
     }
   }
 
  private:
-  Progress* const line_;
+  Queue& queue_;
   const int64_t place_;
 };
 

@@ -50,9 +50,10 @@ target_precompile_headers(harness PRIVATE <algorithm> <cmath> <functional> <map>
 
 file(GLOB cases CONFIGURE_DEPENDS cases/*.cc)
 add_executable(record record.cc ${cases})
+add_executable(many_cores many_cores.cc cases/suite.cc)
 add_executable(check check.cc guarded_scratch.cc)
 set_target_properties(check PROPERTIES ENABLE_EXPORTS ON)
-foreach(program record check)
+foreach(program record many_cores check)
   target_link_libraries(${program} harness)
   set_target_properties(${program} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
   target_compile_options(${program} PRIVATE -fPIC)

@@ -94,6 +94,7 @@ class CaseAttributes final : public Attributes {
 };
 
 const Case* running = nullptr;
+std::vector<std::span<const char>> running_results;
 
 void NameRunningCase(int signal) {
   if (running) std::fprintf(stderr, "%s in %s\n", strsignal(signal), running->Describe().c_str());
@@ -132,6 +133,13 @@ void Append(const Array& array, const GuardedBuffer& memory, Buffers& buffers) {
 }  // namespace
 
 std::vector<Array> Run(const Handlers<Threads>& handlers, const Case& c, int threads, char junk) {
+  return Run(handlers, c, Threads(threads, RunOnPool), junk);
+}
+
+const std::vector<std::span<const char>>& RunningResults() { return running_results; }
+
+std::vector<Array> Run(const Handlers<Threads>& handlers, const Case& c, Threads threads,
+                       char junk) {
   std::list<GuardedBuffer> memory;
   Buffers inputs, outputs;
   for (const Array& operand : c.operands) {
@@ -151,11 +159,15 @@ std::vector<Array> Run(const Handlers<Threads>& handlers, const Case& c, int thr
   const CrashReport report(c);
   const CaseAttributes attributes(c);
   Call call(inputs, outputs, attributes);
-  Threads pool(threads, RunOnPool);
+  running_results.clear();
+  for (int i = 0; i < outputs.count; ++i) {
+    running_results.emplace_back(static_cast<char*>(outputs.items[i].data),
+                                 c.results[i].ByteCount());
+  }
   // A new thread has no scratch memory left from a larger case, in which an overrun could hide.
   std::async(std::launch::async, [&] {
     FlushSubnormals();
-    handlers.at(c.kernel)(call, pool);
+    handlers.at(c.kernel)(call, threads);
   }).get();
 
   for (const GuardedBuffer& buffer : memory) {

@@ -151,7 +151,7 @@ class Task {
   void Dots(const Matrix& tokens, int64_t width, const Block& block, const Matrix& transposed,
             const Matrix& to) {
     Multiply(Used(tokens, first_).Columns(0, width), transposed.Rows(0, width),
-             Used(to, 0).Columns(0, InWholeTiles(block.columns)), ahead_);
+             Used(to, 0).Columns(0, InWholeTiles(block.columns)));
   }
 
   // The block's scores for the part of the tile that it may see. Returns whether it sees any.
@@ -280,7 +280,7 @@ class Task {
       });
     }
     const auto add = [&](const Matrix& factors, const Matrix& vectors, const Matrix& to) {
-      Multiply(factors, vectors.Rows(0, factors.columns), to, ahead_, {.plus = &to});
+      Multiply(factors, vectors.Rows(0, factors.columns), to, {.plus = &to});
     };
     const auto by_key = [&](const Matrix& x) { return Used(x, 0).Columns(0, block.columns); };
     if (a_.d_value) add(by_key(scores_), block.d_out, Used(d_values_, first_));
@@ -318,7 +318,6 @@ class Task {
   const int64_t kv_head_;
   const Totals& totals_;
   const Turn& turn_;
-  Lookaheads ahead_;
 
   // The tile. Listed keys may be any, so all their tiles are one part of the totals.
   int64_t part_ = 0, count_ = 0;
@@ -362,16 +361,16 @@ void RunTasks(const BackwardArgs& a, const Totals& totals, Threads& threads) {
   const int64_t task_columns =
       a.indices ? columns : Clamp(blocks, 1, kMaxTaskBlocks) * kBlockColumns;
   // The tasks of a KV head take turns, or those of all heads if they share a bias.
-  const int64_t line_heads = BiasVariesByKey(a) && a.bias.dims[0] == 1 ? a.kv_heads : 1;
-  const int64_t lines = a.rows * a.kv_heads / line_heads;
-  const int64_t places = CeilDiv(columns, task_columns) * line_heads;
-  std::vector<Turn::Progress> progress(lines * places);
-  threads.ForEach(lines * places, [&](int64_t number) {
-    // Neighbours are of different lines, and the last queries, which see the most keys, go first.
-    const int64_t line = number % lines, place = number / lines;
-    const Turn turn(&progress[line * places], place);
-    const int64_t head = line * line_heads + place % line_heads, row = head / a.kv_heads;
-    const int64_t first = (places - 1 - place) / line_heads * task_columns;
+  const int64_t queue_heads = BiasVariesByKey(a) && a.bias.dims[0] == 1 ? a.kv_heads : 1;
+  const int64_t places = CeilDiv(columns, task_columns) * queue_heads;
+  std::deque<Queue> queues;
+  while (std::ssize(queues) < a.rows * a.kv_heads / queue_heads) queues.emplace_back(places);
+  threads.ForEach(queues.size() * places, [&](int64_t number) {
+    // Neighbours join different queues, and the last queries, which see the most keys, go first.
+    const int64_t queue = number % queues.size();
+    const Turn turn(queues[queue]);
+    const int64_t head = queue * queue_heads + turn.place() % queue_heads, row = head / a.kv_heads;
+    const int64_t first = (places - 1 - turn.place()) / queue_heads * task_columns;
     const int64_t end = std::min(first + task_columns, columns);
     const Sequence sequence = {a.Sequence(row, 0),
                                a.query_segments ? segments + row * a.queries : nullptr};

@@ -79,8 +79,10 @@ class Multiplication {
       }
     };
     const bool one_stream = all_streamed && batches.size() == 1 && !args_.experts;
+    // A few tokens take little longer than one.
+    const int64_t passes = batches.empty() ? 0 : CeilDiv(tokens_.count(), 4 * batches.size());
     threads.ForRanges(
-        batches.size() * units, unit * weight_.width, multiply,
+        batches.size() * units, unit * weight_.width * passes, multiply,
         one_stream ? Forecast(weight_.rows.data, out * weight_.row_bytes) : Upcoming());
   }
 
