@@ -36,6 +36,10 @@ class Weights(NamedTuple):
     head: Any  # None when it is the embedding table.
     layer_inputs: Any
 
+    @property
+    def logit_matrix(self) -> Any:
+        return self.embedding if self.head is None else self.head
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -176,12 +180,11 @@ def _recomputed_residual(block: Block, factor: float, shards: Shards, *arrays: A
 def logits(
     config: Config, weights: Weights, h: Array, shards: Shards, where: Array | None = None
 ) -> Array:
-    return head(config, weights, config.norm(weights.norm, h), shards, where)
+    return head(config, weights.logit_matrix, config.norm(weights.norm, h), shards, where)
 
 
-def head(config: Config, weights: Weights, x: Array, shards: Shards, where: Array | None) -> Array:
+def head(config: Config, matrix: Any, x: Array, shards: Shards, where: Array | None) -> Array:
     """The logits of hidden states that have been through the last norm."""
-    matrix = weights.embedding if weights.head is None else weights.head
     own = product(x, matrix, factor=1 / config.logits_scaling, where=where)
     if cap := config.logits_softcap:
         own = cap * jnp.tanh(own / cap)

@@ -1,4 +1,4 @@
-"""`jax.checkpoint`, in a form that lasts: XLA's CPU compiler merges that one's two computations."""
+"""Two ways to keep a backward pass from holding what a function computes on its way."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +11,16 @@ from jax.custom_batching import custom_vmap
 from jaxops._core import derivatives
 from jaxops._core.derivatives import Arrays, Tangents
 from jaxops._core.op import public
+from jaxops._models.parallel import Shards
 
 
 def recomputed(function: Callable[..., Any], x: Array, *others: Any) -> Any:
-    """`function(x, *others)`, a pytree of floats. A backward pass keeps only the arguments."""
-    leaves, structure = jax.tree.flatten((x, *others))
-    results = jax.tree.structure(jax.eval_shape(function, x, *others))
+    """`function(x, *others)`, a pytree of floats. A backward pass keeps only the arguments.
 
-    @public
-    def flat(*arrays: Array) -> list[Array]:
-        return jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
+    `jax.checkpoint` would not do: outside a loop, XLA's CPU compiler merges its two computations.
+    """
+    flat, leaves = _of_leaves(function, x, *others)
+    results = jax.tree.structure(jax.eval_shape(function, x, *others))
 
     def rule(own: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
         moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
@@ -45,6 +45,40 @@ def recomputed(function: Callable[..., Any], x: Array, *others: Any) -> Any:
         return own(*arrays), derivatives.LinearMap(push, pull)(arrays, list(moving.values()))
 
     return jax.tree.unflatten(results, derivatives.with_rule(flat, rule)(*leaves))
+
+
+def by_rows(function: Callable[..., Any], shards: Shards, x: Array, *others: Any) -> list[Array]:
+    """`function(x, *others)`: arrays of a number for each row of `x`, from that row alone.
+
+    If only `x` moves, the forward pass works out each number's gradient, and nothing runs again.
+    """
+    flat, leaves = _of_leaves(function, x, *others)
+
+    @public
+    def rule(own: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
+        if any(tangent is not None for tangent in tangents[1:]):
+            return derivatives.jvp(jax.checkpoint(flat), arrays, tangents)
+
+        def change(index: int) -> tuple[Array, Array]:
+            y, pull = jax.vjp(lambda x: flat(x, *arrays[1:])[index], arrays[0])
+            # Each device has its own term of the gradient, from the cotangents of them all.
+            gradient = shards.sum(pull(jnp.ones_like(y))[0]) / shards.count
+            return y, jnp.sum(gradient * tangents[0], axis=1)
+
+        values, changes = zip(*map(change, range(len(jax.eval_shape(flat, *arrays)))), strict=True)
+        return list(values), list(changes)
+
+    return derivatives.with_rule(flat, rule)(*leaves)
+
+
+def _of_leaves(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], Arrays]:
+    leaves, structure = jax.tree.flatten(arguments)
+
+    @public  # Rules call it after the public function has returned.
+    def flat(*arrays: Array) -> list[Array]:
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
+
+    return flat, leaves
 
 
 def _apart(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Any:

@@ -13,8 +13,9 @@ from jaxops._models.blocks import Places, Room, Rows, Tokens
 from jaxops._models.blocks.state import UNLIMITED
 from jaxops._models.decoder import Config, Weights
 from jaxops._models.parallel import Shards
+from jaxops._models.recomputing import by_rows
 
-_SCORED_AT_ONCE = 128  # Rows of logits, which are large.
+_SCORED_AT_ONCE = 256  # Rows of logits, which are large.
 
 
 def is_real(lengths: Array, length: int) -> Array:
@@ -112,7 +113,7 @@ def logits(
     h = hidden_states(config, weights, shards, ids, lengths, None, max_segments=1, remat=False)
     if last_only:
         h = jnp.take_along_axis(h, (lengths.clip(1, ids.shape[1]) - 1)[:, None, None], axis=1)
-    return decoder.head(config, weights, h, shards, None)
+    return decoder.head(config, weights.logit_matrix, h, shards, None)
 
 
 def token_logprobs(
@@ -135,14 +136,17 @@ def token_logprobs(
         is_scored &= is_real(lengths, ids.shape[1])
     temperature = jnp.where(temperature > 0, temperature, jnp.nan)
 
-    @jax.checkpoint  # Or the backward pass would keep every chunk's logits.
-    def of_chunk(chunk: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-        x, targets, wanted = chunk
-        logits = decoder.head(config, weights, x, shards, wanted) / temperature
-        logprobs = jax.nn.log_softmax(logits)
-        chosen = jnp.take_along_axis(logprobs, targets[:, None], 1, wrap_negative_indices=False)
-        entropies = [-jnp.sum(jnp.exp(logprobs) * logprobs, axis=1)] if return_entropy else []
-        return tuple(jnp.where(wanted, y, 0) for y in (chosen[:, 0], *entropies))
+    def scores(x: Array, head: Any, temperature: Array, targets: Array, wanted: Array) -> Any:
+        logits = decoder.head(config, head, x, shards, wanted) / temperature
+        total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        chosen = jnp.take_along_axis(logits, targets[:, None], 1, wrap_negative_indices=False)
+        results = [(chosen - total)[:, 0]]
+        if return_entropy:
+            results.append(jnp.sum(jnp.exp(logits - total) * (total - logits), axis=1))
+        return [jnp.where(wanted, y, 0) for y in results]
+
+    def of_chunk(chunk: tuple[Array, Array, Array]) -> list[Array]:
+        return by_rows(scores, shards, chunk[0], weights.logit_matrix, temperature, *chunk[1:])
 
     count = -(-ids.size // _SCORED_AT_ONCE)
     size = -(-ids.size // count)

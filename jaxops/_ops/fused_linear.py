@@ -78,6 +78,7 @@ def fused_linear(
     factor: float = 1.0,
     where: ArrayLike | None = None,
     exact: bool = False,
+    exact_gradient: bool = True,
     implementation: str | None = None,
 ) -> Array:
     """`residual + factor * linear(rms_norm(activation(x), norm), weight, bias)`.
@@ -100,6 +101,8 @@ def fused_linear(
         where: Booleans, [...]. Rows where it is False give zeros, whatever `x` and `residual` hold
             there, and the CPU's kernel skips them.
         exact: As for `linear`.
+        exact_gradient: If False, a kernel may round the cotangent and a quantised weight to 16-bit
+            integers. That is faster, and changes the gradient of `x` by about 4e-4 of its norm.
         implementation: "xla", "native", or None for the fastest.
     """
     op = "fused_linear"
@@ -126,5 +129,6 @@ def fused_linear(
         factor=checks.static_float(op, "factor", factor),
         where=where,
         exact=bool(exact),
+        exact_gradient=bool(exact_gradient),
         implementation=implementation,
     )

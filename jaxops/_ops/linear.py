@@ -99,6 +99,7 @@ def _reference(
     bias: Array | None,
     format: str | None,
     exact: bool,
+    exact_gradient: bool = True,
 ) -> Array:
     y = sums(x, weight if row_groups is None else row_groups, scale, format, exact)
     return (y if bias is None else y + bias).astype(x.dtype)
@@ -118,7 +119,9 @@ def _scratch(x: Array, **_: object) -> int:
     return native.scratch_bytes("cuda", "linear", rows=checks.count_rows(x), width=x.shape[-1])
 
 
-def _decoded_product(x: Array, bias: Array | None, exact: bool, **weight: Any) -> Array:
+def _decoded_product(
+    x: Array, bias: Array | None, exact: bool, exact_gradient: bool = True, **weight: Any
+) -> Array:
     """Decodes the matrix for XLA's product: in bfloat16 or TensorFloat-32, unless `exact`."""
     dtype = jnp.dtype(jnp.bfloat16 if x.dtype == jnp.bfloat16 and not exact else jnp.float32)
     matrix = dequantize_op(**weight, width=x.shape[-1], dtype=dtype, implementation="native")

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.backward import Backward
 from jaxops._core.op import Op, public
 from jaxops._ops.rms_norm import rms_norm
 
@@ -25,7 +26,13 @@ def _reference(x: Array, positions: Array, frequencies: Array, interleaved: bool
 
 
 # Each token is a row, so a sequence may be sharded too.
-_op = Op("rope", "x: ... n d, positions: ...?, frequencies: f -> n d", _reference, split="n")
+_op = Op(
+    "rope",
+    "x: ... n d, positions: ...?, frequencies: f -> n d",
+    _reference,
+    split="n",
+    backward=Backward("x", is_linear=True),
+)
 
 
 def _qkv_reference(

@@ -1,5 +1,7 @@
 """The backward kernels of `linear` and `expert_linear`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,3 +90,28 @@ def test_the_weight_stays_packed_and_the_input_is_not_kept():
     program = compiled(jax.value_and_grad(layers), x, weight)
     assert sorted(kernels_in(program)) == ["linear", "linear_backward"]
     assert program.memory_analysis().temp_size_in_bytes < 6 * x.nbytes
+
+
+@needs_cpu_kernels
+def test_a_rounded_gradient_is_close_for_cotangents_of_any_size():
+    weight = jaxops.quantize(np.abs(normal(0, 203, 288)).clip(0, 1), "q8_0")
+    cotangent = normal(1, 103, 203) * np.float32(10 ** np.linspace(-28, 30, 103))[:, None]
+    cotangent[:3] = np.float32([[1], [0], [2]])  # The largest sums, and none.
+    cotangent[2, 200] = np.nan
+
+    @jax.jit
+    def gradient(weight, cotangent):
+        product = functools.partial(jaxops.fused_linear, weight=weight, exact_gradient=False)
+        return jax.vjp(product, jnp.zeros((103, 288)))[1](cotangent)[0]
+
+    found, expected = (
+        f64(gradient(weight, cotangent)),
+        f64(cotangent) @ f64(jaxops.dequantize(weight)),
+    )
+    assert not found[1].any() and np.isnan(found[2]).all()
+    found, expected, cotangent = (
+        np.delete(f64(x), [1, 2], 0) for x in (found, expected, cotangent)
+    )
+    errors = np.abs(found - expected).max(axis=1) / np.linalg.norm(cotangent, axis=1)
+    assert errors.max() < 2e-3
+    assert errors.mean() > 1e-5 or jaxops.info()["isa"].startswith("neon")

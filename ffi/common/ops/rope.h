@@ -11,11 +11,14 @@ struct RopeArgs {
   Tensor x;            // [heads, width]
   Tensor positions;    // int32 or float32
   Tensor frequencies;  // [pairs]
+  bool backwards;
 };
 
-inline RopeArgs ReadRopeArgs(Call& call) {
+// The backward pass turns the cotangent the other way.
+inline RopeArgs ReadRopeArgs(Call& call, bool backwards = false) {
   RopeArgs args{};
-  args.x = call.Input("x", kFloats, {kAny, kAny});
+  args.backwards = backwards;
+  args.x = call.Input(backwards ? "cotangent0" : "x", kFloats, {kAny, kAny});
   args.rows = call.rows();
   args.heads = args.x.dims[0];
   args.width = args.x.dims[1];

@@ -95,6 +95,7 @@ struct LinearArgs {
   Weight weight;
   Tensor bias;  // Optional float32.
   bool exact;
+  bool exact_gradient = true;
 };
 
 // What fused_linear does around its product, in this order.
@@ -131,6 +132,8 @@ inline LinearArgs ReadLinearBackwardArgs(Call& call, bool with_experts) {
   args.out = call.Output(args.x.dtype | DType::kF32, {kAny});
   ReadProduct(call, args.out.dims[0], args);
   Require(args.x.dims[0] == args.weight.rows.dims[1], "the cotangent does not match the weight");
+  const Attributes& attributes = call.attributes();
+  args.exact_gradient = !attributes.Has("exact_gradient") || attributes.Int("exact_gradient");
   return args;
 }
 

@@ -88,7 +88,8 @@ void Turn(const RopeArgs& args, std::initializer_list<Heads> parts, float eps, i
     const Tensor& positions = args.positions;
     const float position =
         positions.dtype == DType::kF32 ? *positions.Row<float>(row) : *positions.Row<int32_t>(row);
-    Tabulate(args.frequencies, row, position, args.interleaved, spare, table);
+    Tabulate(args.frequencies, row, args.backwards ? -position : position, args.interleaved, spare,
+             table);
     WithFloat(args.x.dtype, [&]<typename T>(T*) {
       const T* x = args.x.Row<T>(row);
       for (const auto& [result, norm, turns] : parts) {
@@ -107,11 +108,16 @@ void Turn(const RopeArgs& args, std::initializer_list<Heads> parts, float eps, i
   }
 }
 
-void Rope(Call& call, Threads& threads) {
-  const RopeArgs args = ReadRopeArgs(call);
+void TurnAll(const RopeArgs& args, Call& call, Threads& threads) {
   const Heads all = {call.Output(args.x.dtype, {args.heads, args.width}), {}};
   threads.ForRanges(args.rows, args.x.row_size,
                     [&](int64_t begin, int64_t end) { Turn(args, {all}, 0, begin, end); });
+}
+
+void Rope(Call& call, Threads& threads) { TurnAll(ReadRopeArgs(call), call, threads); }
+
+void RopeBackward(Call& call, Threads& threads) {
+  TurnAll(ReadRopeArgs(call, true), call, threads);
 }
 
 void RopeQkv(Call& call, Threads& threads) {
@@ -132,6 +138,7 @@ void RopeQkv(Call& call, Threads& threads) {
 }
 
 JAXOPS_HANDLER("rope", Rope);
+JAXOPS_HANDLER("rope_backward", RopeBackward);
 JAXOPS_HANDLER("rope_qkv", RopeQkv);
 
 }  // namespace

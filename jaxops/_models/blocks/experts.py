@@ -10,17 +10,11 @@ from jax import Array
 
 import jaxops
 from jaxops._models.blocks.block import Stream
-from jaxops._models.blocks.linear import Linear, activated
+from jaxops._models.blocks.linear import FUNCTIONS, Linear, activated
 from jaxops._models.blocks.mlp import MLP
 from jaxops._models.blocks.routers import Router
 from jaxops._models.blocks.state import Tokens
 from jaxops._models.parameters import Parameter, Split
-
-_FUNCTIONS = {  # No kernel fuses those of experts.
-    "silu": jax.nn.silu,
-    "gelu_tanh": jax.nn.gelu,
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +84,7 @@ class Experts(MLP):
 
     def _activated(self, x: Array) -> Array:
         named = self.activation
-        return activated(x, _FUNCTIONS[named] if isinstance(named, str) else named, self.gated)
+        return activated(x, FUNCTIONS[named] if isinstance(named, str) else named, self.gated)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,26 @@
 """Linear maps, and the steps that run inside their products."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jaxops
+from jaxops._core import derivatives
+from jaxops._core.op import public
 from jaxops._models.parameters import Dimension, Parameter, Split, runs
 from jaxops._models.pytrees import pytree
 
 Activation = str | Callable[[Array], Array]  # A name that `fused_linear` knows, or any function.
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {  # For where no kernel fuses them.
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
 
 
 def activated(x: Array, function: Callable[[Array], Array], gated: bool) -> Array:
@@ -31,11 +41,38 @@ class Adapted:
 def product(x: Array, matrix: Any, bias: Array | None = None, **steps: Any) -> Array:
     """`fused_linear`, for an `Adapted` matrix too. Where its b is zero, no bit changes."""
     if not isinstance(matrix, Adapted):
-        return jaxops.fused_linear(x, matrix, bias, **steps)
-    y = jaxops.fused_linear(x, matrix.base, bias, **steps)
-    steps.pop("residual", None)
-    low = jaxops.fused_linear(x, matrix.a, **steps)
-    return jaxops.fused_linear(low, matrix.b, residual=y, where=steps.get("where"))
+        # The forward pass rounds x to int8, which moves the gradient far more.
+        return jaxops.fused_linear(x, matrix, bias, exact_gradient=False, **steps)
+    if (norm := steps.pop("norm", None)) is not None:
+        x = jaxops.rms_norm(x, norm, eps=steps["eps"])
+    residual, activation = steps.pop("residual", None), steps.pop("activation", None)
+    gated, where = steps.pop("gated", False), steps.pop("where", None)
+    leaves, structure = jax.tree.flatten((x, matrix, bias, residual, where))
+
+    @public
+    def both(fuses: bool, *leaves: Array) -> Array:
+        x, matrix, bias, residual, where = jax.tree.unflatten(structure, leaves)
+        how = (
+            steps | {"where": where} | ({"activation": activation, "gated": gated} if fuses else {})
+        )
+        x = x if fuses else activated(x, FUNCTIONS[activation], gated)
+        low = _widened(jaxops.fused_linear(x, matrix.a, **how), matrix.b)
+        return product(
+            x, matrix.base, bias, residual=low if residual is None else residual + low, **how
+        )
+
+    def rule(own: Callable[..., Array], arrays: Any, tangents: Any) -> Any:
+        """The activation is differentiated once for both products."""
+        return own(*arrays), derivatives.jvp(functools.partial(both, False), arrays, tangents)[1]
+
+    fused = functools.partial(both, True)
+    return (derivatives.with_rule(fused, rule) if activation else fused)(*leaves)
+
+
+def _widened(x: Array, b: Array) -> Array:
+    """`linear(x, b)`. Over so few columns, the kernel of its transpose is three times as fast."""
+    zeros = jnp.zeros((*x.shape[:-1], len(b)), x.dtype)
+    return jax.vjp(lambda y: jaxops.linear(y, b.T), zeros)[1](x)[0]
 
 
 @pytree

@@ -15,10 +15,10 @@ void RmsNorm(Builder& b, DType dtype, int64_t run) {
   b.Output("out", dtype, {rows, width});
 }
 
-void Rope(Builder& b, DType dtype, int64_t pairs, int64_t kv_heads) {
+void Rope(Builder& b, DType dtype, int64_t pairs, int64_t kv_heads, const char* x = "x") {
   const int64_t tokens = b.Between(0, 9), heads = b.Between(1, 3);
   const int64_t width = 2 * pairs + b.Pick({0, 0, 1, 6});
-  b.Normals("x", dtype, {2, tokens, heads + 2 * kv_heads, width});
+  b.Normals(x, dtype, {2, tokens, heads + 2 * kv_heads, width});
   if (b.OneIn(3)) {
     b.Normals("positions", kF32, {tokens}, 1000);
   } else {
@@ -52,6 +52,7 @@ void AddElementwiseCases(Suite& suite) {
       suite.Add("rope", kRounding, [&](Builder& b) { Rope(b, dtype, size, 0); });
       suite.Add("rope_qkv", kRounding, [&](Builder& b) { Rope(b, dtype, size, 2); });
     }
+    suite.Add("rope_backward", kRounding, [&](Builder& b) { Rope(b, dtype, 17, 0, "cotangent0"); });
   }
 }
 

@@ -268,6 +268,11 @@ void AddWeightCases(Suite& suite) {
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, {kF32}, 200, 3, 1030); });
   suite.Add("linear_backward", kRounding,
             [&](Builder& b) { LinearBackward(b, {kF32}, 101, 200, 9); });
+  // Arm stays in float32.
+  suite.Add("linear_backward", 2e-3, [&](Builder& b) {
+    LinearBackward(b, Quantized(suite, "q8_0"), 7, 203, 288);
+    b.SetInt("exact_gradient", false);
+  });
   // Every 16-bit float, widened and rounded.
   for (const DType from : kFloatTypes) {
     for (const DType to : kFloatTypes) {

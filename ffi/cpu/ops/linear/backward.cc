@@ -1,8 +1,10 @@
-// The input's gradient of linear and expert_linear: the cotangent times the weight, in float32.
+// The input's gradient of linear and expert_linear: the cotangent times the weight, in float32
+// unless the caller lets it be rounded.
 // A task takes a batch of tokens and a strip of the weight's columns, which it decodes a slab of
 // rows at a time. So the weight stays packed, and each sum is one task's.
 #include "cpu/matrix/matrix.h"
 #include "cpu/ops/linear/batches.h"
+#include "cpu/ops/linear/rounded_product.h"
 #include "cpu/quant/decode.h"
 
 namespace jaxops {
@@ -27,6 +29,7 @@ class Strip {
   void Run() {
     for (int64_t row = 0; row < std::max<int64_t>(depth_, 1); row += kSlabRows) {
       Decode(row);
+      if (rounds_) rounded_.SetRight(slab_.Rows(0, RowsFrom(row)).Columns(0, sums_.columns));
       for (int64_t token = 0; token < batch_.count; token += kPieceTokens) AddPiece(token, row);
     }
   }
@@ -67,8 +70,12 @@ class Strip {
     }
     const Matrix sums = sums_.Rows(first, RoundUp(count, kRowMultiple));
     LookAhead(first, first_row);
-    Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_,
-             {.plus = first_row ? &sums : nullptr});
+    if (rounds_) {
+      rounded_.Multiply(piece_.Rows(0, count).Columns(0, rows), sums, first_row, ahead_);
+    } else {
+      Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_,
+               {.plus = first_row ? &sums : nullptr});
+    }
     for (int64_t i = 0; first_row + rows == depth_ && i < count; ++i) {
       Narrow(sums[i], columns_, args_.out.dtype, args_.out.Row(CallRow(first + i), first_));
     }
@@ -105,6 +112,8 @@ class Strip {
   const ScratchMatrix slab_{kSlabRows, kStripColumns}, piece_{kPieceTokens, kSlabRows};
   const ScratchMatrix sums_{RoundUp(batch_.count, kRowMultiple),
                             RoundUp(columns_, kColumnMultiple)};
+  const bool rounds_ = kRoundingPays && decode_ && !args_.exact_gradient;
+  RoundedProduct<kSlabRows, kStripColumns> rounded_;
   Lookaheads ahead_;
 };
 
