@@ -34,24 +34,35 @@ def replies(
     if plain != text:
         raise ValueError("the chat template rewrites these messages, so no reply can be found")
 
-    closer, end = re.compile(rf"\s*(?:{_any_of(special)})"), 0
+    closer, ender = re.compile(rf"\s*(?:{_any_of(special)})"), re.compile(_any_of(ends))
     for turn in turns:
         *before, opening = marks.split(render(marked[:turn], True))
         after = places.get(int(before[-1]), 0) if before else 0
-        start = max(after + agreeing(opening, text[after:]), end)
         if turn in places:
             end = places[turn]
             end = found.end() if (found := closer.match(text, end)) else end
-        elif found := re.compile(_any_of(ends)).search(text, start, _next(places, turn, text)):
-            end = found.end()
         else:
-            raise ValueError(f"the chat template leaves out message {turn}, or does not end it")
-        yield start, end
+            passed = after + agreeing(opening, text[after:])  # The turn before it has an end too.
+            if not (found := ender.search(text, passed, _next(places, turn, text))):
+                raise ValueError(f"the chat template leaves out message {turn}, or does not end it")
+            end = found.end()
+        yield after + _opening_length(opening, text[after:end], special), end
 
 
 def agreeing(start: Sequence[object], whole: Sequence[object]) -> int:
     """The length of their common beginning."""
     return next((i for i, x in enumerate(start) if i == len(whole) or whole[i] != x), len(start))
+
+
+def _opening_length(opening: str, text: str, special: Collection[str]) -> int:
+    """How much of `text` stands for a prompt's `opening`, which may be written otherwise there."""
+    if text.startswith(opening):
+        return len(opening)
+    header = opening[max([0, *map(opening.rfind, special)]) :]
+    if header in text:
+        return text.index(header) + len(header)
+    # It goes on with something such as <think>, which only happens to begin as the reply does.
+    return len(re.sub(r"<[^<>\s]*\Z", "", opening[: agreeing(opening, text)]))
 
 
 def _marked(message: Message, mark: str) -> Message:

@@ -86,3 +86,12 @@ def test_calls_are_replies_and_their_results_are_not():
 def test_a_template_that_hides_the_replies_is_refused(template, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(support.tokenizer(), template=template).encode_dialogue(CHAT)
+
+
+def test_an_opening_that_is_written_otherwise_is_no_part_of_a_reply():
+    chat = [CHAT[3], {"role": "assistant", "content": "<this>"}]
+    assert replies(with_template(FORGETFUL), chat) == ["<this><|eot|>"]
+    spaced = FORGETFUL.replace("<|eot|>", "{{ ' ' if not loop.last }}<|eot|>").replace(
+        "\n<think>", "\n"
+    )
+    assert replies(with_template(spaced), chat) == ["<this><|eot|>"]
