@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <utility>
 
 #include "cpu/ops/attention/attention.h"
 
@@ -34,17 +35,50 @@ struct Addresses {
   }
 };
 
-// While one product computes, it fetches what the next will read: here, if `offset` starts a cache
-// line, that line of some tokens. Hardware prefetchers alone reach half the bandwidth.
-template <int kTokens>
-JAXOPS_INLINE void PrefetchLines(const Addresses& next, int64_t first, int64_t offset) {
-  if (offset % kCacheLine) return;
-  JAXOPS_UNROLL
-  for (int i = 0; i < kTokens; ++i) {
-    const uintptr_t line = reinterpret_cast<uintptr_t>(next.of[first + i]) + offset;
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+// While one product computes, it fetches what the next will read, at an even pace. It goes through
+// four runs of tokens side by side: memory gives those half as fast again as one run, and three
+// times as fast as four neighbouring tokens.
+class Fetch {
+ public:
+  static int64_t RoomFor(int64_t token_bytes) {
+    return kTileTokens * std::max<int64_t>(CeilDiv(token_bytes, kCacheLine), 1);
   }
-}
+
+  // Fetches nothing.
+  Fetch() = default;
+
+  // Plans for `count` tokens, during products that read `bytes` in all. `lines` is its memory.
+  Fetch(const Addresses& next, int64_t count, int64_t token_bytes, int64_t bytes, uintptr_t* lines)
+      : lines_(lines) {
+    using Four = Vector<uintptr_t, kRuns * sizeof(uintptr_t)>;
+    for (int64_t i = 0, run = count / kRuns; i < run; ++i) {
+      const auto at = [&](int r) { return reinterpret_cast<uintptr_t>(next.of[r * run + i]); };
+      const Four tokens = {at(0), at(1), at(2), at(3)};
+      for (int64_t offset = 0; offset < std::max<int64_t>(token_bytes, 1); offset += kCacheLine) {
+        const Four four = tokens + offset;
+        std::memcpy(std::exchange(lines, lines + kRuns), &four, sizeof(four));
+      }
+    }
+    pace_ = ((lines - lines_) << kFraction) / std::max<int64_t>(bytes, 1);
+  }
+
+  // The product has read this many more bytes.
+  template <int kBytes>
+  JAXOPS_INLINE void Advance() {
+    constexpr int kLines = CeilDiv(kBytes, kCacheLine);
+    JAXOPS_UNROLL
+    for (int i = 0; i < kLines; ++i, at_ += pace_ * (kBytes / kLines)) {
+      __builtin_prefetch(reinterpret_cast<const void*>(lines_[at_ >> kFraction]), 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int kRuns = 4, kFraction = 24;
+  static constexpr uintptr_t kNoLine = 0;
+
+  const uintptr_t* lines_ = &kNoLine;
+  uint64_t at_ = 0, pace_ = 0;  // In lines, and lines for each byte, both with a fraction.
+};
 
 // The arithmetic on tokens of type T. Floats take float32 factors: queries, or weights.
 template <typename T>
@@ -127,7 +161,8 @@ JAXOPS_INLINE V SumAcrossQuads(const V* x) {
 // `width` fills whole vectors.
 template <typename T, int kColumns, typename A = Arithmetic<T>>
 void ScoreKeys(const typename A::Factor* queries, const Addresses& keys, int64_t count,
-               int64_t width, const Addresses& next, float* scores) {
+               int64_t width, Fetch& next, float* scores) {
+  Fetch fetch = next;  // In registers.
   constexpr int kKeys = 5 * kColumns < kRegisters ? 4 : 2;
   for (int64_t first = 0; first < count; first += kLanes) {
     typename A::Sums quads[kColumns][kQuads];
@@ -137,7 +172,7 @@ void ScoreKeys(const typename A::Factor* queries, const Addresses& keys, int64_t
       JAXOPS_UNROLL
       for (int part = 0; part < 4; part += kKeys) {
         for (int64_t channel = 0; channel < width; channel += kLanes * A::kPerLane) {
-          PrefetchLines<kKeys>(next, i + part, channel * sizeof(T));
+          fetch.Advance<kKeys * kLanes * A::kPerLane * sizeof(T)>();
           JAXOPS_UNROLL
           for (int k = part; k < part + kKeys; ++k) {
             auto key = A::Widen(keys.At<T>(i + k) + channel);
@@ -158,6 +193,7 @@ void ScoreKeys(const typename A::Factor* queries, const Addresses& keys, int64_t
             scores + c * kTileTokens + first);
     }
   }
+  next = fetch;
 }
 
 // Adds to sums[c][v] the products of factors[c * stride + i] and `operand(i, v)`, for i < count.
@@ -181,11 +217,11 @@ JAXOPS_INLINE void SumProducts(const typename A::Factor* factors, int64_t stride
 constexpr int64_t kKeysPerBlock = 4 * kLanes;
 
 template <typename T>
-void TransposeKeys(const Addresses& keys, int64_t first, int64_t count, int64_t width,
-                   const Addresses& next, float* to) {
+void TransposeKeys(const Addresses& keys, int64_t first, int64_t count, int64_t width, Fetch& next,
+                   float* to) {
   for (int64_t i = 0; i < count; i += kLanes) {
     for (int64_t channel = 0; channel < width; channel += kLanes) {
-      PrefetchLines<kLanes>(next, first + i, channel * sizeof(T));
+      next.Advance<kLanes * kLanes * sizeof(T)>();
       Floats block[kLanes];
       JAXOPS_UNROLL
       for (int k = 0; k < kLanes; ++k) block[k] = Load(keys.At<T>(first + i + k) + channel);
@@ -238,24 +274,18 @@ JAXOPS_INLINE Ints InOrder(const Ints* sums, int v) {
 
 template <typename T, int kColumns, int kVectors, typename A = Arithmetic<T>>
 JAXOPS_INLINE void WeighChannels(const typename A::Factor* weights, const Addresses& values,
-                                 int64_t count, int64_t channel, const Addresses& next,
-                                 const Weighted out) {
+                                 int64_t count, int64_t channel, Fetch& next, const Weighted out) {
   typename A::Sums sums[kColumns][kVectors] = {};
-  // Where a line takes several passes, each fetches it for some of the tokens.
-  constexpr int kPassBytes = kVectors * kLanes * sizeof(T);
-  constexpr int kPasses = CeilDiv(kCacheLine, kPassBytes);
-  const uint64_t pass = channel * sizeof(T) / kPassBytes % kPasses;
-  const int64_t line = channel * sizeof(T) - pass * kPassBytes;
+  Fetch fetch = next;  // In registers.
   SumProducts<A>(weights, kTileTokens, count, sums, [&](int64_t i, int v) {
-    if (const int at = v * kLanes * sizeof(T); at % kCacheLine == 0) {  // Known when compiling.
-      PrefetchLines<CeilDiv(A::kPerLane, kPasses)>(next, (pass * count + i) / kPasses, line + at);
-    }
+    if (v == 0) fetch.Advance<kVectors * kLanes * A::kPerLane * sizeof(T)>();
     if constexpr (A::kPerLane == 2) {
       return PairedChannels(values.At<T>(i) + channel, values.At<T>(i + 1) + channel, v);
     } else {
       return Load(values.At<T>(i) + channel + v * kLanes);
     }
   });
+  next = fetch;
   JAXOPS_UNROLL
   for (int c = 0; c < kColumns; ++c) {
     JAXOPS_UNROLL
@@ -274,7 +304,7 @@ JAXOPS_INLINE void WeighChannels(const typename A::Factor* weights, const Addres
 // Adds weights[c * kTileTokens + i] * value i to each column's decayed sums, for i < count.
 template <typename T, int kColumns, typename A = Arithmetic<T>>
 void WeighValues(const typename A::Factor* weights, const Addresses& values, int64_t count,
-                 const Addresses& next, Weighted out) {
+                 Fetch& next, Weighted out) {
   constexpr int kWide = A::kPerLane == 2 && kRegisters < 32 ? 2 : 4;  // Pairing takes registers.
   int64_t channel = 0;
   for (; channel + kWide * kLanes <= out.width; channel += kWide * kLanes) {

@@ -51,6 +51,7 @@ class Source {
   int64_t width() const { return Padded(tokens_.width); }
   DType dtype() const { return in_place_ ? tokens_.dtype : DType::kF32; }
   const Addresses& addresses() const { return addresses_; }
+  int64_t stored_bytes() const { return tokens_.width * SizeOf(tokens_.dtype); }  // Of a token.
 
   void Locate(const int32_t* list, int64_t count) { addresses_.Locate(tokens_, list, count); }
 
@@ -140,7 +141,8 @@ class SpanKernel {
         totals_(columns_),
         rounded_queries_(columns_ * keys_.width()),
         rounded_remainders_(columns_ * keys_.width()),
-        rounded_weights_(columns_ * kTileTokens) {}
+        rounded_weights_(columns_ * kTileTokens),
+        lines_(Fetch::RoomFor(std::max(keys_.stored_bytes(), values_.stored_bytes()))) {}
 
   // Leaves each column's softmax over the listed keys in `result`, and its sum of values in
   // `weighted`. `upcoming` are the keys that this thread will read next.
@@ -223,15 +225,28 @@ class SpanKernel {
     for (int64_t c = 0; c < columns_; ++c) {
       if (remainder_scales_[c] == 0) continue;
       float rest[kTileTokens], *const scores = ScoresOf(c);
-      ScoreKeys<int8_t, 1>(rounded_remainders_ + c * width, keys, count, width, keys, rest);
+      Fetch nothing;
+      ScoreKeys<int8_t, 1>(rounded_remainders_ + c * width, keys, count, width, nothing, rest);
       for (int64_t i = 0; i < count; i += kLanes) {
         Store(MulAdd(Load(rest + i), Splat(remainder_scales_[c]), Load(scores + i)), scores + i);
       }
     }
   }
 
+  // For `count` tokens of `fetched`, while as many of `read` pass each share of the columns.
+  Fetch Plan(const Source& fetched, const Addresses& at, int64_t count, const Source& read,
+             bool in_shares) const {
+    int64_t passes = 1;
+    WithElement(read.dtype(), [&]<typename T>(T*) {
+      if (in_shares) passes = CeilDiv(columns_, kMaxShare<T>);
+    });
+    const int64_t bytes = passes * Padded(count) * read.width() * SizeOf(read.dtype());
+    return {at, Padded(count), fetched.stored_bytes(), bytes, lines_};
+  }
+
   void Score(const int32_t* list, int64_t count) {
-    const Addresses &keys = keys_.Read(count), &next = values_.addresses();
+    const Addresses& keys = keys_.Read(count);
+    Fetch next = Plan(values_, values_.addresses(), count, keys_, !transposes_);
     const int64_t width = keys_.width();
 #if defined(JAXOPS_HAS_HALF_DOT)
     if (keeps_halves()) {
@@ -325,7 +340,8 @@ class SpanKernel {
     }
   }
 
-  void Weigh(const int32_t* list, int64_t count, const Addresses& next, float* weighted) {
+  void Weigh(const int32_t* list, int64_t count, const Addresses& next_keys, float* weighted) {
+    Fetch next = Plan(keys_, next_keys, count, values_, true);
     values_.Rescale(list, count, columns_, scores_);
     for (int64_t c = 0; values_.dtype() == DType::kS8 && c < columns_; ++c) {
       int16_t* rounded = rounded_weights_ + c * kTileTokens;
@@ -357,6 +373,7 @@ class SpanKernel {
   const Scratch<float> peaks_, decays_, query_scales_, remainder_scales_, weight_scales_;
   const Scratch<Floats> totals_;
   const Scratch<int16_t> rounded_queries_, rounded_remainders_, rounded_weights_;
+  const Scratch<uintptr_t> lines_;
 };
 
 }  // namespace jaxops::attention
