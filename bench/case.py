@@ -23,6 +23,8 @@ class Run:
         reset: Runs before each call, outside the timing.
         note: Its settings, for the report.
         bytes: As for a `Case`, where only loading the data tells.
+        times_itself: `call` returns the seconds that the work took, and no answer.
+        perplexity: Its model's, to be shown beside the speed.
     """
 
     call: Callable[[], Any]
@@ -31,6 +33,8 @@ class Run:
     reset: Callable[[], Any] = lambda: None
     note: str = ""
     bytes: int = 0
+    times_itself: bool = False
+    perplexity: float | None = None
 
 
 def relative_error(answer: np.ndarray, ours: np.ndarray) -> float:
@@ -53,6 +57,7 @@ class Case:
         tokens: Its tokens, if it is reported in tokens per second.
         tolerance: The largest `error` between a peer's answer and ours.
         curve: A curve's name and a context length, if it is a point in the plot against context.
+        unranked: The contenders that are shown, but are no peers.
     """
 
     name: str
@@ -63,6 +68,7 @@ class Case:
     tolerance: float = 1e-4
     error: Callable[[np.ndarray, np.ndarray], float] = relative_error
     curve: tuple[str, int] | None = None
+    unranked: tuple[str, ...] = ()
 
 
 def threads() -> int:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -12,14 +11,13 @@ import jax.numpy as jnp
 import jaxops
 from bench import timing
 from bench.case import OURS
+from bench.models.work import TEXT
 from bench.suites import linear
 from jaxops._cli import text_file
 from jaxops._models import perplexity
 from jaxops._quant.formats import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Prose that every Python has.
-TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "calls")).split())
 DENSE = "bfloat16"
 HEADER = """\
 | Format | Block | Bits per weight | Perplexity | Change | 1 row, ms | 512 rows, ms |

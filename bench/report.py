@@ -32,14 +32,15 @@ def _share_of_limit(result: Result, limits: Limits) -> str:
     return f"{floors[limit] / result.ours:.0%} of {limit}" if floors[limit] else ""
 
 
+def _cell(result: Result, name: str) -> str:
+    speed, perplexity = _speed(result.seconds[name], result.tokens), result.perplexities.get(name)
+    return f"{speed} (perplexity {perplexity:.3f})" if perplexity else speed
+
+
 def row(result: Result, limits: Limits) -> str:
-    peers = ", ".join(
-        f"{name} {_speed(seconds, result.tokens)}"
-        for name, seconds in result.seconds.items()
-        if name != OURS
-    )
+    peers = ", ".join(f"{name} {_cell(result, name)}" for name in result.seconds if name != OURS)
     speedup = "" if result.speedup is None else f"{result.speedup:.2f}×"
-    ours = _speed(result.ours, result.tokens)
+    ours = _cell(result, OURS)
     return f"| {result.name} | {ours} | {peers} | {speedup} | {_share_of_limit(result, limits)} |"
 
 

@@ -23,6 +23,8 @@ class Result:
     flops: int
     tokens: int
     curve: tuple[str, int] | None = None
+    unranked: tuple[str, ...] = ()
+    perplexities: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def ours(self) -> float:
@@ -30,7 +32,8 @@ class Result:
 
     @property
     def best_peer(self) -> tuple[str, float] | None:
-        peers = [(name, t) for name, t in self.seconds.items() if name != OURS and t is not None]
+        others = OURS, *self.unranked
+        peers = [(name, t) for name, t in self.seconds.items() if t and name not in others]
         return min(peers, key=lambda peer: peer[1], default=None)
 
     @property
@@ -60,8 +63,11 @@ def _turn(run: Run) -> float:
     while sum(samples) < _TURN_SECONDS:
         run.reset()
         start = time.perf_counter()
-        run.call()
-        samples.append(time.perf_counter() - start)
+        if run.times_itself:
+            samples.append(run.call())
+        else:
+            run.call()
+            samples.append(time.perf_counter() - start)
     return statistics.median(samples) / run.repeats
 
 
@@ -81,7 +87,7 @@ def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda:
     runs = _prepare(case)
     ours = _answer(runs[OURS])
     for name, run in runs.items():
-        error = case.error(_answer(run), ours) if name != OURS else 0.0
+        error = 0.0 if name == OURS or run.times_itself else case.error(_answer(run), ours)
         if not error <= case.tolerance:
             raise RuntimeError(
                 f"{case.name}: {name} differs from {OURS} by {error:.3g}, over {case.tolerance:g}"
@@ -90,4 +96,6 @@ def measure(case: Case, rounds: int, after_round: Callable[[], object] = lambda:
     seconds = {name: medians.get(name) for name in case.contenders}
     notes = {name: run.note for name, run in runs.items() if run.note}
     traffic = case.bytes or runs[OURS].bytes
-    return Result(case.name, seconds, notes, traffic, case.flops, case.tokens, case.curve)
+    work = traffic, case.flops, case.tokens
+    perplexities = {name: run.perplexity for name, run in runs.items() if run.perplexity}
+    return Result(case.name, seconds, notes, *work, case.curve, case.unranked, perplexities)

@@ -55,3 +55,19 @@ def prepare(candidates: Sequence[Callable[[], Path]], work: Work) -> Run:
     engines = (_Engine(path(), work, flash) for path in candidates for flash in (False, True))
     best = min(engines, key=lambda engine: engine.seconds(work.inputs[:_TRIAL_STEPS]))
     return Run(lambda: best.evaluate(work.inputs), note=best.note)
+
+
+def perplexity(path: Path, text: str, chunks: int, context_size: int = 512) -> float:
+    """Of the second half of each chunk, as in llama-perplexity, for a model with no first token."""
+    import llama_cpp
+
+    settings = {"n_ctx": context_size, "n_threads_batch": threads(), "logits_all": True}
+    llama, half = llama_cpp.Llama(str(path), verbose=False, **settings), context_size // 2
+    tokens = llama.tokenize(text.encode(), add_bos=False)[: chunks * context_size]
+    losses = []
+    for chunk in np.reshape(tokens, (chunks, context_size)):
+        llama.reset()
+        llama.eval(chunk.tolist())
+        logits, targets = llama.scores[half : context_size - 1].astype(float), chunk[half + 1 :]
+        losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(targets)), targets])
+    return float(np.exp(np.mean(losses)))

@@ -1,6 +1,7 @@
 """Reading a prompt and decoding, in a form that every engine can be given."""
 
 from collections.abc import Callable
+from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -9,6 +10,9 @@ import numpy as np
 import jaxops
 from bench.case import Run, relative_error
 from jaxops._models.blocks import Experts
+
+# Prose that every Python has.
+TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "calls")).split())
 
 
 def logit_error(answer: np.ndarray, ours: np.ndarray) -> float:

@@ -12,10 +12,12 @@ import jaxops
 from bench import ggml
 from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
 from bench.limits import beyond_cache_bytes
+from jaxops._quant.array import repacked_in_place
 from jaxops._quant.formats import FORMATS
 
 DENSE = ["bfloat16", "float16"]
 QUANTIZED = [name for name, format in FORMATS.items() if format.choose]
+_NOT_REPACKED = "jaxops not repacked"
 
 
 def _matrix_bytes(kind: str, out: int, width: int) -> int:
@@ -36,19 +38,22 @@ def _rows(kind: str, width: int) -> np.ndarray:
     )
 
 
-@functools.lru_cache(1)
-def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
-    """Copies of one matrix, or of its packed bytes, in memory that every contender reads."""
-    packed = _rows(kind, width)
-    size = copies * _matrix_bytes(kind, out, width)
+def _copies(rows: np.ndarray, out: int, copies: int) -> list[np.ndarray]:
+    size = copies * out * rows[0].nbytes
     memory = np.empty(size + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][:size]  # JAX shares only what is aligned.
-    stack = aligned.view(packed.dtype).reshape(copies, out, -1)
-    stack[:] = np.resize(packed, stack.shape[1:])
+    stack = aligned.view(rows.dtype).reshape(copies, out, -1)
+    stack[:] = np.resize(rows, stack.shape[1:])
     return list(stack)
 
 
-def case(kind: str, tokens: int, out: int, width: int) -> Case:
+@functools.lru_cache(1)
+def _matrices(kind: str, out: int, width: int, copies: int) -> list[np.ndarray]:
+    """Copies of one matrix, or of its packed bytes, in memory that every contender reads."""
+    return _copies(_rows(kind, width), out, copies)
+
+
+def case(kind: str, tokens: int, out: int, width: int, repack: bool = False) -> Case:
     size = _matrix_bytes(kind, out, width)
     streams = tokens <= 16
     copies = -(-beyond_cache_bytes() // size) if streams else 1
@@ -57,10 +62,13 @@ def case(kind: str, tokens: int, out: int, width: int) -> Case:
     def matrices() -> list[np.ndarray]:
         return _matrices(kind, out, width, copies)
 
-    def ours() -> Run:
+    def ours(repack: bool) -> Run:
         weights: list[Any] = jax.device_put(matrices())
-        if kind in FORMATS:
-            scale = 1 if kind == "nvfp4" else None
+        scale = jnp.ones(()) if kind == "nvfp4" else None
+        if repack:  # As a model's are when it is loaded.
+            fresh = _copies(matrices()[0], out, copies)
+            weights = [repacked_in_place(w, scale, kind, padding=0) for w in fresh]
+        elif kind in FORMATS:
             weights = [
                 jaxops.QuantizedArray.from_ggml(w, kind, (out, width), global_scale=scale)
                 for w in weights
@@ -82,20 +90,41 @@ def case(kind: str, tokens: int, out: int, width: int) -> Case:
             lambda: [linear(narrow, w) for w in weights], lambda ys: ys[-1].float().numpy(), copies
         )
 
-    peers = {"ggml": lambda: ggml.matrix_products(x, matrices(), kind)}
+    contenders = {
+        OURS: lambda: ours(repack),
+        "ggml": lambda: ggml.matrix_products(x, matrices(), kind),
+    }
+    if kind not in FORMATS:
+        contenders["torch"] = torch
+    if repack:
+        contenders[_NOT_REPACKED] = lambda: ours(False)
     return Case(
         f"linear {tokens}×{width} by {out}, {kind}",
-        {OURS: ours} | peers | ({} if kind in FORMATS else {"torch": torch}),
+        contenders,
         bytes=size if streams else 0,
         flops=0 if kind in FORMATS else 2 * tokens * out * width,
         tolerance=0.015,  # Each rounds x in its own way.
+        unranked=(_NOT_REPACKED,),
     )
 
 
 def cases() -> Iterator[Case]:
-    for kind in DENSE + list(FORMATS):
-        yield case(kind, 1, 14336, 4096)
-    for kind in "bfloat16", "q8_0", "q4_0":
-        yield case(kind, 4, 14336, 4096)
-    for kind in "float32", "bfloat16", "q8_0", "q4_0", "q4_k", "iq3_s", "iq3_xxs", "iq2_s":
-        yield case(kind, 512, 2048, 2048)
+    prompt_kinds = [
+        "float32",
+        "bfloat16",
+        "q8_0",
+        "q4_0",
+        "q3_k",
+        "q4_k",
+        "q6_k",
+        "iq3_s",
+        "iq3_xxs",
+        "iq2_s",
+    ]
+    for shape, kinds in {
+        (1, 14336, 4096): DENSE + list(FORMATS),
+        (4, 14336, 4096): ["bfloat16", "q8_0", "q4_0", "q4_k"],
+        (512, 2048, 2048): prompt_kinds,
+    }.items():
+        for kind in kinds:
+            yield case(kind, *shape, repack=kind in FORMATS)
