@@ -2,6 +2,9 @@
 //
 //     Scale(i / kRun) * (code i - kZero) + Offset(i / kRun),    with codes in [0, kMaxCode].
 //
+// The K formats with runs of 16 also give Multiples(run), for every fourth run: a signed byte for
+// it and for each of the next three, whose product with the float16 at kD is that run's scale.
+//
 // A format reads its block through a platform's reader `b`, which has
 //
 //     Bytes(at)              a *piece*: the 16 bytes from `at`, as 32-bit words
@@ -32,6 +35,10 @@ namespace jaxops {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+// Whether a reader would rather mask a field and then shift it than the other way round.
+template <typename B>
+constexpr bool kMasksFirst = requires { requires B::kMasksFirst; };
+
 // Unsigned integers of kWidth bits from byte kAt. They fill runs of kSpan bytes: first the lowest
 // bits of every byte of the run, then the next.
 template <int kAt, int kBits = 8, int kSpan = 1>
@@ -49,6 +56,13 @@ struct Field {
     return (b.Uint(Byte(i), 1) >> Shift(i)) & kMask;
   }
 
+  // Integer i, a multiple of four, and the three that follow, one to a byte, from its bit kUp.
+  template <int kUp = 0, typename B>
+  JAXOPS_READ auto Four(const B& b, int i) {
+    static_assert(kWidth == 8 || kSpan % 4 == 0);
+    return Moved<kUp>(b, b.Uint(Byte(i), 4), i);
+  }
+
   // Integers 16 * piece and the 15 that follow, one to a byte, from its bit kUp.
   template <int kUp = 0, typename B>
   JAXOPS_READ auto Piece(const B& b, int piece) {
@@ -58,10 +72,16 @@ struct Field {
     } else if constexpr (kWidth == 4 && kSpan == 8) {
       return ((b.Twice(Byte(i)) >> b.Words(0, 0, 4, 4)) & (kMask * kEachByte)) << kUp;
     } else {
-      const auto bytes = b.Bytes(Byte(i));
-      const int down = Shift(i) - kUp;
-      return (down < 0 ? bytes << -down : bytes >> down) & (kMask * kEachByte << kUp);
+      return Moved<kUp>(b, b.Bytes(Byte(i)), i);
     }
+  }
+
+  template <int kUp, typename B, typename Words>
+  JAXOPS_READ auto Moved(const B&, Words bytes, int i) {
+    if constexpr (kMasksFirst<B>) bytes &= kMask * kEachByte << Shift(i);
+    const int down = Shift(i) - kUp;
+    bytes = down < 0 ? bytes << -down : bytes >> down;
+    return kMasksFirst<B> ? bytes : bytes & (kMask * kEachByte << kUp);
   }
 };
 
@@ -71,6 +91,10 @@ struct Split {
   template <typename B>
   JAXOPS_READ auto Get(const B& b, int i) {
     return Low::Get(b, i) | High::Get(b, i) << Low::kWidth;
+  }
+  template <typename B>
+  JAXOPS_READ auto Four(const B& b, int i) {
+    return Low::Four(b, i) | High::template Four<Low::kWidth>(b, i);
   }
   template <typename B>
   JAXOPS_READ auto Piece(const B& b, int piece) {
@@ -129,6 +153,10 @@ struct Q2_K : Blocks<256, 84, 16, 0, 3> {
     return b.Half(kD) * b.ToFloat(Pairs::Get(b, 2 * run));
   }
   template <typename B>
+  JAXOPS_READ auto Multiples(const B& b, int run) {
+    return b.Uint(run, 4) & (15 * kEachByte);
+  }
+  template <typename B>
   JAXOPS_READ auto Offset(const B& b, int run) {
     return -b.Half(kDMin) * b.ToFloat(Pairs::Get(b, 2 * run + 1));
   }
@@ -145,6 +173,10 @@ struct Q3_K : Blocks<256, 110, 16, 4, 7> {
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {
     return b.Half(kD) * b.ToFloat(Scales::Get(b, run) - 32);
+  }
+  template <typename B>
+  JAXOPS_READ auto Multiples(const B& b, int run) {
+    return (Scales::Four(b, run) + (128 - 32) * kEachByte) ^ (128 * kEachByte);
   }
 };
 
@@ -186,6 +218,10 @@ struct Q6_K : Blocks<256, 210, 16, 32, 63> {
   template <typename B>
   JAXOPS_READ auto Scale(const B& b, int run) {
     return b.Half(kD) * b.ToFloat((Scales::Get(b, run) ^ 128) - 128);
+  }
+  template <typename B>
+  JAXOPS_READ auto Multiples(const B& b, int run) {
+    return Scales::Four(b, run);
   }
 };
 

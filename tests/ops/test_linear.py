@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._quant.formats import FORMATS
 from tests.ops.weights import DENSE, QUANTIZED, on_int8_grid, random_blocks, weight_and_values
 from tests.support import assert_close, assert_same_bits, compiled, f64, normal
 
@@ -83,14 +84,18 @@ def test_a_global_scale_may_have_been_cast(implementation):
     assert_close(jaxops.linear(x, cast), f64(jaxops.dequantize(cast)) @ x)
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q5_0", "q6_k"])
+@pytest.mark.parametrize(
+    ("format", "codes"),
+    [(name, np.s_[2:]) for name in ("q8_0", "q4_0", "q5_0")] + [("q6_k", np.s_[:192])],
+)
 @QUANTIZED_ONLY
-def test_extreme_codes_do_not_saturate(implementation, format):
+def test_extreme_codes_do_not_saturate(implementation, format, codes):
     data = np.array(random_blocks(format, 33, 256).to_ggml())
-    blocks = data.reshape(-1, {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q6_k": 210}[format])
-    blocks[:, slice(0, 192) if format == "q6_k" else slice(2, None)] = (
-        128 if format == "q8_0" else 255
-    )
+    blocks = data.reshape(33, -1, FORMATS[format].block_bytes)
+    for row, byte in enumerate([0, 127, 128, 255]):
+        blocks[row::4, :, codes] = byte
+    if format == "q6_k":
+        blocks[..., 192:208] = 128  # The largest scales.
     weight = jaxops.QuantizedArray.from_ggml(data, format, (33, 256))
     x = np.repeat([[1], [-1], [1]], 256, axis=1).astype(np.float32)
     values = f64(jaxops.dequantize(weight, implementation="xla"))

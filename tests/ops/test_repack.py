@@ -41,6 +41,24 @@ def test_products_in_every_format(kernel, format):
         assert_close(y, f64(x[: len(y)]) @ values.T)
 
 
+@pytest.mark.parametrize("format", ["q4_0", "q8_0", "q4_k", "q3_k"])
+@pytest.mark.same_kernels_on("avx512_bf16")
+def test_every_way_through_a_tall_matrix_gives_the_same_bits(kernel, format):
+    """One token reads four streams of rows at once, a few share a tile, and more take panels."""
+    weight, values = weight_and_values(format, 624, 1536)
+    x = on_int8_grid(0, 17, 1536)
+
+    @jax.jit
+    def products(x, weight):
+        return [jaxops.linear(x[:count], weight) for count in (1, 2, 4, 5, 17)]
+
+    with jaxops.options(threads=1):
+        *fewer, whole = products(x, interleaved(weight))
+    assert_close(whole, f64(x) @ values.T)
+    for y in fewer:
+        assert_same_bits(y, np.asarray(whole)[: len(y)])
+
+
 @pytest.mark.parametrize("format", ["iq2_s", "iq3_xxs", "iq3_s"])
 @pytest.mark.same_kernels_on("avx512_bf16")
 def test_the_other_ops_are_given_the_code_book(kernel, format):

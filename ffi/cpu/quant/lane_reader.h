@@ -20,6 +20,8 @@ constexpr int SkewOf(int64_t block) {
 // It has no Grid or Unzip: ops/linear/unpack.h reads the formats with a code book in two passes.
 class LaneReader {
  public:
+  static constexpr bool kMasksFirst = kVectorBytes == 32;  // There a mask takes the load with it.
+
   // `words` points into a group of rows, and the block starts at byte `start` of its rows.
   JAXOPS_INLINE LaneReader(const uint8_t* words, int start, int skew, int word)
       : words_(words), start_(start), skew_(skew), word_(word) {}
@@ -35,8 +37,7 @@ class LaneReader {
   JAXOPS_INLINE Uints Bytes(int at) const {
     const Uints word = Uint(at - skew_ + 4 * word_, 4);
     if (word_ > 0 || skew_ == 0) return word;
-    const uint32_t first = ~0u << 8 * skew_;
-    return (word & first) | (Uint(at - skew_ + 16, 4) & ~first);
+    return WithLowBytes(word, Uint(at - skew_ + 16, 4), skew_);
   }
   JAXOPS_INLINE Uints Twice(int at) const { return Uint(at + word_ % 2 * 4, 4); }
 

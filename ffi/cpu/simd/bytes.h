@@ -59,6 +59,15 @@ JAXOPS_INLINE Uints LookUpShorts(const uint8_t* table, const Uints& indices) {
 #endif
 }
 
+// Each lane of `x`, but for its first `count` bytes, which are those of `low`.
+JAXOPS_INLINE Uints WithLowBytes(Uints x, Uints low, int count) {
+#if JAXOPS_VECTOR_BYTES == 32
+  if (count == 2) return (Uints)_mm256_blend_epi16((__m256i)x, (__m256i)low, 0x55);
+#endif
+  const uint32_t kept = ~0u << 8 * count;
+  return (x & kept) | (low & ~kept);
+}
+
 // Any four bytes, in every lane.
 JAXOPS_INLINE Uints BroadcastLane(const void* from) {
 #if defined(JAXOPS_NEON)
@@ -113,6 +122,20 @@ struct ByteDot {
 
 template <int kMaxCode>
 using ByteDotFor = ByteDot<DepthInShorts(kMaxCode)>;
+
+// A ByteDot that stays in 16 bits, so `start` is two halves as well. The halves may wrap on the
+// way, if they fit in the end.
+#define JAXOPS_HAS_SHORT_DOT 1
+struct ShortDot {
+  static constexpr int kCentre = 0;
+  Vector<uint16_t> halves;
+
+  JAXOPS_INLINE void Start(Ints start) { halves = (Vector<uint16_t>)start; }
+  JAXOPS_INLINE void Add(int step, Uints codes, const int8_t* run) {
+    halves += (Vector<uint16_t>)PairProducts(codes, BroadcastLane(run + 4 * step));
+  }
+  JAXOPS_INLINE Ints Total(int, Ints) const { return AddPairs((Shorts)halves); }
+};
 
 #endif
 

@@ -112,6 +112,16 @@ void Linear(Builder& b, const Storage& storage, int64_t tokens, int64_t rows, in
   b.Output("out", dtype, {tokens, rows});
 }
 
+// Tall enough for one token to read several streams of rows at once, with a group left over.
+void TallLinear(Builder& b, const Storage& storage) {
+  constexpr int64_t kRows = 9 * kGroupRows, kWidth = 1024;
+  AddActivations(b, {1, kWidth}, kF32);
+  Interleave(storage.AddWeight(b, {kRows}, kWidth));
+  MaybeAddScale(b, storage, {kRows});
+  b.SetInt("exact", false);
+  b.Output("out", kF32, {1, kRows});
+}
+
 void ExpertLinear(Builder& b, const Storage& storage, bool interleaved) {
   const int64_t tokens = b.Between(1, 20), rows = interleaved ? kGroupRows : b.Between(1, 20);
   const int64_t width = interleaved ? storage.block_size * 4 : storage.Width(b);
@@ -231,6 +241,8 @@ void AddProducts(Suite& suite, const Storage& storage) {
   }
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 2, 3, 0); });
   suite.Add("linear", kRounding, [&](Builder& b) { Linear(b, storage, 18, 5, 2304); });
+  if (storage.format == "q4_0" || storage.format == "q8_0" || storage.format == "q4_k")
+    suite.Add("linear", kRounding, [&](Builder& b) { TallLinear(b, storage); });
   for (const int64_t tokens : {1, 3, 18}) {
     suite.Add("fused_linear", kRounding, [&](Builder& b) { FusedLinear(b, storage, tokens); });
   }

@@ -7,29 +7,57 @@ namespace jaxops {
 namespace {
 
 // A chunk of kLanes rows, one in each lane: its codes four at a time, and each run's numbers.
-template <typename S>
+template <typename Shape>
 struct Unpacked {
+  using S = Shape;
+  static constexpr int kOffsets = S::kScales, kMultiples = kOffsets + S::kHasOffset * S::kRuns;
   Uints codes[kChunk / 4];
-  Floats scales[S::kRuns * (S::kHasOffset ? 2 : 1)];  // The offsets follow the scales.
+  Floats numbers[kMultiples + S::kHasMultiples * S::kRuns];  // Scales, offsets and multiples.
+
+  JAXOPS_INLINE Uints Codes(int k) const { return codes[k]; }
+  JAXOPS_INLINE Floats Scale(int i) const { return numbers[i]; }
+  JAXOPS_INLINE Floats Offset(int run) const { return numbers[kOffsets + run]; }
+  JAXOPS_INLINE Shorts Multiple(int run) const { return (Shorts)numbers[kMultiples + run]; }
 };
 
-// Scales the integer products of one run, and adds them to `sum`.
-template <typename S>
-JAXOPS_INLINE void AddRun(Ints products, const Unpacked<S>& weights, const Chunk& x, int run,
-                          Floats& sum) {
-  sum = MulAdd(ToFloats(products), weights.scales[run] * x.scale, sum);
-  if constexpr (S::kHasOffset) sum = MulAdd(weights.scales[S::kRuns + run], Splat(x.sum[run]), sum);
+template <typename Merged, typename S>
+JAXOPS_INLINE Unpacked<Merged> MergedRuns(const Unpacked<S>& chunk) {
+  Unpacked<Merged> out;
+  JAXOPS_UNROLL
+  for (int k = 0; k < 4; ++k) {
+    const Uints first = chunk.codes[k], second = chunk.codes[4 + k];
+    out.codes[2 * k] = WithLowBytes(second << 16, first, 2);
+    out.codes[2 * k + 1] = WithLowBytes(second, first >> 16, 2);
+  }
+  out.numbers[0] = chunk.Scale(0);
+  out.numbers[1] = (Floats)WithLowBytes((Uints)chunk.Multiple(1), (Uints)chunk.Multiple(0), 2);
+  return out;
 }
 
-// Adds one chunk's products to the sums of tokens whose chunks are `stride` apart.
-template <typename S, int kTokens, int kVectors>
-JAXOPS_INLINE void AddChunk(const Unpacked<S>* weights, const ChunkOf<S>* x, int64_t stride,
+// Scales the integer products that share scale `i`, and adds them to `sum`.
+template <typename S>
+JAXOPS_INLINE void AddScaled(Ints products, const auto& weights, const Chunk& x, int i,
+                             Floats& sum) {
+  sum = MulAdd(ToFloats(products), weights.Scale(i) * x.scale, sum);
+  if constexpr (S::kHasOffset) {
+    JAXOPS_UNROLL
+    for (int run = i; run < i + S::kRuns / S::kScales; ++run)
+      sum = MulAdd(weights.Offset(run), Splat(x.sum[run]), sum);
+  }
+}
+
+// Adds one chunk's products to the sums of tokens whose chunks are `stride` apart. The weights are
+// Unpacked, or have the same methods.
+template <typename Weights, int kTokens, int kVectors>
+JAXOPS_INLINE void AddChunk(const Weights* weights, const auto* x, int64_t stride,
                             Floats (&sums)[kTokens][kVectors]) {
+  using S = typename Weights::S;
   constexpr int kSteps = kChunk / 4 / S::kRuns;
+  [[maybe_unused]] Ints totals[kTokens][kVectors] = {};
   JAXOPS_UNROLL
   for (int run = 0; run < S::kRuns; ++run) {
     const auto bias = [&](int t) {
-      return S::kHasOffset ? Ints{} : Splat(x[t * stride].bias[run]);
+      return S::kHasOffset || S::Dot::kCentre ? Ints{} : Splat(x[t * stride].bias[run]);
     };
     typename S::Dot dots[kTokens][kVectors];
     JAXOPS_UNROLL
@@ -39,19 +67,28 @@ JAXOPS_INLINE void AddChunk(const Unpacked<S>* weights, const ChunkOf<S>* x, int
     }
     JAXOPS_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int k = run * kSteps + step;
+      Uints codes[kVectors];
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) codes[v] = weights[v].Codes(run * kSteps + step);
       JAXOPS_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const int8_t* const values = x[t * stride].values + run * kChunk / S::kRuns;
         JAXOPS_UNROLL
-        for (int v = 0; v < kVectors; ++v) dots[t][v].Add(step, weights[v].codes[k], values);
+        for (int v = 0; v < kVectors; ++v) dots[t][v].Add(step, codes[v], values);
       }
     }
     JAXOPS_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       JAXOPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        AddRun(dots[t][v].Total(kSteps, bias(t)), weights[v], x[t * stride], run, sums[t][v]);
+        const Chunk& chunk = x[t * stride];
+        if constexpr (S::kHasMultiples) {
+          Ints& total = totals[t][v];
+          total = MulAddPairs((Shorts)dots[t][v].halves, weights[v].Multiple(run), total);
+          if (run == S::kRuns - 1) AddScaled<S>(total, weights[v], chunk, 0, sums[t][v]);
+        } else {
+          AddScaled<S>(dots[t][v].Total(kSteps, bias(t)), weights[v], chunk, run, sums[t][v]);
+        }
       }
     }
   }
@@ -69,7 +106,7 @@ struct Packed : Unpacked<S> {
 
 // Takes tokens in pairs. An odd one is paired with itself.
 template <typename S, int kTokens, int kVectors>
-JAXOPS_INLINE void AddChunk(const Packed<S>* weights, const ChunkOf<S>* x, int64_t stride,
+JAXOPS_INLINE void AddChunk(const Packed<S>* weights, const auto* x, int64_t stride,
                             Floats (&sums)[kTokens][kVectors]) {
   constexpr int kSteps = kChunk / 4 / S::kRuns;
   JAXOPS_UNROLL
@@ -88,8 +125,8 @@ JAXOPS_INLINE void AddChunk(const Packed<S>* weights, const ChunkOf<S>* x, int64
         for (int k = run * kSteps; k < (run + 1) * kSteps; k += 2) {
           dot.Add(k, weights[v].codes + k, first.values, second.values);
         }
-        AddRun(dot.Total(0), weights[v], first, run, sums[t][v]);
-        if (t + 1 < kTokens) AddRun(dot.Total(1), weights[v], second, run, sums[t + 1][v]);
+        AddScaled<S>(dot.Total(0), weights[v], first, run, sums[t][v]);
+        if (t + 1 < kTokens) AddScaled<S>(dot.Total(1), weights[v], second, run, sums[t + 1][v]);
       }
     }
   }
@@ -100,7 +137,7 @@ struct Widened {
   Shorts codes[kChunk / 2];  // In the order of WideChunk::wide.
   Floats scale;
 
-  JAXOPS_INLINE Widened(const Unpacked<S>& chunk) : scale(chunk.scales[0]) {
+  JAXOPS_INLINE Widened(const Unpacked<S>& chunk) : scale(chunk.Scale(0)) {
     static_assert(S::kRuns == 1 && !S::kHasOffset);
     JAXOPS_UNROLL
     for (int k = 0; k < kChunk / 4; ++k) {
@@ -111,7 +148,7 @@ struct Widened {
 };
 
 template <typename S, int kTokens, int kVectors>
-JAXOPS_INLINE void AddChunk(const Widened<S>* weights, const WideChunk* x, int64_t stride,
+JAXOPS_INLINE void AddChunk(const Widened<S>* weights, const auto* x, int64_t stride,
                             Floats (&sums)[kTokens][kVectors]) {
   Ints dots[kTokens][kVectors] = {};
   JAXOPS_UNROLL

@@ -12,8 +12,8 @@ constexpr int kChunk = 32;
 struct alignas(16) Chunk {
   int8_t values[kChunk];
   float scale;
-  // For each run: what the format's zero code takes from its integer sum, or else the sum of its
-  // scaled values, which the weight's offset multiplies.
+  // For each run: what the format's zero code takes from its integer sum (for a ShortDot, from each
+  // half), or else the sum of its scaled values, which the weight's offset multiplies.
   union {
     int32_t bias[2];
     float sum[2];
@@ -21,15 +21,48 @@ struct alignas(16) Chunk {
 };
 
 // All that the multiplication, once the weights are unpacked, needs to know of a format.
-template <typename Dot_, int kRun, bool kOffset>
+template <typename Dot_, int kRun, bool kOffset, bool kMultiples>
 struct Shape {
   using Dot = Dot_;
   static constexpr int kRuns = kChunk / kRun;
   static constexpr bool kHasOffset = kOffset;
+  // Widening a run's sum then multiplies it for nothing, and only the chunk's sum is scaled.
+  static constexpr bool kHasMultiples = kMultiples;
+  static constexpr int kScales = kHasMultiples ? 1 : kRuns;
 };
 
+#if defined(JAXOPS_HAS_SHORT_DOT)
+// Whether half of a run's products, less the zero code's, always fit in 16 bits.
+template <typename Format, int kRun = Format::kRun>
+constexpr bool kSumsInShorts =
+    std::max(Format::kZero, Format::kMaxCode - Format::kZero) * 127 * kRun / 2 <= INT16_MAX;
+
 template <typename Format>
-using ShapeOf = Shape<ByteDotFor<Format::kMaxCode>, Format::kRun, Format::kHasOffset>;
+using DotOf = std::conditional_t<kSumsInShorts<Format>, ShortDot, ByteDotFor<Format::kMaxCode>>;
+#else
+template <typename Format, int kRun = 0>
+constexpr bool kSumsInShorts = false;
+
+template <typename Format>
+using DotOf = ByteDotFor<Format::kMaxCode>;
+#endif
+
+template <typename Format>
+concept HasMultiples = requires(LaneReader reader) { Format::Multiples(reader, 0); };
+
+template <typename Format>
+using ShapeOf = Shape<DotOf<Format>, Format::kRun, Format::kHasOffset,
+                      kSumsInShorts<Format> && HasMultiples<Format>>;
+
+// Panels *merge* a chunk's two runs if they can: the low half of each lane sums the first and the
+// high half the second, so that one instruction widens both, each with its multiple.
+template <typename Format>
+constexpr bool kMerges =
+    HasMultiples<Format> && !Format::kHasOffset && kSumsInShorts<Format, kChunk>;
+
+template <typename Format>
+using PanelShapeOf =
+    std::conditional_t<kMerges<Format>, Shape<DotOf<Format>, kChunk, false, true>, ShapeOf<Format>>;
 
 // AVX2 multiplies codes of eight bits sooner in 16 bits, once a panel has widened them.
 template <typename S>
@@ -42,8 +75,8 @@ struct WideChunk : Chunk {
 template <typename S>
 using ChunkOf = std::conditional_t<kWidens<S>, WideChunk, Chunk>;
 
-template <int kRuns, typename AnyChunk>
-void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, AnyChunk* out) {
+template <typename AnyChunk>
+void RoundToBytes(const float* x, int64_t width, int64_t chunks, AnyChunk* out) {
   constexpr int kVectors = kChunk / kLanes;
   for (int64_t c = 0; c < chunks; ++c, x += kChunk, width -= kChunk) {
     Floats values[kVectors];
@@ -59,20 +92,32 @@ void RoundToBytes(const float* x, int64_t width, int64_t chunks, int zero, AnyCh
     const Floats limit = (Floats)Reduce(largest, [](Ints a, Ints b) { return Max(a, b); });
     const float inverse = limit[0] > 0x1p-120f ? 127 / limit[0] : 0;
     out[c].scale = limit[0] * (1.0f / 127);
-    Ints sums[kRuns] = {};
     JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints rounded = Round(values[v] * inverse);
-      StoreLowBytes(rounded, out[c].values + v * kLanes);
-      sums[v * kRuns / kVectors] += rounded;
+    for (int v = 0; v < kVectors; ++v)
+      StoreLowBytes(Round(values[v] * inverse), out[c].values + v * kLanes);
+  }
+}
+
+// Sets each run's bias or sum, once the values are in their order.
+template <typename Format>
+JAXOPS_INLINE void SumRuns(Chunk& chunk) {
+  using Pairs = Vector<int16_t, 16>;
+  JAXOPS_UNROLL
+  for (int run = 0; run < kChunk / Format::kRun; ++run) {
+    Pairs sums = {};
+    JAXOPS_UNROLL
+    for (int i = 0; i < Format::kRun; i += 16) {
+      const auto pairs = LoadBits<Pairs>(chunk.values + run * Format::kRun + i);
+      sums += ((Pairs)((Vector<uint16_t, 16>)pairs << 8) >> 8) + (pairs >> 8);
     }
-    JAXOPS_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      if (zero) {
-        out[c].bias[run] = -zero * static_cast<uint32_t>(Sum(sums[run]));
-      } else {
-        out[c].sum[run] = Sum(sums[run]) * out[c].scale;
-      }
+    sums += Shuffle<[](int i) { return i ^ 4; }>(sums, sums);
+    sums += Shuffle<[](int i) { return i ^ 2; }>(sums, sums);
+    if constexpr (Format::kHasOffset) {
+      chunk.sum[run] = (sums[0] + sums[1]) * chunk.scale;
+    } else if constexpr (kSumsInShorts<Format>) {
+      chunk.bias[run] = ((Vector<int32_t, 16>)(sums * int16_t{-Format::kZero}))[0];
+    } else {
+      chunk.bias[run] = (sums[0] + sums[1]) * -Format::kZero;
     }
   }
 }
@@ -104,14 +149,30 @@ void Prepare(const float* x, int64_t width, void* out) {
   using S = ShapeOf<Format>;
   auto* const chunks = static_cast<ChunkOf<S>*>(out);
   const int64_t count = ChunksOf<Format>(width);
-  RoundToBytes<S::kRuns>(x, width, count, Format::kZero, chunks);
+  RoundToBytes(x, width, count, chunks);
   for (int64_t c = 0; c < count; ++c) {
     if (const int skew = SkewOf<Format>(c * kChunk / Format::kBlockSize)) Rotate(chunks[c], skew);
     if constexpr (Format::kGridEntries) Zip(chunks[c]);
+    if constexpr (!S::Dot::kCentre) SumRuns<Format>(chunks[c]);
     if constexpr (kWidens<S>) {
       StoreBits(EvenBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide);
       StoreBits(OddBytes(LoadBits<Uints>(chunks[c].values)), chunks[c].wide + kChunk / 2);
     }
+  }
+}
+
+// Puts a prepared token in the order of merged runs.
+template <typename Format>
+void MergeRuns(void* token, int64_t width) {
+  using Pairs = Vector<uint16_t, 16>;
+  Chunk* const chunks = static_cast<Chunk*>(token);
+  for (Chunk* chunk = chunks; chunk < chunks + ChunksOf<Format>(width); ++chunk) {
+    const auto first = LoadBits<Pairs>(chunk->values), second = LoadBits<Pairs>(chunk->values + 16);
+    StoreBits(Shuffle<[](int i) { return i / 2 + i % 2 * 8; }>(first, second), chunk->values);
+    StoreBits(Shuffle<[](int i) { return i / 2 + i % 2 * 8 + 4; }>(first, second),
+              chunk->values + 16);
+    const auto whole = [](uint32_t halves) { return (halves + (halves >> 16)) & 0xFFFF; };
+    chunk->bias[0] = whole(chunk->bias[0]) | whole(chunk->bias[1]) << 16;
   }
 }
 

@@ -72,10 +72,10 @@ class Prefetcher {
   Prefetcher(const void* from, int64_t ahead) : at_(reinterpret_cast<uintptr_t>(from) + ahead) {}
 
   template <int kBytes>
-  JAXOPS_INLINE void Advance() {
+  JAXOPS_INLINE void Advance(int64_t by = kBytes) {
     JAXOPS_UNROLL
     for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(at_ + i), 0, 2);
-    at_ += kBytes;
+    at_ += by;
   }
 
   // Advances only as far as `end`.

@@ -31,8 +31,7 @@ JAXOPS_INLINE void TransposeWindow(const uint8_t* row, int64_t stride, uint8_t* 
 [[gnu::noinline]] static void TransposeRows(const Part& part, int64_t first_row, int64_t first,
                                             int64_t count, uint8_t* words, Prefetcher& prefetcher) {
   const int64_t row_bytes = part.weight->row_bytes, rows = part.row_count - first_row;
-  if (rows <= 0) return (void)std::memset(words, 0, RoundUp(count, kWindow) * kGroupRows);
-  const uint8_t* const from = part.rows + first_row * row_bytes + first;
+  const uint8_t* const from = part.rows + (rows > 0 ? first_row * row_bytes : 0) + first;
   // A window may reach into the next row, but not past the last.
   const int64_t readable = (rows - kLanes + 1) * row_bytes - first;
   Prefetcher next = prefetcher;
