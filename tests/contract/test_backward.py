@@ -67,6 +67,7 @@ def test_vmap_of_grad_is_one_call(case):
 
 
 @pytest.mark.parametrize("op", ["attention", "causal_conv1d", "linear"])
+@pytest.mark.slow
 def test_higher_derivatives_and_mapped_tangents(op):
     case = WITH_BACKWARD[op]
     loss, floats = as_function_of_floats(case, arguments_of(case))

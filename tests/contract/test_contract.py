@@ -253,6 +253,7 @@ def test_plain_jax_keeps_to_each_devices_rows(case):
 
 @for_cases()
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.slow
 def test_vmap_over_a_sharded_axis(case, kind):
     mesh = Mesh(GRID, ("a", "b"), axis_types=MESHES[kind])
     arguments, expected = stacked(case, 2)
@@ -351,6 +352,7 @@ def test_quantised_weights_get_no_gradient(case):
 
 
 @for_cases(lambda case: case.differentiable)
+@pytest.mark.slow
 def test_gradients_on_an_explicit_mesh_and_in_shard_map(case):
     function = jax.shard_map(
         case.function, in_specs=axes(case, P("rows"), P()), out_specs=P("rows")

@@ -43,6 +43,7 @@ def assert_runs_at_smaller_sizes(case, exported):
 
 
 @for_cases()
+@pytest.mark.slow
 def test_plain_jax(case):
     specs = symbolic_arguments(case)
     with jaxops.options(implementation="xla"):

@@ -114,6 +114,7 @@ def test_a_vocabulary_need_not_divide_and_gradients_are_whole(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "devices"), [("hybrid-experts", 2), ("mamba2", 4)])
+@pytest.mark.slow
 def test_a_step_of_training_matches_one_device(tmp_path, name, devices):
     @jax.jit
     def step(model):

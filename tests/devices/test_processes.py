@@ -20,6 +20,7 @@ def free_address():
 
 
 @pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.slow
 def test_two_processes_match_one_device(tmp_path, pytestconfig):
     folder, address = tiny.write(tmp_path, "hybrid-experts"), free_address()
     with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ from tests.files import absurd
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+@pytest.mark.slow
 def test_absurd_and_damaged_files_are_refused_under_a_cap_on_memory():
     done = subprocess.run(
         [sys.executable, "-m", "tests.files.fuzz", "400"],

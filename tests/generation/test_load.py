@@ -36,6 +36,7 @@ def test_eight_threads_get_what_each_would_alone(model):
 
 
 @on_linux
+@pytest.mark.slow
 def test_memory_stays_flat_over_2000_mixed_requests_from_8_threads(load):
     engine = jaxops.Engine(with_letters(load("hybrid")), max_sequences=4, cache_tokens=640)
 

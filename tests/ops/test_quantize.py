@@ -71,6 +71,7 @@ def test_bytes_equal_ggufs(implementation, gguf, format):
 
 
 @pytest.mark.parametrize("format", GGML_ERRORS)
+@pytest.mark.slow
 def test_searched_formats_are_as_good_as_ggmls(implementation, format):
     x = normal(0, 131, 512, dtype=jnp.bfloat16)
     x[0], x[1], x[2], x[3] = 0, 0.5, -0.5, abs(x[3]) + 1
