@@ -8,7 +8,8 @@ OFFLINE = ["ops", "sampling", "attention", "mamba", "quantization", "examples", 
 OFFLINE += ["paged-attention", "gated-delta-rule", "gradients"]
 DOWNLOADING = ["models", "generation", "tools", "engine", "devices", "llama"]
 PAGES = ["README.md", *(f"docs/{page}.md" for page in OFFLINE + DOWNLOADING)]
-ELSEWHERE = ["docs/adding-a-family.md"]  # tests/models/test_new_family.py runs it.
+# test_new_family.py and test_live_tuning.py, in tests/models, run these.
+ELSEWHERE = ["docs/adding-a-family.md", "docs/fine-tuning.md"]
 
 
 def examples(page):

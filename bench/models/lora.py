@@ -125,7 +125,7 @@ def _errors(mix: str, answer: np.ndarray, expected: np.ndarray) -> str:
     loss = abs(answer[0] / expected[0] - 1)
     gradient = np.linalg.norm(answer[1:] - expected[1:]) / np.linalg.norm(expected[1:])
     # The kernels round the inputs of quantised products to int8.
-    if not (loss < 1e-5 and gradient < 1e-3 if "f" in mix else loss < 3e-3 and gradient < 0.3):
+    if not (loss < 1e-5 and gradient < 1e-3 if "f" in mix else loss < 2e-3 and gradient < 0.1):
         raise RuntimeError(f"{mix}: the loss differs by {loss:.1e}, the gradient by {gradient:.1e}")
     return f"{loss:.0e}, {gradient:.0e}"
 
@@ -135,7 +135,8 @@ def main() -> None:
     add = parser.add_argument
     add("formats", nargs="*", default=["q4_0", "q8_0", "bf16"], help="of the base model")
     add("--targets", choices=_TARGETS, default="all-linear", help="qv: only q_proj and v_proj")
-    add("--remat", choices=["on", "off"], help="by default both; PEFT always also runs without")
+    add("--remat", choices=["on", "off"], help="by default both")
+    add("--peer-remat", action="store_true", help="also PEFT with gradient checkpointing")
     add("--rounds", type=int, default=3, help="0 only prepares the files")
     arguments = parser.parse_args()
     remats = [arguments.remat == "on"] if arguments.remat else [True, False]
@@ -150,7 +151,7 @@ def main() -> None:
                 _prepared, mix, arguments.targets
             ).result()
         contenders |= {(mix, x): functools.partial(_ours, path, adapter, x) for x in remats}
-    for remat in dict.fromkeys([False, *remats]):
+    for remat in {False, arguments.peer_remat}:
         contenders[_PEER, remat] = functools.partial(_peft, _REPO, adapter, remat, threads)
     if not arguments.rounds:
         return

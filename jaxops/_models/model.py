@@ -194,7 +194,7 @@ def _run_uncached(
 
     if (mesh := model.mesh) is None:
         return local(model, rows, shared)
-    parallel.check_batch(len(rows[0]), mesh)
+    parallel.check_batch(rows[0].shape[0], mesh)
     spec = parallel.spec(mesh, DATA)
     rows = jax.device_put(rows, NamedSharding(mesh, spec))
     in_specs = specs(model, mesh), spec, P()

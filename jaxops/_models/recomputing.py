@@ -55,7 +55,7 @@ def by_rows(function: Callable[..., Any], shards: Shards, x: Array, *others: Any
     flat, leaves = _of_leaves(function, x, *others)
 
     @public
-    def rule(own: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
+    def rule(own: Callable[..., Any], arrays: Arrays, tangents: Any) -> Any:
         if any(tangent is not None for tangent in tangents[1:]):
             return derivatives.jvp(jax.checkpoint(flat), arrays, tangents)
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.core import Tracer
 
 from jaxops._core import checks
+from jaxops._core.export import positive
 from jaxops._models import decoder
 from jaxops._models.blocks import Places, Room, Rows, Tokens
 from jaxops._models.blocks.state import UNLIMITED
@@ -148,8 +149,8 @@ def token_logprobs(
     def of_chunk(chunk: tuple[Array, Array, Array]) -> list[Array]:
         return by_rows(scores, shards, chunk[0], weights.logit_matrix, temperature, *chunk[1:])
 
-    count = -(-ids.size // _SCORED_AT_ONCE)
-    size = -(-ids.size // count)
+    count = positive(-(-ids.size // _SCORED_AT_ONCE))
+    size = -(-ids.size // count) if isinstance(count, int) else _SCORED_AT_ONCE
 
     def in_chunks(x: Array) -> Array:
         x = lax.collapse(x, 0, 2)

@@ -101,8 +101,9 @@ def fused_linear(
         where: Booleans, [...]. Rows where it is False give zeros, whatever `x` and `residual` hold
             there, and the CPU's kernel skips them.
         exact: As for `linear`.
-        exact_gradient: If False, a kernel may round the cotangent and a quantised weight to 16-bit
-            integers. That is faster, and changes the gradient of `x` by about 4e-4 of its norm.
+        exact_gradient: If it and `exact` are False, a kernel may round the cotangent and a
+            quantised weight to int16. That is faster, and changes the gradient of `x` by about
+            4e-4 of its norm.
         implementation: "xla", "native", or None for the fastest.
     """
     op = "fused_linear"

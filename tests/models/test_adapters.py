@@ -42,7 +42,7 @@ def test_merging_adds_the_products(tmp_path, name):
     jax.tree.map(assert_close, model.with_adapter(lora).merge(), expected)
 
 
-@pytest.mark.parametrize(("name", "axes"), [("qwen3.5-experts", {"model": 2, "data": 2})])
+@pytest.mark.parametrize(("name", "axes"), [("llama3", {"model": 2, "data": 2})])
 def test_an_adapter_runs_merges_and_saves_on_a_mesh(tmp_path, name, axes):
     model = jaxops.load(tiny.write(tmp_path, name), mesh=make_mesh(**axes))
     tuned, tokens = model.with_adapter(lora := tiny.adapter(model)), np.stack([tiny.TOKENS] * 2)

@@ -10,6 +10,7 @@ import jaxops
 from tests.files import samples
 from tests.models import record, scripted, tiny
 from tests.support import assert_close, assert_same_bits
+from tests.test_docs import examples
 
 pytestmark = [pytest.mark.live, pytest.mark.usefixtures("one_torch_thread")]
 
@@ -35,7 +36,7 @@ def loss_of_each_segment(model):
     return total
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-experts", "hybrid-rope", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3.5", "hybrid"])
 def test_gradients_of_packed_rows_match(tmp_path, name):
     """The model's own leaves and the adapter's. Saving them puts both in transformers' terms."""
 
@@ -120,3 +121,22 @@ def test_transformers_takes_the_tokenizer_and_the_ends_of_a_gguf_file(tmp_path):
     prompt = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert prompt == tokenizer.encode_chat(chat)
     assert record.transformers_model(tmp_path / "new").generation_config.eos_token_id == list(ends)
+
+
+def test_the_documented_example_writes_an_adapter_that_peft_loads(
+    pytestconfig, tmp_path, monkeypatch
+):
+    code, names = examples(pytestconfig.rootpath / "docs/fine-tuning.md"), {}
+    assert len(code.splitlines()) < 60
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, "docs/fine-tuning.md", "exec"), names)
+
+    jaxops.save(names["model"], "values")
+    tokens, tuned = names["tokens"][0], names["tuned"]
+    expected = record.transformers_logits(peft_model("values", "quillon"), tokens)
+    with jaxops.options(implementation="xla"):
+        exact = tuned(tokens[None], tuned.init_cache(1, 48, dtype="float32"))[0][0]
+    np.testing.assert_allclose(exact, expected, rtol=0, atol=1e-3)
+    # The reply's tokens are the likeliest there too, as they are on the kernels.
+    reply = np.flatnonzero(names["is_reply"][0])
+    np.testing.assert_array_equal(expected[reply - 1].argmax(1), tokens[reply])

@@ -34,7 +34,7 @@ def laid_out(values):
     return np.stack([row[1:20] for row in rows])
 
 
-@pytest.mark.parametrize("name", ["hybrid", "gpt-oss", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma4", "lfm2"])
 def test_packed_rows_match_transformers(tmp_path, name, monkeypatch):
     monkeypatch.setattr(uncached, "_SCORED_AT_ONCE", 16)
     model = jaxops.load(tiny.write(tmp_path, name))

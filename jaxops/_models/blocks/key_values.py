@@ -96,7 +96,7 @@ class Uncached:
     def read(self, query: Array, tokens: Tokens, **how: Any) -> Array:
         assert tokens.rows
         lengths = tokens.rows.lengths
-        rows = (x.reshape(len(lengths), -1, *x.shape[1:]) for x in (query, self.key, self.value))
+        rows = (x.reshape(lengths.size, -1, *x.shape[1:]) for x in (query, self.key, self.value))
         how |= {"query_seq_lengths": lengths, "segment_ids": tokens.rows.segment_ids}
         window = self.window and self.window - 1
         return attention(*rows, is_causal=True, local_window_size=window, **how).reshape(

@@ -112,7 +112,7 @@ class Strip {
   const ScratchMatrix slab_{kSlabRows, kStripColumns}, piece_{kPieceTokens, kSlabRows};
   const ScratchMatrix sums_{RoundUp(batch_.count, kRowMultiple),
                             RoundUp(columns_, kColumnMultiple)};
-  const bool rounds_ = kRoundingPays && decode_ && !args_.exact_gradient;
+  const bool rounds_ = kRoundingPays && decode_ && !args_.exact && !args_.exact_gradient;
   RoundedProduct<kSlabRows, kStripColumns> rounded_;
   Lookaheads ahead_;
 };
