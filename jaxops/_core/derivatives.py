@@ -64,7 +64,12 @@ def _mapped_alike(results: Any, arrays: Arrays) -> Any:
     if not tracers:
         return results
     always = _true_for_each(*tracers)
-    return jax.tree.map(lambda y: lax.select(always, y, y), results)
+
+    def mapped(y: Array) -> Array:
+        # Beside a scalar, `select` would want its flag sharded as the mapped axis is.
+        return lax.select(always, y, y) if y.ndim else mapped(y[None])[0]
+
+    return jax.tree.map(mapped, results)
 
 
 @custom_vmap

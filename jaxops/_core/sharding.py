@@ -148,7 +148,15 @@ def align(layout: Layout, arrays: Sequence[Array]) -> tuple[Array, ...]:
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return tuple(arrays)
-    return jax.reshard(arrays, _shardings(mesh, layout.operands, _typed_axes(layout, arrays)))
+
+    def placed(x: Array, sharding: NamedSharding) -> Array:
+        # An array on no mesh is whole already, and `vmap` could not map its way back there.
+        stays = jax.typeof(x).sharding.mesh.empty and not any(sharding.spec)
+        return x if stays else jax.reshard(x, sharding)
+
+    return tuple(
+        map(placed, arrays, _shardings(mesh, layout.operands, _typed_axes(layout, arrays)))
+    )
 
 
 def _without_explicit_axes(

@@ -111,11 +111,11 @@ def _hiding(tokens: Array, used: Array) -> Array:
     return tokens if tokens.dtype == jnp.int8 else jnp.where(used, tokens, 0)
 
 
-# The scores of unused keys are dropped, so only derivatives need a copy without them. XLA
-# removes the first form's mask, which is there so that `vmap` lays out both forms alike.
+# The scores of unused queries and keys are dropped, so only derivatives need copies without them.
+# XLA removes the first form's masks, which are there so that `vmap` lays out both forms alike.
 _hiding_from_derivatives = differentiable_like(
-    lambda query, keys, used: (query, _hiding(keys, used | True)),
-    lambda query, keys, used: (query, _hiding(keys, used)),
+    lambda query, keys, sees, used: (_hiding(query, sees | True), _hiding(keys, used | True)),
+    lambda query, keys, sees, used: (_hiding(query, sees), _hiding(keys, used)),
 )
 
 
@@ -243,15 +243,28 @@ class Problem:
             keys, values = self.keys.run(start, tile), self.values.run(start, tile)
             if keys.exists is not None:
                 visible &= keys.exists[..., None, :]
-            tokens, used = "sd", visible.any(axis=-2)[..., None, :, None]
         else:
             keys, values = self.keys.at(positions), self.values.at(positions)
-            tokens, used = "tsd", visible[..., None, :, :, None]
-        visible = visible[..., None, None, :, :]
 
-        def dots(query: Array, dtype: DTypeLike) -> Array:
-            factors = _hiding_from_derivatives(query, keys.data.astype(query.dtype), used)
-            return products.einsum(f"...gtd,...{tokens}->...gts", *factors, (dtype, keys.dtype))
+        def per_score(x: Array) -> Array:
+            """The entries of a bias or mask, to broadcast against the scores."""
+            x = self._of_keys(x, positions, start)
+            heads = (1, 1) if x.shape[-3] == 1 else query.shape[-4:-2]
+            return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
+
+        visible = visible[..., None, None, :, :]
+        bias = None if self.bias is None else per_score(self.bias).astype(query.dtype)
+        if bias is not None:
+            visible &= bias != -jnp.inf
+        if self.mask is not None:
+            visible &= per_score(self.mask)
+        tokens, others = ("sd", (-3, -2)) if self.indices is None else ("tsd", (-3,))
+        sees, used = visible.any(-1, keepdims=True), visible.any(others)[..., None]
+
+        def dots(scale: Any, dtype: DTypeLike) -> Array:
+            left, right = _hiding_from_derivatives(query, keys.data.astype(query.dtype), sees, used)
+            subscripts = f"...gtd,...{tokens}->...gts"
+            return products.einsum(subscripts, left * scale, right, (dtype, keys.dtype))
 
         def weigh(weights: Array) -> Array:
             return products.einsum(
@@ -262,16 +275,10 @@ class Problem:
                 parts=2 if narrow else None,  # Plenty for a 16-bit result.
             )
 
-        def per_score(x: Array) -> Array:
-            """The entries of a bias or mask, to broadcast against the scores."""
-            x = self._of_keys(x, positions, start)
-            heads = (1, 1) if x.shape[-3] == 1 else query.shape[-4:-2]
-            return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
-
         if narrow:  # Scaled first, the query would no longer fit 16 bits.
-            scores = dots(query, self.query.dtype) * self.scale
+            scores = jnp.where(visible, dots(1, self.query.dtype), 0) * self.scale
         else:
-            scores = dots(query * self.scale, query.dtype)
+            scores = dots(self.scale, query.dtype)
         scores = keys.scaled(scores, visible)
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
@@ -279,12 +286,8 @@ class Problem:
             distances = abs(self.position[..., None] - positions)[..., None, None, :, :]
             slopes = self.alibi_slopes.reshape(*query.shape[-4:-2], 1, 1).astype(scores.dtype)
             scores -= slopes * distances.astype(scores.dtype)
-        if self.bias is not None:
-            bias = per_score(self.bias).astype(scores.dtype)
+        if bias is not None:
             scores += bias
-            visible &= bias != -jnp.inf
-        if self.mask is not None:
-            visible &= per_score(self.mask)
         return softmax.including(jnp.where(visible, scores, -jnp.inf), weigh)
 
 

@@ -120,6 +120,15 @@ def test_a_kv_head_that_devices_share_gets_all_their_gradients(kind):
         assert_close(jax.jit(jax.grad(loss, 1))(query, key), expected)
 
 
+def test_each_example_of_a_sharded_map_gets_its_gradient_of_a_scalar():
+    def loss(x, scale):
+        return jnp.sum(jaxops.attention(x, x, x, scale=scale) ** 2)
+
+    each, x = jax.jit(jax.vmap(jax.grad(loss, 1), (0, None))), normal(0, 4, 5, 2, 8)
+    rows = NamedSharding(Mesh(DEVICES, "a", axis_types=(AxisType.Explicit,)), P("a"))
+    assert_close(each(jax.device_put(x, rows), np.float32(0.3)), each(x, np.float32(0.3)))
+
+
 def test_the_gradient_of_unsorted_top_k_follows_the_kernels_order():
     x, weights = normal(0, 3, 500), normal(1, 3, 40)
     _, indices = jaxops.top_k(x, 40, sorted=False)

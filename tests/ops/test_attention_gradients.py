@@ -111,6 +111,23 @@ def test_queries_that_see_no_key_pass_nothing_on():
     jax.tree.map(assert_same_bits, pullback(arrays, **settings)(arrays, cotangents), expected)
 
 
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_hidden_keys_and_queries_may_hold_anything(implementation):
+    ids, mask, bias = np.zeros((1, 20), np.int32), np.ones((20, 20), bool), np.zeros(20, "f")
+    mask[3] = mask[:, 7] = False
+    bias[8], key_ids = -np.inf, np.where(np.arange(20) == 9, 1, ids)
+
+    def loss(arrays):
+        settings = {"mask": mask, "bias": bias, "segment_ids": (ids, key_ids)}
+        return jnp.sum(jaxops.attention(**arrays, **settings, implementation=implementation) ** 2)
+
+    arrays = named(*inputs(1, 20, 20), sinks=normal(3, 4), scale=np.float32(0.3))
+    gradient = jax.jit(jax.grad(loss))
+    expected = jax.device_get(gradient(arrays))
+    arrays["query"][0, 3] = arrays["key"][0, 7:10] = np.nan
+    jax.tree.map(assert_close, gradient(arrays), expected)
+
+
 def test_weights_still_sum_to_one_where_the_residual_has_no_digits_left():
     """As when a padded query has -1e9 added to its every score."""
     arrays = named(*inputs(1, 20, 200))
@@ -127,7 +144,8 @@ def test_weights_still_sum_to_one_where_the_residual_has_no_digits_left():
 
 def test_16_bit_arrays_are_summed_in_float32():
     query, key, value = inputs(1, 110, 110, dtype=jnp.bfloat16)
-    check(named(query, key, value.astype(np.float16)), 1e-2, is_causal=True)
+    value = value.astype(np.float16) + 100  # The rounded result then says little of the weights.
+    check(named(query, key, value, sinks=normal(3, 4) - 9), 1e-2, is_causal=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

@@ -85,9 +85,11 @@ class Task {
       blocks.emplace_back(a_, sequence_, kv_head_, first + i, std::min(kBlockColumns, count - i));
       seen = Hull(seen, blocks.back().seen_by_any);
       if (IsImprecise(blocks.back())) SumSoftmaxAgain(blocks.back());
+      if (a_.out.dtype != DType::kF32) SumBaselineAgain(blocks.back());
     }
     ForEachTile(seen, first / a_.group, [&] {
       for (const Matrix* x : {&d_keys_, &d_values_}) std::fill_n(x->data, count_ * x->pitch, 0.0f);
+      KeepFinite(keys_.Rows(0, count_), finite_keys_);
       for (Block& block : blocks) Include(block);
       AddToTotals();
     });
@@ -246,8 +248,23 @@ class Task {
     }
   }
 
-  // Turns the scores into weights, and d_out . value into the scores' gradients.
-  void Weigh(const Block& block) const {
+  // A 16-bit result has too few digits for the baseline, where all values share a large part.
+  void SumBaselineAgain(Block& block) {
+    float sums[kBlockColumns] = {};
+    std::fill_n(block.baseline, Padded(block.columns), 0.0f);
+    ForEachTile(block.seen_by_any, block.at[0].query, [&] {
+      if (!Score(block)) return;
+      Weigh(block);
+      ForEachScore(block, [&](int64_t i, int64_t c) {
+        Store(Load(sums + c) + Load(d_scores_[i] + c), sums + c);
+      });
+    });
+    for (int64_t c = 0; c < block.columns; ++c) block.baseline[c] = sums[c] - block.DResidual(c);
+  }
+
+  // Turns the scores into weights, and works out their gradients.
+  void Weigh(const Block& block) {
+    Dots(values_, a_.value_dim, block, block.d_out_transposed, d_scores_);
     const Matrix scores = scores_, d_scores = d_scores_;
     for (int64_t c = 0, keys = used_; c < block.columns; c += kLanes) {
       const Floats origin = Load(block.origin + c), share = 1 / Load(block.total + c);
@@ -262,7 +279,6 @@ class Task {
 
   void Include(Block& block) {
     if (!Score(block)) return;
-    Dots(values_, a_.value_dim, block, block.d_out_transposed, d_scores_);
     Weigh(block);
     if (BiasVariesByKey(a_)) AddToBias(block);
     if (a_.d_slopes) {
@@ -286,7 +302,7 @@ class Task {
     if (a_.d_value) add(by_key(scores_), block.d_out, Used(d_values_, first_));
     if (a_.d_key) add(by_key(d_scores_), block.query, Used(d_keys_, first_));
     if (a_.d_query || a_.d_scale) {
-      add(d_scores_.Rows(0, used_).Transposed(), keys_.Rows(first_, used_),
+      add(d_scores_.Rows(0, used_).Transposed(), finite_keys_.Rows(first_, used_),
           block.d_query.Rows(0, RoundUp(block.columns, kRowMultiple)));
     }
   }
@@ -323,6 +339,7 @@ class Task {
   int64_t part_ = 0, count_ = 0;
   int32_t listed_[kTileKeys];
   const ScratchMatrix keys_{kTileKeys, InWholeTiles(a_.key_dim)}, d_keys_{kTileKeys, keys_.columns};
+  const ScratchMatrix finite_keys_{kTileKeys, keys_.columns};
   const ScratchMatrix values_{kTileKeys, InWholeTiles(a_.value_dim)};
   const ScratchMatrix d_values_{kTileKeys, values_.columns};
 

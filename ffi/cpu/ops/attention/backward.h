@@ -41,6 +41,15 @@ constexpr int64_t kBlockColumns = 96;
 
 inline int64_t InWholeTiles(int64_t columns) { return RoundUp(columns, kColumnMultiple); }
 
+// For a product with the scores' gradients. Those are NaN wherever a vector that is not finite
+// takes part, and zero where it is hidden, which must stay so.
+inline void KeepFinite(const Matrix& from, const Matrix& to) {
+  from.ForEach([=](int64_t i, int64_t j) {
+    const Floats x = Load(from[i] + j);
+    Store(Abs(x) < kInfinity ? x : Floats{}, to[i] + j);
+  });
+}
+
 // Some columns of one KV head. In its last vector, the last column repeats.
 struct Block {
   Block(const BackwardArgs& args, const Sequence& sequence, int64_t kv_head, int64_t first,
@@ -54,6 +63,7 @@ struct Block {
     };
     transpose(query, query_transposed);
     transpose(d_out, d_out_transposed);
+    KeepFinite(query.Rows(0, columns), query);
   }
 
   // Stores the queries' gradients, and their `terms` [queries, heads] unless that is null.
@@ -70,6 +80,12 @@ struct Block {
   float Sink(int64_t column) const {
     const bool has_sink = a.sinks && sequence.Has(at[column].query);
     return has_sink ? *a.sinks.Row<float>(sequence.row, at[column].head) : -kInfinity;
+  }
+
+  float DResidual(int64_t column) const {
+    const int64_t index = at[column].Index(a);
+    const bool counts = a.d_residual && *a.residual.Row<float>(sequence.row, index) != -kInfinity;
+    return counts ? *a.d_residual.Row<float>(sequence.row, index) : 0;
   }
 
   const BackwardArgs& a;
@@ -106,16 +122,11 @@ struct Block {
     Floats sum = {};
     WithVector(tensor, column, [&](auto* y) {
       ForEachVector(tensor.dims[2], [&](int64_t i, auto lanes) {
-        sum = MulAdd(Load(x + i, lanes), Load(y + i, lanes), sum);
+        const Floats factor = Load(x + i, lanes);
+        sum = factor == 0 ? sum : MulAdd(factor, Load(y + i, lanes), sum);
       });
     });
     return Sum(sum);
-  }
-
-  float DResidual(int64_t column) const {
-    const int64_t index = at[column].Index(a);
-    const bool counts = a.d_residual && *a.residual.Row<float>(sequence.row, index) != -kInfinity;
-    return counts ? *a.d_residual.Row<float>(sequence.row, index) : 0;
   }
 
   void Start(int64_t i) {
@@ -149,7 +160,7 @@ struct Block {
     const float d_sink = sink == -kInfinity ? 0 : -baseline[i] * expf(sink - origin[i]) / total[i];
     return {.slope = d_slopes[i],
             .sink = d_sink,
-            .scale = a.d_scale && low[i] < high[i] ? Dot(d_query[i], a.query, i) : 0,
+            .scale = a.d_scale ? Dot(d_query[i], a.query, i) : 0,
             .bias = DResidual(i) - d_sink};  // Raising every score would raise only the residual.
   }
 };
