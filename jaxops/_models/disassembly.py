@@ -17,6 +17,7 @@ from jaxops._models.parallel import Shards
 from jaxops._models.parameters import Parameter
 from jaxops._models.source import Source
 from jaxops._quant.array import QuantizedArray, bytes_in_rows
+from jaxops._quant.formats import FORMATS
 
 if TYPE_CHECKING:
     from jaxops._models.model import Model
@@ -35,8 +36,13 @@ def source_of(model: "Model", *, keeps_formats: bool = True) -> Source:
     declared, mesh = config.declared, model.mesh
     jax.tree.map(lambda whole, x: found.update(_pieces(whole, x, mesh)), declared, model.weights)
     for name, (a, b) in _changes(model).items():
-        changed = _plus_product(found[name], a, b)
-        found[name] = converted(name, changed, found[name].kind) if keeps_formats else changed
+        changed, kind = _plus_product(found[name], a, b), found[name].kind
+        if keeps_formats and kind in FORMATS and FORMATS[kind].grid:
+            raise ValueError(
+                f"an adapter cannot be merged into {name}, since {kind.upper()} can only be read; "
+                "load or save the model with `quantize`"
+            )
+        found[name] = converted(name, changed, kind) if keeps_formats else changed
     return Source(config, found, lambda: model.tokenizer)
 
 

@@ -14,6 +14,7 @@ from jaxops._files.gguf import multipart
 from jaxops._files.huggingface import layout
 from jaxops._files.tensors import FLOATS
 from jaxops._models import assembly, parallel, quant_mixes
+from jaxops._models.adapters.lora import LoRA
 from jaxops._models.adapters.lora import read as read_adapter
 from jaxops._models.gguf import reader as gguf
 from jaxops._models.huggingface import reader as huggingface
@@ -55,6 +56,8 @@ def load(
     kind = None if dtype is None else _kind_of(dtype)
     if mesh is not None:
         parallel.check_mesh(mesh)
+    if isinstance(lora, LoRA):
+        raise TypeError("load: lora names an adapter's files; give a LoRA to `model.with_adapter`")
     folder = None if lora is None else locating.adapter(lora)
     path = locate(source, revision)
     with guard.guarded(files_of(path)):

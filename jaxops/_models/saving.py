@@ -61,12 +61,15 @@ def save(model: Model, path: str | os.PathLike[str], *, quantize: str | None = N
         return writer.write(path, source_of(model, keeps_formats=False))
     if path.is_file() and not container.may_be_at(path):
         raise FileExistsError(f"{path} exists, and is not a GGUF file")
+    if len(multipart.names(path.name)) > 1:
+        raise ValueError(f"save: {path.name} is the name of a part, and a model is saved whole")
     mix = None if quantize is None else quant_mixes.find(quantize)
     source = source_of(model, keeps_formats=mix is None)
     mix, choices = quant_mixes.as_held(source) if mix is None else (mix, None)
     with replacing(path) as file:
         new, _ = _in_mix(source.config, _described(source, path.stem, None), mix, choices)
-        container.write(file, new, lambda fraction: None)
+        kept = extras.kept_from(path, new.metadata)
+        container.write(file, Container(kept | new.metadata, new.tensors), lambda fraction: None)
 
 
 def save_gguf(

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jaxops
+from jaxops._files import sampling
+from jaxops._files.gguf import multipart
 from jaxops._files.huggingface import writing
 from jaxops._models.saving import save_gguf
 from tests.devices.support import make_mesh
@@ -89,6 +91,31 @@ def test_an_earlier_model_goes_whole_and_other_files_stay(tmp_path, llama):
     assert_same_model(saved(llama, folder), llama)
     names = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
     assert {path.name for path in folder.iterdir()} == names
+
+
+def test_saving_in_place_keeps_what_a_model_does_not_hold(tmp_path):
+    folder, file = scripted.write(tmp_path / "model"), tmp_path / "model.gguf"
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    (folder / "additional_chat_templates").mkdir()
+    (other := folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    save_gguf(folder, file, "f32")
+    for path in folder, file:
+        saved(jaxops.load(path), path)
+        assert sampling.suggested(path) == {"temperature": 0.5}
+    assert other.read_text() == multipart.read(file).metadata["tokenizer.chat_template.tool_use"]
+
+
+def test_no_part_of_something_larger_is_replaced(tmp_path, llama):
+    with pytest.raises(ValueError, match="is the name of a part"):
+        jaxops.save(llama, tmp_path / "a-00001-of-00002.gguf")
+    weights = tiny.write(tmp_path, "llama") / "model.safetensors"
+    save_file(load_file(weights) | {"vision_tower.weight": np.ones(2, "f")}, weights)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=r"such as 'vision_tower\.weight'"):
+        jaxops.save(llama, weights.parent)
+    with pytest.raises(FileExistsError, match="holds a model; save the adapter"):
+        tiny.adapter(llama, "q_proj").save(weights.parent)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

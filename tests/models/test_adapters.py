@@ -160,5 +160,7 @@ def test_bad_arguments_are_named(tmp_path, llama):
         LoRA.create(RNG, llama, rank=0)
     with pytest.raises(ValueError, match=r"k_proj must have shape \[32, 3\], got \[16, 3\]"):
         jaxops.load(tiny.write(tmp_path, "llama3")).with_adapter(tiny.adapter(llama, "k_proj"))
+    with pytest.raises(TypeError, match=r"give a LoRA to `model\.with_adapter`"):
+        jaxops.load(tmp_path, lora=tiny.adapter(llama, "k_proj"))
     with pytest.raises(TypeError, match="cannot be merged or saved inside jit"):
         jax.eval_shape(lambda model: model.merge(), llama)

@@ -95,3 +95,24 @@ def test_an_opening_that_is_written_otherwise_is_no_part_of_a_reply():
         "\n<think>", "\n"
     )
     assert replies(with_template(spaced), chat) == ["<this><|eot|>"]
+
+
+def test_calls_are_found_whatever_comes_before_them():
+    """A result ends otherwise when it is last, and a content follows its calls' results."""
+    template = (
+        "{% for x in messages %}<|header|>{{ x.role }}\n"
+        "{% for call in x.tool_calls or [] %}{{ call.function.name }}()<|eot|>{% endfor %}"
+        "{% if not x.tool_calls %}{{ x.content }}{{ '' if loop.last else ' ' }}<|eot|>{% endif %}"
+        "{% if x.role == 'tool' and loop.previtem.content %}{{ loop.previtem.content }}<|eot|>"
+        "{% endif %}{% endfor %}{{ '<|header|>assistant\n' if add_generation_prompt }}"
+    )
+    a, b, c = ({"role": "assistant", "tool_calls": [{"name": x}]} for x in "abc")
+    result = {"role": "tool", "content": "noon"}
+    chat = [CHAT[3], a, result, b, c | {"content": "Wait."}, result]
+    expected = ["a()<|eot|>", "b()<|eot|>", "c()<|eot|>", "Wait.<|eot|>"]
+    assert replies(with_template(template), chat) == expected
+
+
+def test_the_assistant_may_speak_first():
+    tokenizer = with_template("{{ messages[0].role }}" + FORGETFUL)
+    assert replies(tokenizer, [CHAT[4], CHAT[3]]) == ["yes<|eot|>"]

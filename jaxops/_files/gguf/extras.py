@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxops._files.fields import Fields, read_text
+from jaxops._files.gguf import container
 from jaxops._files.gguf.container import Value
 from jaxops._files.huggingface import layout
 from jaxops._files.huggingface.tokenizer import listed_templates
 from jaxops._text.tokenizer import Tokenizer
 
+_TEMPLATE = "tokenizer.chat_template"
 # llama.cpp takes these as its defaults.
 _SAMPLING = {
     "temperature": "temp",
@@ -27,6 +29,17 @@ def describe(folder: Path | None, tokenizer: Tokenizer | None) -> dict[str, Valu
     if folder is None:
         return keys
     return _sampling(Fields.read(folder / "generation_config.json", optional=True)) | keys
+
+
+def kept_from(earlier: Path, new: dict[str, Value]) -> dict[str, Value]:
+    """The same from a file that is being replaced, if that is of a model that chats alike."""
+    try:
+        old = container.read(earlier).metadata
+    except (FileNotFoundError, ValueError):
+        return {}
+    if any(old.get(key) != new.get(key) for key in ("general.architecture", _TEMPLATE)):
+        return {}
+    return {key: x for key, x in old.items() if key.startswith(("general.sampling.", _TEMPLATE))}
 
 
 def _sampling(fields: Fields) -> dict[str, Value]:
@@ -47,8 +60,7 @@ def _templates(named: dict[str, str], tokenizer: Tokenizer) -> dict[str, Value]:
     if tokenizer.template is not None:
         templates[""] = tokenizer.template
     keys: dict[str, Value] = {
-        f"tokenizer.chat_template{suffix}": _self_contained(text, tokenizer)
-        for suffix, text in templates.items()
+        _TEMPLATE + suffix: _self_contained(text, tokenizer) for suffix, text in templates.items()
     }
     if others:
         keys["tokenizer.chat_templates"] = list(others)

@@ -18,11 +18,7 @@ REFUSED = {
 }
 # Beside a model that also takes images, these may hold the chat template.
 PROCESSOR_SETTINGS = "chat_template.json", "processor_config.json"
-_SETTINGS = (
-    *REFUSED,
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
+_TOKENIZER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -30,6 +26,7 @@ _SETTINGS = (
     "chat_template.jinja",
     *PROCESSOR_SETTINGS,
 )
+_SETTINGS = *REFUSED, "config.json", "generation_config.json", "hf_quant_config.json", *_TOKENIZER
 _OTHER_TEMPLATES = "additional_chat_templates/*.jinja"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -63,7 +60,11 @@ def check_adapter(place: str, names: Collection[str]) -> None:
 
 
 def is_setting(name: str) -> bool:
-    return name in _SETTINGS or fnmatch.fnmatchcase(name, _OTHER_TEMPLATES)
+    return name in _SETTINGS or is_of_tokenizer(name)
+
+
+def is_of_tokenizer(name: str) -> bool:
+    return name in _TOKENIZER or fnmatch.fnmatchcase(name, _OTHER_TEMPLATES)
 
 
 def other_templates(folder: Path) -> list[Path]:

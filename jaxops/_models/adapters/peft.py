@@ -143,6 +143,8 @@ def write(
         for module, pair in pairs.items()
         for factor, values in pair.items()
     }
+    if (folder / "config.json").exists():  # transformers would apply it unasked; `load` refuses.
+        raise FileExistsError(f"{folder} holds a model; save the adapter to another folder")
     with writing.replacing_files(folder, ADAPTER_SETTINGS, ADAPTER_FILES) as new:
         writing.safetensors(new / ADAPTER_WEIGHTS, tensors)
         writing.settings(new / ADAPTER_SETTINGS, settings)

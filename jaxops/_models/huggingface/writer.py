@@ -1,6 +1,7 @@
 """Writes a model's source as a folder that transformers loads."""
 
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jaxops._files.conversion import decoded
 from jaxops._files.fields import Fields
 from jaxops._files.huggingface import layout, tokenizer, writing
+from jaxops._files.huggingface.checkpoint import Checkpoint
 from jaxops._files.tensors import FLOATS
 from jaxops._models import families
 from jaxops._models.decoder import Config
@@ -19,6 +21,7 @@ from jaxops._models.huggingface import names, reader
 from jaxops._models.huggingface.description import JsonDescription
 from jaxops._models.parameters import Parameter
 from jaxops._models.source import Source
+from jaxops._text.tokenizer import Tokenizer
 
 
 def write(folder: Path, source: Source) -> None:
@@ -37,12 +40,37 @@ def write(folder: Path, source: Source) -> None:
 
     if (folder / layout.ADAPTER_SETTINGS).exists():
         raise FileExistsError(f"{folder} holds an adapter; save the model to another folder")
-    with writing.replacing_files(folder, "config.json", layout.own_files(folder)) as new:
+    _check_only_text(folder)
+    old = layout.own_files(folder)
+    # A model holds less than these files say, such as further templates and suggested sampling.
+    if stays := vocabulary and _has_tokenizer(folder, vocabulary):
+        old = [name for name in old if not layout.is_of_tokenizer(name)]
+        rules = {**Fields.read(folder / "generation_config.json", optional=True).values, **rules}
+    with writing.replacing_files(folder, "config.json", old) as new:
         writing.safetensors(new / layout.SINGLE, tensors)
         writing.settings(new / "config.json", settings)
         writing.settings(new / "generation_config.json", rules)
-        if vocabulary:
+        if vocabulary and not stays:
             tokenizer.write(new, vocabulary)
+
+
+def _check_only_text(folder: Path) -> None:
+    try:
+        earlier = Checkpoint(folder).unused
+    except (OSError, ValueError):  # There is no whole model to lose.
+        return
+    if lost := [name for name in earlier if re.search(names.NOT_TEXT, name)]:
+        raise FileExistsError(
+            f"{folder} holds more than a model's text, such as {min(lost)!r:.200}, which would be "
+            "lost; save the model to another folder"
+        )
+
+
+def _has_tokenizer(folder: Path, vocabulary: Tokenizer) -> bool:
+    try:
+        return (folder / "config.json").is_file() and tokenizer.read(folder) == vocabulary
+    except ValueError:
+        return False
 
 
 def _described(family: families.Family, config: Config) -> dict[str, Any]:
