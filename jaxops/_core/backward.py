@@ -56,7 +56,7 @@ class Backward:
         def differentiated(function: Function, arrays: Arrays, tangents: Tangents) -> Any:
             moving = [i for i, tangent in enumerate(tangents) if tangent is not None and i in own]
             others = [None if i in own else tangent for i, tangent in enumerate(tangents)]
-            results = run(keeping, *arrays) if moving and keeping != call else function(*arrays)
+            results = _run(keeping, *arrays) if moving and keeping != call else function(*arrays)
             terms = []
             if moving:
                 is_dropped = [self.is_linear and i in own for i in range(len(arrays))]
@@ -76,6 +76,10 @@ class Backward:
             return results[: len(changes)], changes
 
         return differentiated
+
+
+def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
+    return derivatives.sealed(functools.partial(run, call))(*arrays)
 
 
 def _linear_map(call: Call, reference: Function, moving: Sequence[int]) -> LinearMap:
@@ -110,7 +114,7 @@ def _gradients_of_rows(
         attributes=(*call.attributes, ("wanted", ",".join(wanted))),
         insists=False,
     )
-    return run(backward, *named.values())
+    return _run(backward, *named.values())
 
 
 def _summed(terms: Array, operand: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,11 +47,23 @@ def with_rule(function: _Function, rule: Rule) -> _Function:
 
     def differentiated(arrays: Arrays, tangents: Sequence[Any]) -> Any:
         given = [None if type(tangent) is SymbolicZero else tangent for tangent in tangents]
-        results, changes = rule(differentiable, arrays, given)
+        results, changes = rule(sealed(differentiable), arrays, given)
         return _mapped_alike(results, arrays), changes
 
     differentiable.defjvp(differentiated, symbolic_zeros=True)
     return cast(_Function, differentiable)
+
+
+def sealed(function: _Function) -> _Function:
+    """`function` as one primitive, for use in a derivative that may be differentiated again.
+
+    While JAX moves a loop's constant work out of it, it drops any `custom_jvp` that it can see.
+    """
+
+    def call(*arrays: Array) -> Any:
+        return LinearMap(lambda arrays, _: function(*arrays), lambda *_: [])(arrays, [])
+
+    return cast(_Function, call)
 
 
 def _mapped_alike(results: Any, arrays: Arrays) -> Any:
@@ -91,65 +103,64 @@ class LinearMap:
         pull: From the residuals and the results' cotangents, to a cotangent for each tangent.
     """
 
-    push: Callable[[Arrays, Arrays], Arrays]
+    push: Callable[[Arrays, Arrays], Any]
     pull: Callable[[Arrays, Tangents], Arrays]
 
-    def __call__(self, residuals: Arrays, tangents: Arrays) -> Arrays:
-        return _linear_map.bind(*residuals, *tangents, map=self, residuals=len(residuals))
-
-    def __repr__(self) -> str:
-        return "LinearMap"
-
-
-def _pushed(*arrays: Array, map: LinearMap, residuals: int) -> list[Array]:
-    return list(map.push(arrays[:residuals], arrays[residuals:]))
+    def __call__(self, residuals: Arrays, tangents: Arrays) -> Any:
+        jaxpr, results = jax.make_jaxpr(self.push, return_shape=True)(residuals, tangents)
+        parameters = {"push": jaxpr, "pull": self.pull, "residuals": len(residuals)}
+        leaves = _linear_map.bind(*residuals, *tangents, **parameters)
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
-def _types(*types: Any, **parameters: Any) -> list[Any]:
-    return jax.make_jaxpr(lambda *arrays: _pushed(*arrays, **parameters))(*types).out_avals
+def _pushed(*arrays: Array, push: ClosedJaxpr, **_: Any) -> list[Array]:
+    return jaxpr_as_fun(push)(*arrays)
 
 
-def _differentiated(arrays: Arrays, tangents: Sequence[Any], **parameters: Any) -> Any:
-    return jvp(lambda *arrays: _pushed(*arrays, **parameters), arrays, _nonzero(tangents))
+def _differentiated(arrays: Arrays, tangents: Sequence[Any], push: ClosedJaxpr, **_: Any) -> Any:
+    return jvp(jaxpr_as_fun(push), arrays, _nonzero(tangents))
 
 
 def _nonzero(tangents: Sequence[Any]) -> Tangents:
     return [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
 
 
-def _transposed(cotangents: Sequence[Any], *arrays: Any, map: LinearMap, residuals: int) -> Any:
+def _transposed(
+    cotangents: Sequence[Any], *arrays: Any, pull: Any, residuals: int, **_: Any
+) -> Any:
     given = _nonzero(cotangents)
     if all(cotangent is None for cotangent in given):
         return [None] * len(arrays)
-    pairs = zip(arrays[residuals:], map.pull(arrays[:residuals], given), strict=True)
+    pairs = zip(arrays[residuals:], pull(arrays[:residuals], given), strict=True)
     return [None] * residuals + [x if ad.is_undefined_primal(of) else None for of, x in pairs]
 
 
-def _mapped(_: Any, arrays: Arrays, axes: Sequence[int | None], **parameters: Any) -> Any:
-    single, count = parameters["map"], parameters["residuals"]
+def _mapped(
+    _: Any, arrays: Arrays, axes: Sequence[int | None], push: ClosedJaxpr, pull: Any, residuals: int
+) -> Any:
     if all(axis is None for axis in axes):
-        results = single(arrays[:count], arrays[count:])
+        results = _linear_map.bind(*arrays, push=push, pull=pull, residuals=residuals)
         return results, [None] * len(results)
     pairs = zip(arrays, axes, strict=True)
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     firsts = tuple(None if axis is None else 0 for axis in axes)
 
-    def push(residuals: Arrays, tangents: Arrays) -> Arrays:
-        each = jax.vmap(single.push, (firsts[:count], firsts[count:]))
-        return each(tuple(residuals), tuple(tangents))
+    def push_each(kept: Arrays, tangents: Arrays) -> Arrays:
+        return jax.vmap(jaxpr_as_fun(push), firsts)(*kept, *tangents)
 
-    def pull(residuals: Arrays, cotangents: Tangents) -> Arrays:
-        each = jax.vmap(single.pull, (firsts[:count], 0))(tuple(residuals), cotangents)
-        return [x if axis == 0 else x.sum(0) for x, axis in zip(each, firsts[count:], strict=True)]
+    def pull_each(kept: Arrays, cotangents: Tangents) -> Arrays:
+        each = jax.vmap(pull, (firsts[:residuals], 0))(tuple(kept), cotangents)
+        pairs = zip(each, firsts[residuals:], strict=True)
+        return [x if axis == 0 else x.sum(0) for x, axis in pairs]
 
-    results = LinearMap(push, pull)(arrays[:count], arrays[count:])
+    results = LinearMap(push_each, pull_each)(arrays[:residuals], arrays[residuals:])
     return results, [0] * len(results)
 
 
 _linear_map = Primitive("jaxops_linear_map")
 _linear_map.multiple_results = True
 _linear_map.def_impl(_pushed)
-_linear_map.def_abstract_eval(_types)
+_linear_map.def_abstract_eval(lambda *_, push, **__: push.out_avals)
 mlir.register_lowering(_linear_map, mlir.lower_fun(_pushed))
 ad.primitive_jvps[_linear_map] = _differentiated
 ad.primitive_transposes[_linear_map] = _transposed

@@ -120,6 +120,18 @@ def test_a_kv_head_that_devices_share_gets_all_their_gradients(kind):
         assert_close(jax.jit(jax.grad(loss, 1))(query, key), expected)
 
 
+@pytest.mark.parametrize("op", [jaxops.linear, lambda x, w: jaxops.rms_norm(x, w[0])])
+def test_second_derivatives_of_a_loop(op):
+    def both(x):
+        gradient = jax.grad(lambda x: jnp.sum(jax.lax.map(lambda x: op(x, weight), x) ** 3))
+        return jax.jvp(gradient, (x,), (x,))[1], jax.grad(lambda x: jnp.sum(gradient(x) ** 2))(x)
+
+    x, weight = normal(0, 2, 3, 8), normal(1, 5, 8)
+    with jaxops.options(implementation="xla"):
+        expected = jax.jit(both)(x)
+    jax.tree.map(assert_close, jax.jit(both)(x), expected)
+
+
 def test_each_example_of_a_sharded_map_gets_its_gradient_of_a_scalar():
     def loss(x, scale):
         return jnp.sum(jaxops.attention(x, x, x, scale=scale) ** 2)
