@@ -96,7 +96,7 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, Rows<kVectors> rows, Chunks ch
     const uint8_t* blocks =
         interleaved ? InterleavedRows(part, rows.first) + first * kGroupRows : words;
     Prefetcher next = prefetcher;
-    const auto take = [&](const auto* weights) __attribute__((always_inline)) {
+    [[maybe_unused]] const auto take = [&](const auto* weights) __attribute__((always_inline)) {
       next.Advance<kHalves * kHalfChunk>(advance);
       use(weights);
     };
@@ -105,9 +105,10 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, Rows<kVectors> rows, Chunks ch
       const int64_t size = count / kBytes * kChunks;
       ReadGridChunks(blocks, size, slice);
       for (int64_t i = 0; i < size; ++i) {
+        next.Advance<kHalves * kHalfChunk>(advance);
         Unpacked<ShapeOf<Format>> unpacked;
         LookUp(slice[i], grid, unpacked);
-        take(&unpacked);
+        use(&unpacked);
       }
     } else if constexpr (std::is_same_v<Format, Q4_K> && kVectors > 1) {
       for (int64_t at = 0; at < count; at += kBytes)

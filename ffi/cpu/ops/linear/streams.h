@@ -29,19 +29,10 @@ constexpr int kStreamedTokens = kVectorBytes != 32         ? 16
                                 : kWidens<ShapeOf<Format>> ? 7
                                                            : kTiledTokens<Format>;
 
-// GCC's usual allocator spills the integer sums of a long unrolled tile, which halves its speed.
-// Before GCC 12 the attribute would drop the other options.
-#if JAXOPS_VECTOR_BYTES == 32 && __GNUC__ >= 12 && !defined(__clang__)
-#define JAXOPS_REGISTERS_BY_PRIORITY [[gnu::optimize("ira-algorithm=priority")]]
-#else
-#define JAXOPS_REGISTERS_BY_PRIORITY
-#endif
-
 // Each vector of codes is multiplied by all tokens as soon as it is unpacked. It takes kStreams
 // streams of `length` rows side by side, from row `begin`.
 template <typename Format, int kTokens, int kStreams>
-JAXOPS_REGISTERS_BY_PRIORITY [[gnu::noinline]] void StreamTile(const Part& part, int64_t begin,
-                                                               int64_t length) {
+JAXOPS_INLINE void MultiplyRows(const Part& part, int64_t begin, int64_t length) {
   using Chunk = ChunkOf<ShapeOf<Format>>;
   constexpr int kVectors = kStreamVectors<Format>;
   constexpr int64_t kPut = 16 * kLanes;  // The rows that are put together.
@@ -74,6 +65,23 @@ JAXOPS_REGISTERS_BY_PRIORITY [[gnu::noinline]] void StreamTile(const Part& part,
       part.sink.Put(0, kTokens, first + s * length, rows, &out[s][0][0], kPut);
   }
 }
+
+template <typename Format, int kTokens, int kStreams>
+[[gnu::noinline]] void StreamTile(const Part& part, int64_t begin, int64_t length) {
+  MultiplyRows<Format, kTokens, kStreams>(part, begin, length);
+}
+
+// With two vectors GCC's usual allocator spills the integer sums, which can halve the speed. Before
+// GCC 12 the attribute would drop the other options.
+#if __GNUC__ >= 12 && !defined(__clang__)
+template <typename Format, int kTokens, int kStreams>
+  requires(kStreamVectors<Format> > 1)
+[[gnu::noinline, gnu::optimize("ira-algorithm=priority")]] void StreamTile(const Part& part,
+                                                                           int64_t begin,
+                                                                           int64_t length) {
+  MultiplyRows<Format, kTokens, kStreams>(part, begin, length);
+}
+#endif
 
 // A chunk of weights stays in registers while each token passes it.
 template <typename Format>

@@ -22,6 +22,8 @@ JAXOPS_INLINE Uints ShuffleBytes(Uints table, Uints indices) {
 template <int kPlace = 0>
 JAXOPS_INLINE Shorts ShortsFrom(auto entry, __m128i low = __m128i{}, __m128i high = __m128i{}) {
   if constexpr (kPlace == 8) {
+    asm volatile(""
+                 : "+x"(low), "+x"(high));  // Or GCC may load later entries first, and spill them.
     return (Shorts)_mm256_set_m128i(high, low);
   } else {
     low = _mm_insert_epi16(low, entry(kPlace), kPlace);
