@@ -144,7 +144,8 @@ def hidden_states(
         inputs = config.layer_inputs(weights.layer_inputs, h, rows)
     blocks = ((block, x) for layer, x in zip(config.layers, inputs, strict=True) for block in layer)
     factor, new_states = config.residual_multiplier, list[Any]()
-    run = _recomputed_residual if remat else _residual
+    is_uncached = tokens.rows is not None
+    run = _recomputed_residual if remat else functools.partial(_residual, is_uncached)
     for (block, layer_input), own, state in zip(blocks, weights.blocks, states, strict=True):
         if wanted is not None and not any(states[len(new_states) :]):
             tokens = dataclasses.replace(tokens, is_real=wanted)
@@ -154,8 +155,9 @@ def hidden_states(
     return h, tuple(new_states)
 
 
-@jax.jit(static_argnums=(0, 1, 2))  # Blocks that are alike are then traced and lowered once.
+@jax.jit(static_argnums=(0, 1, 2, 3))  # Blocks that are alike are then traced and lowered once.
 def _residual(
+    keeps_only_inputs: bool,
     block: Block,
     factor: float,
     shards: Shards,
@@ -168,13 +170,15 @@ def _residual(
     if all(x.split_axis is None for x in jax.tree.leaves(block.parameters(h.shape[1]))):
         shards = Shards()  # Every device computes all of it.
     norm_weights, own = weights
-    stream = Stream(h, block, norm_weights, factor, shards, tokens.is_real, borrowed)
+    stream = Stream(
+        h, block, norm_weights, factor, shards, tokens.is_real, borrowed, keeps_only_inputs
+    )
     return block(own, stream, state, tokens)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _recomputed_residual(block: Block, factor: float, shards: Shards, *arrays: Any) -> Any:
-    return recomputed(functools.partial(_residual, block, factor, shards), *arrays)
+    return recomputed(functools.partial(_residual, False, block, factor, shards), *arrays)
 
 
 def logits(

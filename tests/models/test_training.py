@@ -86,7 +86,8 @@ def test_a_backward_pass_keeps_no_logits_and_with_remat_only_the_inputs_of_block
         return [x.shape[-1] for x in found if x.size >= 1024 * 8]
 
     assert set(kept(True)) == {32}
-    assert 64 in (widths := kept(False)) and tiny.VOCAB not in widths
+    # The gate and the values are kept, and their activation is not.
+    assert 128 in (widths := kept(False)) and not {64, tiny.VOCAB} & set(widths)
 
 
 def test_bad_arguments_are_named(llama):

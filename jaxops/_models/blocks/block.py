@@ -11,6 +11,7 @@ from jaxops._models.blocks.linear import Linear
 from jaxops._models.blocks.norm import RMSNorm
 from jaxops._models.blocks.state import Room, State, Tokens
 from jaxops._models.parallel import Shards
+from jaxops._models.recomputing import recomputed
 
 
 class Earlier(NamedTuple):
@@ -31,6 +32,7 @@ class Stream:
     shards: Shards
     is_real: Array | None  # [T]. The products skip the rest.
     borrowed: Any
+    keeps_only_inputs: bool  # Of its products, for a backward pass.
 
     def normed(self) -> Array:
         return self.block.norm(self.norm_weights[0], self.h)
@@ -43,18 +45,25 @@ class Stream:
     def read(self, linear: Linear) -> Array:
         """`linear(self.normed())`, in one kernel if there is one."""
         if type(norm := self.block.norm) is RMSNorm:
-            return linear(self.h, norm=self.norm_weights[0], eps=norm.eps, where=self.is_real)
-        return linear(self.normed(), where=self.is_real)
+            return self._product(linear, self.h, {"norm": self.norm_weights[0]}, eps=norm.eps)
+        return self._product(linear, self.normed(), {})
 
     def write(self, linear: Linear, x: Array, **steps: Any) -> Array:
         """`self.plus(linear(x))`, likewise. On a mesh, each device has one term of the product."""
-        steps["where"] = self.is_real
         if self.shards.count > 1:
-            y = self.shards.sum(Linear(linear.matrices, None)(x, **steps))
+            y = self.shards.sum(self._product(Linear(linear.matrices, None), x, {}, **steps))
             return self.plus(y if linear.bias is None else y + linear.bias)
         if self.block.post_norm:
-            return self.plus(linear(x, **steps))
-        return linear(x, residual=self.h, factor=self.factor, **steps)
+            return self.plus(self._product(linear, x, {}, **steps))
+        return self._product(linear, x, {"residual": self.h}, factor=self.factor, **steps)
+
+    def _product(self, linear: Linear, x: Array, arrays: dict[str, Any], **steps: Any) -> Array:
+        def product(x: Array, linear: Linear, arrays: dict[str, Any]) -> Array:
+            return linear(x, **arrays, **steps)
+
+        # A backward pass then repeats only the norm and the activation, which are cheap.
+        arguments = x, linear, arrays | {"where": self.is_real}
+        return recomputed(product, *arguments) if self.keeps_only_inputs else product(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)

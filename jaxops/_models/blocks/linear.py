@@ -11,6 +11,7 @@ from jax import Array
 import jaxops
 from jaxops._core import derivatives
 from jaxops._core.op import public
+from jaxops._models.blocks import low_rank
 from jaxops._models.parameters import Dimension, Parameter, Split, runs
 from jaxops._models.pytrees import pytree
 
@@ -50,29 +51,26 @@ def product(x: Array, matrix: Any, bias: Array | None = None, **steps: Any) -> A
     leaves, structure = jax.tree.flatten((x, matrix, bias, residual, where))
 
     @public
-    def both(fuses: bool, *leaves: Array) -> Array:
+    def fused(*leaves: Array) -> Array:
         x, matrix, bias, residual, where = jax.tree.unflatten(structure, leaves)
-        how = (
-            steps | {"where": where} | ({"activation": activation, "gated": gated} if fuses else {})
-        )
-        x = x if fuses else activated(x, FUNCTIONS[activation], gated)
-        low = _widened(jaxops.fused_linear(x, matrix.a, **how), matrix.b)
-        return product(
-            x, matrix.base, bias, residual=low if residual is None else residual + low, **how
-        )
+        how = steps | {"where": where, "activation": activation, "gated": gated}
+        low = low_rank.times(jaxops.fused_linear(x, matrix.a, **how), matrix.b.T)
+        residual = low if residual is None else residual + low
+        return product(x, matrix.base, bias, residual=residual, **how)
+
+    @public
+    def apart(*leaves: Array) -> Array:
+        """For derivatives: the activation's is then taken once for both products."""
+        x, matrix, bias, residual, where = jax.tree.unflatten(structure, leaves)
+        x = x if where is None else jnp.where(where[..., None], x, 0)
+        x = activated(x, FUNCTIONS[activation], gated) if activation else x
+        low = low_rank.change(x, matrix.a, steps.get("factor", 1) * matrix.b)
+        return product(x, matrix.base, bias, residual=residual, where=where, **steps) + low
 
     def rule(own: Callable[..., Array], arrays: Any, tangents: Any) -> Any:
-        """The activation is differentiated once for both products."""
-        return own(*arrays), derivatives.jvp(functools.partial(both, False), arrays, tangents)[1]
+        return own(*arrays), derivatives.jvp(apart, arrays, tangents)[1]
 
-    fused = functools.partial(both, True)
-    return (derivatives.with_rule(fused, rule) if activation else fused)(*leaves)
-
-
-def _widened(x: Array, b: Array) -> Array:
-    """`linear(x, b)`. Over so few columns, the kernel of its transpose is three times as fast."""
-    zeros = jnp.zeros((*x.shape[:-1], len(b)), x.dtype)
-    return jax.vjp(lambda y: jaxops.linear(y, b.T), zeros)[1](x)[0]
+    return derivatives.with_rule(fused, rule)(*leaves)
 
 
 @pytree

@@ -65,14 +65,16 @@ class Strip {
   // The product also computes on what lies past the tokens and the columns, which nothing reads.
   void AddPiece(int64_t first, int64_t first_row) {
     const int64_t count = TokensFrom(first), rows = RowsFrom(first_row);
-    for (int64_t i = 0; i < count; ++i) {
-      Widen(args_.x.Row(CallRow(first + i), first_row), args_.x.dtype, rows, piece_[i]);
-    }
+    const auto cotangent = [&](int64_t i) { return args_.x.Row(CallRow(first + i), first_row); };
     const Matrix sums = sums_.Rows(first, RoundUp(count, kRowMultiple));
     LookAhead(first, first_row);
     if (rounds_) {
-      rounded_.Multiply(piece_.Rows(0, count).Columns(0, rows), sums, first_row, ahead_);
+      const auto row = [&](int64_t i, int place) {
+        return AsFloats(cotangent(i), args_.x.dtype, rows, piece_[place]);
+      };
+      rounded_.Multiply(row, count, sums, first_row, ahead_);
     } else {
+      for (int64_t i = 0; i < count; ++i) Widen(cotangent(i), args_.x.dtype, rows, piece_[i]);
       Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_,
                {.plus = first_row ? &sums : nullptr});
     }
@@ -123,8 +125,11 @@ void Pull(const LinearArgs& args, int64_t rows, Threads& threads) {
   const int64_t share = CeilDiv(rows * strips, kTasksPerThread * threads.count());
   const SortedTokens tokens(args, {}, rows, Clamp(share, kPieceTokens, kMaxBatch));
   tokens.ZeroTheOthers(args.out, threads);
-  threads.ForEach(tokens.batches().size() * strips, [&](int64_t task) {
-    Strip(args, tokens, tokens.batches()[task / strips], task % strips * kStripColumns).Run();
+  const std::span<const Batch> batches = tokens.batches();
+  threads.ForEach(batches.size() * strips, [&](int64_t task) {
+    // Neighbours share a strip, so that threads that take tasks in turn get the same work.
+    Strip(args, tokens, batches[task % batches.size()], task / batches.size() * kStripColumns)
+        .Run();
   });
 }
 

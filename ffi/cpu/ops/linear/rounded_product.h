@@ -20,24 +20,29 @@ template <int64_t kDepth, int64_t kColumns>
 class RoundedProduct {
  public:
   void SetRight(const Matrix& b) {
-    pairs_ = CeilDiv(b.rows, 2);
-    for (int64_t j = 0; j < b.columns; j += kLanes) {
-      Ints largest = {};
-      for (int64_t i = 0; i < b.rows; ++i) largest = Max((Ints)Abs(Load(b[i] + j)), largest);
-      const Floats factor = FactorFor(largest, column_scales_ + j);
+    depth_ = b.rows;
+    Ints largest[kColumns / kLanes] = {};
+    b.ForEach([&](int64_t i, int64_t j) {
+      largest[j / kLanes] = Max((Ints)Abs(Load(b[i] + j)), largest[j / kLanes]);
+    });
+    for (int64_t j = 0, rows = b.rows, pitch = b.pitch; j < b.columns; j += kLanes) {
+      const Floats factor = FactorFor(largest[j / kLanes], column_scales_ + j);
       Ints* const to = Panel(j) + j / kLanes % 2;
-      for (int64_t i = 0; i < b.rows; i += 2) {
-        const Ints odd = i + 1 < b.rows ? Round(Finite(Load(b[i + 1] + j) * factor)) : Ints{};
-        to[i] = (Ints)((Uints)odd << 16) | (Round(Finite(Load(b[i] + j) * factor)) & 0xFFFF);
+      const float* from = b.data + j;
+      for (int64_t i = 0; i < rows; i += 2, from += 2 * pitch) {
+        const Ints odd = i + 1 < rows ? Round(Finite(Load(from + pitch) * factor)) : Ints{};
+        to[i] = (Ints)((Uints)odd << 16) | (Round(Finite(Load(from) * factor)) & 0xFFFF);
       }
     }
   }
 
-  // to = a b, or with `add` to += a b. It takes a step of `ahead` for each tile.
-  void Multiply(const Matrix& a, const Matrix& to, bool add, Lookaheads& ahead) {
-    for (int64_t first = 0; first < a.rows; first += kTileRows) {
-      WithConstant<kTileRows>(a.rows - first, [&](auto rows) {
-        for (int i = 0; i < rows; ++i) SetLeftRow(i, a[first + i], a.columns);
+  // to = a b, or with `add` to += a b, where `a(i, place)` gives each of `count` rows, which must
+  // last until that place in a tile is asked for again. It takes a step of `ahead` for each tile.
+  template <typename Rows>
+  void Multiply(Rows a, int64_t count, const Matrix& to, bool add, Lookaheads& ahead) {
+    for (int64_t first = 0; first < count; first += kTileRows) {
+      WithConstant<kTileRows>(count - first, [&](auto rows) {
+        SetLeft<rows>([&](int i) { return a(first + i, i); });
         for (int64_t j = 0; j < to.columns; j += kColumnMultiple) {
           ahead.Step();
           Tile<rows>(j, to[first] + j, to.pitch, add);
@@ -47,7 +52,7 @@ class RoundedProduct {
   }
 
  private:
-  static constexpr int kTileRows = 5;  // A sixth would spill on AVX2.
+  static constexpr int kTileRows = 6;
   static constexpr float kLargest = 3340;
   static_assert(kDepth * kLargest * kLargest < 0x1p31f);
 
@@ -59,14 +64,25 @@ class RoundedProduct {
     return kLargest / bound;
   }
 
-  void SetLeftRow(int i, const float* row, int64_t size) {
-    Ints largest = {};
-    ForEachVector(size, [&](int64_t k, auto lanes) {
-      largest = Max((Ints)Abs(Load(row + k, lanes)), largest);
+  // The rows go side by side, since each alone would wait for its maximum and then its division.
+  template <int kRows, typename Rows>
+  void SetLeft(Rows row_at) {
+    const float* rows[kRows];
+    for (int i = 0; i < kRows; ++i) rows[i] = row_at(i);
+    Ints largest[kRows] = {};
+    ForEachVector(depth_, [&](int64_t k, auto lanes) __attribute__((always_inline)) {
+      JAXOPS_UNROLL
+      for (int i = 0; i < kRows; ++i)
+        largest[i] = Max((Ints)Abs(Load(rows[i] + k, lanes)), largest[i]);
     });
-    const Floats factor = FactorFor(Splat(MaxOf(largest)), row_scales_[i]);
-    ForEachVector(size, [&](int64_t k, auto lanes) {
-      StoreInt16(Finite(Load(row + k, lanes) * factor), left_[i] + k);
+    Floats factors[kRows];
+    JAXOPS_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      factors[i] = FactorFor(Splat(MaxOf(largest[i])), row_scales_[i]);
+    ForEachVector(depth_, [&](int64_t k, auto lanes) __attribute__((always_inline)) {
+      JAXOPS_UNROLL
+      for (int i = 0; i < kRows; ++i)
+        StoreInt16(Finite(Load(rows[i] + k, lanes) * factors[i]), left_[i] + k);
     });
   }
 
@@ -76,21 +92,27 @@ class RoundedProduct {
   // Two vectors for each pair of rows.
   Ints* Panel(int64_t column) const { return right_ + column / kColumnMultiple * kDepth; }
 
+  JAXOPS_INLINE static void AddPairs(Shorts a, Shorts b, Ints& sums) {
+#if JAXOPS_VECTOR_BYTES == 32
+    // GCC would reorder the additions, copy each sum, and spill.
+    Ints products;
+    asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+#else
+    sums = MulAddPairs(a, b, sums);
+#endif
+  }
+
   template <int kRows>
   [[gnu::noinline]] void Tile(int64_t column, float* to, int64_t pitch, bool add) const {
     Ints sums[kRows][2] = {};
     const Ints* b = Panel(column);
-    for (int64_t k = 0; k < 2 * pairs_; k += 2) {
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth_; k += 2) {
       JAXOPS_UNROLL
       for (int i = 0; i < kRows; ++i) {
         const Shorts pair = (Shorts)BroadcastLane(left_[i] + k);
         JAXOPS_UNROLL
-        for (int v = 0; v < 2; ++v) {
-          sums[i][v] = MulAddPairs((Shorts)b[k + v], pair, sums[i][v]);
-#if JAXOPS_VECTOR_BYTES == 32
-          asm("" : "+x"(sums[i][v]));  // Or GCC reorders the additions, and spills.
-#endif
-        }
+        for (int v = 0; v < 2; ++v) AddPairs((Shorts)b[k + v], pair, sums[i][v]);
       }
     }
     JAXOPS_UNROLL
@@ -104,7 +126,7 @@ class RoundedProduct {
     }
   }
 
-  int64_t pairs_ = 0;
+  int64_t depth_ = 0;
   const Scratch<Ints> right_{kDepth / 2 * kColumns / kLanes};
   const Scratch<float> column_scales_{kColumns};
   int16_t left_[kTileRows][kDepth];
