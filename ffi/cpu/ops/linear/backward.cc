@@ -10,11 +10,21 @@
 namespace jaxops {
 namespace {
 
-constexpr int64_t kStripColumns = 256;  // Whole blocks of every format.
+// Whole blocks of every format. Each strip rounds the cotangent again, and takes half the room
+// then.
+constexpr int64_t kStripColumns = 256, kRoundedStripColumns = 512;
 // A slab, and a piece of the batch with its sums, stay in a core's cache.
 constexpr int64_t kSlabRows = 192, kPieceTokens = 96;
 // Larger batches decode the weight less often, and smaller ones keep more threads busy.
-constexpr int64_t kMaxBatch = 512, kTasksPerThread = 4;
+constexpr int64_t kMaxBatch = 512, kTasksPerThread = 2;
+
+bool Rounds(const LinearArgs& args) {
+  return kRoundingPays && !args.weight.format.empty() && !args.exact && !args.exact_gradient;
+}
+
+int64_t StripColumns(const LinearArgs& args) {
+  return Rounds(args) ? kRoundedStripColumns : kStripColumns;
+}
 
 class Strip {
  public:
@@ -24,11 +34,11 @@ class Strip {
         tokens_(tokens),
         batch_(batch),
         first_(first),
-        columns_(std::min(kStripColumns, weight_.width - first)) {}
+        columns_(std::min(StripColumns(args), weight_.width - first)) {}
 
   void Run() {
     for (int64_t row = 0; row < std::max<int64_t>(depth_, 1); row += kSlabRows) {
-      Decode(row);
+      if (!in_place_) Decode(row);
       if (rounds_) rounded_.SetRight(slab_.Rows(0, RowsFrom(row)).Columns(0, sums_.columns));
       for (int64_t token = 0; token < batch_.count; token += kPieceTokens) AddPiece(token, row);
     }
@@ -45,6 +55,13 @@ class Strip {
     return WithFormat(weight_.format, [=]<typename Format>(Format) -> int64_t {
       return CeilDiv(column, Format::kBlockSize) * Format::kBlockBytes;
     });
+  }
+
+  Matrix Slab(int64_t first_row) const {
+    if (!in_place_) return slab_;
+    float* const matrix =
+        weight_.rows.Row<float>(batch_.row, batch_.matrix * depth_ * weight_.width);
+    return {matrix + first_row * weight_.width + first_, kSlabRows, columns_, weight_.width};
   }
 
   void Decode(int64_t first_row) const {
@@ -75,7 +92,7 @@ class Strip {
       rounded_.Multiply(row, count, sums, first_row, ahead_);
     } else {
       for (int64_t i = 0; i < count; ++i) Widen(cotangent(i), args_.x.dtype, rows, piece_[i]);
-      Multiply(piece_.Columns(0, rows), slab_.Rows(0, rows), sums, ahead_,
+      Multiply(piece_.Columns(0, rows), Slab(first_row).Rows(0, rows), sums, ahead_,
                {.plus = first_row ? &sums : nullptr});
     }
     for (int64_t i = 0; first_row + rows == depth_ && i < count; ++i) {
@@ -111,16 +128,19 @@ class Strip {
   const int64_t begin_ = BytesBefore(first_), end_ = BytesBefore(first_ + columns_);
   const RowDecoder decode_ = weight_.format.empty() ? nullptr : DecoderOf(weight_.format);
   const Scratch<uint8_t> gathered_{weight_.interleaved ? weight_.row_bytes : 0};
-  const ScratchMatrix slab_{kSlabRows, kStripColumns}, piece_{kPieceTokens, kSlabRows};
+  const ScratchMatrix slab_{kSlabRows, StripColumns(args_)}, piece_{kPieceTokens, kSlabRows};
   const ScratchMatrix sums_{RoundUp(batch_.count, kRowMultiple),
                             RoundUp(columns_, kColumnMultiple)};
-  const bool rounds_ = kRoundingPays && decode_ && !args_.exact && !args_.exact_gradient;
-  RoundedProduct<kSlabRows, kStripColumns> rounded_;
+  // Too few tokens to repay a copy of float32 weights.
+  const bool in_place_ = weight_.rows.dtype == DType::kF32 && !weight_.scale &&
+                         columns_ == sums_.columns && batch_.count <= 32;
+  const bool rounds_ = Rounds(args_);
+  RoundedProduct<kSlabRows, kRoundedStripColumns> rounded_;
   Lookaheads ahead_;
 };
 
 void Pull(const LinearArgs& args, int64_t rows, Threads& threads) {
-  const int64_t strips = CeilDiv(args.weight.width, kStripColumns);
+  const int64_t strips = CeilDiv(args.weight.width, StripColumns(args));
   if (strips == 0) return;
   const int64_t share = CeilDiv(rows * strips, kTasksPerThread * threads.count());
   const SortedTokens tokens(args, {}, rows, Clamp(share, kPieceTokens, kMaxBatch));
@@ -128,7 +148,7 @@ void Pull(const LinearArgs& args, int64_t rows, Threads& threads) {
   const std::span<const Batch> batches = tokens.batches();
   threads.ForEach(batches.size() * strips, [&](int64_t task) {
     // Neighbours share a strip, so that threads that take tasks in turn get the same work.
-    Strip(args, tokens, batches[task % batches.size()], task / batches.size() * kStripColumns)
+    Strip(args, tokens, batches[task % batches.size()], task / batches.size() * StripColumns(args))
         .Run();
   });
 }
