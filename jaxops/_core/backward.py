@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core import checks, derivatives
-from jaxops._core.derivatives import Arrays, LinearMap, Tangents
+from jaxops._core.derivatives import Arrays, Tangents
 from jaxops._core.dispatch import Call, Cores, Kernel, Substitute
 from jaxops._core.op import Op, public, run
 from jaxops._core.sharding import Function
@@ -52,6 +52,7 @@ class Backward:
         attributes = dict(call.attributes)
         attributes |= self.keeping(**attributes)
         keeping = dataclasses.replace(call, attributes=tuple(attributes.items()))
+        pull = functools.partial(_pull, keeping)
 
         def differentiated(function: Function, arrays: Arrays, tangents: Tangents) -> Any:
             moving = [i for i, tangent in enumerate(tangents) if tangent is not None and i in own]
@@ -61,13 +62,9 @@ class Backward:
             if moving:
                 is_dropped = [self.is_linear and i in own for i in range(len(arrays))]
                 kept = [jnp.zeros_like(x) if is_dropped[i] else x for i, x in enumerate(arrays)]
-                residuals = [*kept, *(results[i] for i in self.reads)]
-                of_moving = _linear_map(keeping, reference, moving)
-                terms.append(
-                    of_moving(
-                        residuals, [x for i, x in enumerate(tangents) if i in own and x is not None]
-                    )
-                )
+                of_own = [tangent if i in own else None for i, tangent in enumerate(tangents)]
+                read = (results[i] for i in self.reads)
+                terms.append(derivatives.pushed(public(reference), pull, kept, of_own, *read))
             if not moving or any(tangent is not None for tangent in others):
                 terms.append(derivatives.jvp(reference, arrays, others)[1])
             changes = tuple(
@@ -82,20 +79,11 @@ def _run(call: Call, *arrays: Array) -> tuple[Array, ...]:
     return derivatives.sealed(functools.partial(run, call))(*arrays)
 
 
-def _linear_map(call: Call, reference: Function, moving: Sequence[int]) -> LinearMap:
+@public  # Rules call it after the public function has returned.
+def _pull(call: Call, moving: Sequence[int], residuals: Arrays, cotangents: Tangents) -> Arrays:
     count = len(call.operands)
-
-    @public  # Rules call these after the public function has returned.
-    def push(residuals: Arrays, tangents: Arrays) -> Arrays:
-        moved = dict(zip(moving, tangents, strict=True))
-        return derivatives.jvp(reference, residuals[:count], [*map(moved.get, range(count))])[1]
-
-    @public
-    def pull(residuals: Arrays, cotangents: Tangents) -> Arrays:
-        terms = _gradients_of_rows(call, residuals[:count], residuals[count:], cotangents, moving)
-        return [_summed(each, residuals[i]) for i, each in zip(moving, terms, strict=True)]
-
-    return LinearMap(push, pull)
+    terms = _gradients_of_rows(call, residuals[:count], residuals[count:], cotangents, moving)
+    return [_summed(each, residuals[i]) for i, each in zip(moving, terms, strict=True)]
 
 
 def _gradients_of_rows(

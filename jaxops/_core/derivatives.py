@@ -1,6 +1,7 @@
 """Gives a function the derivatives of another, in forward and in reverse mode."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,9 @@ Arrays = Sequence[Array]
 Tangents = Sequence[Array | None]  # None is a zero.
 # From a function's own differentiable form, its operands and their tangents: results and theirs.
 Rule = Callable[[Callable[..., Any], Arrays, Tangents], Any]
+# From which operands move, the operands and what else was kept, and the results' cotangents: the
+# cotangent of each operand that moves.
+Pull = Callable[[Sequence[int], Arrays, Tangents], Arrays]
 
 
 def jvp(function: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
@@ -25,6 +29,21 @@ def jvp(function: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
     points, directions = ([xs[i] for i in moving] for xs in (arrays, tangents))
     return jax.jvp(holding(function, arrays, moving), points, directions)
+
+
+def pushed(
+    function: Callable[..., Any], pull: Pull, arrays: Arrays, tangents: Tangents, *kept: Array
+) -> Any:
+    """The tangents of `function`'s results. To transpose them, JAX calls `pull`."""
+    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    count = len(arrays)
+
+    def push(residuals: Arrays, given: Arrays) -> Any:
+        moved = dict(zip(moving, given, strict=True))
+        return jvp(function, residuals[:count], [*map(moved.get, range(count))])[1]
+
+    given = [tangent for tangent in tangents if tangent is not None]
+    return _LinearMap(push, functools.partial(pull, moving))([*arrays, *kept], given)
 
 
 def holding(function: Callable[..., Any], arrays: Arrays, moving: Sequence[int]) -> Any:
@@ -61,7 +80,7 @@ def sealed(function: _Function) -> _Function:
     """
 
     def call(*arrays: Array) -> Any:
-        return LinearMap(lambda arrays, _: function(*arrays), lambda *_: [])(arrays, [])
+        return _LinearMap(lambda arrays, _: function(*arrays), lambda *_: [])(arrays, [])
 
     return cast(_Function, call)
 
@@ -95,7 +114,7 @@ def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[Array, bool]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LinearMap:
+class _LinearMap:
     """A map of tangents that brings its own transpose. `custom_vjp` would lose forward mode.
 
     Attributes:
@@ -113,7 +132,7 @@ class LinearMap:
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
-def _pushed(*arrays: Array, push: ClosedJaxpr, **_: Any) -> list[Array]:
+def _evaluated(*arrays: Array, push: ClosedJaxpr, **_: Any) -> list[Array]:
     return jaxpr_as_fun(push)(*arrays)
 
 
@@ -153,15 +172,15 @@ def _mapped(
         pairs = zip(each, firsts[residuals:], strict=True)
         return [x if axis == 0 else x.sum(0) for x, axis in pairs]
 
-    results = LinearMap(push_each, pull_each)(arrays[:residuals], arrays[residuals:])
+    results = _LinearMap(push_each, pull_each)(arrays[:residuals], arrays[residuals:])
     return results, [0] * len(results)
 
 
 _linear_map = Primitive("jaxops_linear_map")
 _linear_map.multiple_results = True
-_linear_map.def_impl(_pushed)
+_linear_map.def_impl(_evaluated)
 _linear_map.def_abstract_eval(lambda *_, push, **__: push.out_avals)
-mlir.register_lowering(_linear_map, mlir.lower_fun(_pushed))
+mlir.register_lowering(_linear_map, mlir.lower_fun(_evaluated))
 ad.primitive_jvps[_linear_map] = _differentiated
 ad.primitive_transposes[_linear_map] = _transposed
 batching.fancy_primitive_batchers[_linear_map] = _mapped

@@ -1,6 +1,6 @@
 """Two ways to keep a backward pass from holding what a function computes on its way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,27 +22,19 @@ def recomputed(function: Callable[..., Any], x: Array, *others: Any) -> Any:
     flat, leaves = _of_leaves(function, x, *others)
     results = jax.tree.structure(jax.eval_shape(function, x, *others))
 
-    def rule(own: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
-        moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-
-        def push(arrays: Arrays, given: Arrays) -> Arrays:
-            placed = dict(zip(moving, given, strict=True))
-            return derivatives.jvp(flat, arrays, [placed.get(i) for i in range(len(arrays))])[1]
-
+    def pull(moving: Sequence[int], arrays: Arrays, cotangents: Tangents) -> Arrays:
         @jax.jit
         def backward(arrays: Arrays, cotangents: dict[int, Array]) -> Arrays:
             def used(*arrays: Array) -> dict[int, Array]:
                 return {i: y for i, y in enumerate(flat(*arrays)) if i in cotangents}
 
-            of_moving = derivatives.holding(used, arrays, list(moving))
+            of_moving = derivatives.holding(used, arrays, moving)
             return jax.vjp(of_moving, *(arrays[i] for i in moving))[1](cotangents)
 
-        def pull(arrays: Arrays, cotangents: Tangents) -> Arrays:
-            return _apart(
-                backward, arrays, {i: y for i, y in enumerate(cotangents) if y is not None}
-            )
+        return _apart(backward, arrays, {i: y for i, y in enumerate(cotangents) if y is not None})
 
-        return own(*arrays), derivatives.LinearMap(push, pull)(arrays, list(moving.values()))
+    def rule(own: Callable[..., Any], arrays: Arrays, tangents: Tangents) -> Any:
+        return own(*arrays), derivatives.pushed(flat, pull, arrays, tangents)
 
     return jax.tree.unflatten(results, derivatives.with_rule(flat, rule)(*leaves))
 

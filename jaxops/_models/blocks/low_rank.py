@@ -1,5 +1,6 @@
 """An adapter's products. Each has one very short side, where XLA is several times slower."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,20 +24,14 @@ def change(x: Array, a: Array, b: Array) -> Array:
     def plainly(x: Array, a: Array, b: Array) -> Array:
         return jaxops.linear(jaxops.linear(x, a), b)
 
+    def pull(moving: Sequence[int], arrays: Arrays, cotangents: Any) -> Arrays:
+        (x, a, b), (dy,) = arrays, cotangents
+        low, d_low = jaxops.linear(x, a), jaxops.linear(dy, b.T)
+        each = times(d_low, a), times(d_low.T, x), times(low.T, dy).T
+        return [each[i].astype(arrays[i].dtype) for i in moving]
+
     def rule(own: Any, arrays: Arrays, tangents: Tangents) -> Any:
-        moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-
-        def push(arrays: Arrays, given: Arrays) -> Arrays:
-            placed = dict(zip(moving, given, strict=True))
-            return [derivatives.jvp(plainly, arrays, [*map(placed.get, range(3))])[1]]
-
-        def pull(arrays: Arrays, cotangents: Any) -> Arrays:
-            (x, a, b), (dy,) = arrays, cotangents
-            low, d_low = jaxops.linear(x, a), jaxops.linear(dy, b.T)
-            each = times(d_low, a), times(d_low.T, x), times(low.T, dy).T
-            return [each[i].astype(arrays[i].dtype) for i in moving]
-
-        return own(*arrays), derivatives.LinearMap(push, pull)(arrays, [*moving.values()])[0]
+        return own(*arrays), derivatives.pushed(plainly, pull, arrays, tangents)
 
     y = derivatives.with_rule(plainly, rule)(lax.collapse(x, 0, -1), a, b)
     return y.reshape(*x.shape[:-1], len(b))
