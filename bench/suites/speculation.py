@@ -38,17 +38,19 @@ def print_report(path, currency="EUR"):
 _PROMPTS = {
     "copy": f"Repeat this code exactly.\n\n```python\n{_CODE}```",
     "copy and edit": f"```python\n{_CODE}```\nRewrite this code with type hints on every function.",
+    "code": "Write a Python class for a binary search tree, with insert, search and delete.",
     "prose": "Write a long story about a lighthouse keeper who finds a letter in a bottle.",
 }
 
 
 @functools.cache
-def _load(size: str) -> Any:
-    return jaxops.load(files.gguf(f"HuggingFaceTB/SmolLM2-{size}-Instruct", "q8_0"))
+def _load(name: str) -> Any:
+    size, mix = name.split()
+    return jaxops.load(files.gguf(f"HuggingFaceTB/SmolLM2-{size}-Instruct", mix))
 
 
-def _run(prompt: str, draft: str | None) -> Run:
-    model = _load("360M")
+def _run(target: str, prompt: str, draft: str | None) -> Run:
+    model = _load(target)
     tokens = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     settings = {"ignore_eos": True, "max_new_tokens": _NEW_TOKENS}
     drafter = draft if draft in (None, "ngram") else _load(draft)
@@ -70,13 +72,16 @@ def _run(prompt: str, draft: str | None) -> Run:
 
 
 def cases() -> Iterator[Case]:
-    for prompt, draft in [*((name, "ngram") for name in _PROMPTS), ("prose", "135M")]:
+    for target, draft, prompt in [
+        *(("1.7B q4_k_m", "ngram", prompt) for prompt in ("copy", "copy and edit", "prose")),
+        *(("1.7B q4_k_m", "135M q8_0", prompt) for prompt in ("code", "prose")),
+        ("360M q8_0", "ngram", "copy and edit"),
+        ("360M q8_0", "135M q8_0", "prose"),
+    ]:
+        run = functools.partial(_run, target, _PROMPTS[prompt])
         yield Case(
-            f"SmolLM2-360M q8_0, {draft} draft, {prompt}",
-            {
-                OURS: functools.partial(_run, _PROMPTS[prompt], draft),
-                "no draft": functools.partial(_run, _PROMPTS[prompt], None),
-            },
+            f"SmolLM2-{target}, {draft} draft, {prompt}",
+            {OURS: functools.partial(run, draft), "no draft": functools.partial(run, None)},
             tokens=_NEW_TOKENS - 1,
             tolerance=0.5,  # Rounding activations to int8 moves logits by a few tenths.
             error=lambda plain, drafted: float(max(plain.max(), drafted.max())),
