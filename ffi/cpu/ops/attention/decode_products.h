@@ -55,7 +55,7 @@ class Fetch {
       const auto at = [&](int r) { return reinterpret_cast<uintptr_t>(next.of[r * run + i]); };
       const Four tokens = {at(0), at(1), at(2), at(3)};
       for (int64_t offset = 0; offset < std::max<int64_t>(token_bytes, 1); offset += kCacheLine) {
-        const Four four = tokens + offset;
+        const Four four = tokens + static_cast<uintptr_t>(offset);
         std::memcpy(std::exchange(lines, lines + kRuns), &four, sizeof(four));
       }
     }
