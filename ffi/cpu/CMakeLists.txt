@@ -56,8 +56,9 @@ if(has__x86_64__)
   objects_of(avx512 "/linear/dense[.]cc" dense)
   add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni
           SOURCES ops/linear/quantized.cc ${shared} ${dense})
-  objects_of(avx512 "/attention/(attention|prefill)[.]cc" attention)
-  target_sources(jaxops_avx512_vnni PRIVATE ops/attention/decode.cc ${attention})
+  objects_of(avx512 "/(attention/attention|attention/prefill|matrix/matrix)[.]cc" unchanged)
+  target_sources(jaxops_avx512_vnni PRIVATE ops/attention/decode.cc ops/linear/backward.cc
+                 ${unchanged})
   objects_of(avx512_vnni "/quantized[.]cc" quantized)
   add_isa(avx512_bf16 VECTOR_BYTES 64 FLAGS ${avx512} -mavx512bf16
           SOURCES ops/linear/dense.cc ${shared} ${quantized})

@@ -68,11 +68,11 @@ JAXOPS_INLINE void ForEachChunkInPairs(const uint8_t* block, const int64_t (&off
 }
 
 // Calls `use(chunks)` for some chunks in turn, with one for each vector of rows. Meanwhile
-// `prefetcher` advances by `halves` halves of their bytes, which is at most kHalves. Rows that must
+// `prefetcher` advances by a `share` of their bytes, of at most kHalves halves. Rows that must
 // be transposed advance it by one half then, and by the other as they are unpacked.
 template <typename Format, int kHalves, int kVectors>
 JAXOPS_INLINE void ForEachChunk(const Part& part, Rows<kVectors> rows, Chunks chunks,
-                                Prefetcher& prefetcher, int halves, auto use) {
+                                Prefetcher& prefetcher, float share, auto use) {
   // A run of kBlocks blocks, and a slice of runs, start on a word: all offsets are then constants.
   constexpr int kBytes = Format::kBlockBytes, kChunks = Format::kBlockSize / kChunk;
   constexpr int kBlocks = 4 / std::gcd(kBytes, 4), kSliceBytes = kSliceChunks / kChunks * kBytes;
@@ -82,7 +82,7 @@ JAXOPS_INLINE void ForEachChunk(const Part& part, Rows<kVectors> rows, Chunks ch
   const bool interleaved = kVectors > rows.kInGroup || part.weight->interleaved;
   const int64_t begin = chunks.first / kChunks * kBytes,
                 end = begin + chunks.count / kChunks * kBytes;
-  const int64_t advance = (interleaved ? halves : 1) * kHalfChunk;
+  const int64_t advance = interleaved ? 2 * share * kHalfChunk : kHalfChunk;
   int64_t offsets[kVectors];
   JAXOPS_UNROLL
   for (int v = 0; v < kVectors; ++v) offsets[v] = rows.Offset(v, *part.weight);

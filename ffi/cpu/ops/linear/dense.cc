@@ -194,7 +194,7 @@ template <typename Lane, int kTokens>
   constexpr int kSums = kTokens * kPanelVectors;
   Floats strands[kLanes * kSums];
   for (int strand = 0; strand < kLanes; ++strand) {
-    next.AdvanceTowards<1024>(end);
+    next.AdvanceTowards(end, 16);
     Floats sums[kTokens][kPanelVectors] = {};
     const Floats* w = panel.Strand(strand);
     const float *x = tokens + strand * pitch, *const last = x + panel.depth;

@@ -78,10 +78,9 @@ class Prefetcher {
     at_ += by;
   }
 
-  // Advances only as far as `end`.
-  template <int kBytes>
-  JAXOPS_INLINE void AdvanceTowards(const Prefetcher& end) {
-    if (at_ < end.at_) Advance<kBytes>();
+  // Advances by some lines of memory, but only as far as `end`.
+  JAXOPS_INLINE void AdvanceTowards(const Prefetcher& end, int64_t lines) {
+    for (; at_ < end.at_ && lines > 0; --lines) Advance<64>();
   }
 
  private:

@@ -10,8 +10,13 @@ constexpr int kTileTokens = kVectorBytes > 16 ? 6 : 4;
 // Taking a panel slice by slice repays its shorter loops only if few tokens pass it.
 constexpr int64_t kSlicedTokens = 64;
 
-// Fills every kPanelVectors-th entry of `panel`. Interleaved rows are packed so quickly that this
-// helps with the tiles' prefetches, `next`, only if the tiles are brief too.
+// The next weights are fetched at an even pace, by the packing and the tiles in turn.
+float ShareOfPacking(int64_t tokens) {
+  constexpr float kTokensAsLong = 3;
+  return std::min(kTokensAsLong / (kTokensAsLong + tokens), 0.5f);
+}
+
+// Fills every kPanelVectors-th entry of `panel`.
 template <typename Format>
 void Pack(const Part& part, int64_t first_row, Chunks chunks, Packed<PanelShapeOf<Format>>* panel,
           Prefetcher& next) {
@@ -26,22 +31,25 @@ void Pack(const Part& part, int64_t first_row, Chunks chunks, Packed<PanelShapeO
   const Rows<1> rows = {first_row};
   Prefetcher own = PrefetcherAfter<Format>(part, rows, chunks);
   ForEachChunk<Format, 1>(part, rows, chunks, part.weight->interleaved ? next : own,
-                          part.token_count <= kTileTokens, pack);
+                          ShareOfPacking(part.token_count), pack);
 }
 
 // Adds to out[token * kPanelRows + row]. Tokens are `stride` chunks apart.
 template <typename S, int kTokens>
 [[gnu::noinline]] void Tile(const Packed<S>* panel, const ChunkOf<S>* x, int64_t stride,
-                            int64_t chunks, float* out, Prefetcher& next, const Prefetcher& end) {
+                            int64_t chunks, float* out, Prefetcher& next, const Prefetcher end,
+                            int64_t lines) {
+  Prefetcher ahead = next;
   Floats sums[kTokens][kPanelVectors];
   JAXOPS_UNROLL
   for (int i = 0; i < kTokens * kPanelVectors; ++i) {
     sums[i / kPanelVectors][i % kPanelVectors] = Load(out + i * kLanes);
   }
   for (const auto* const last = x + chunks; x < last; ++x, panel += kPanelVectors) {
-    next.AdvanceTowards<(kVectorBytes == 32 ? 8 : 6) * kVectorBytes>(end);
+    ahead.AdvanceTowards(end, lines);
     AddChunk(panel, x, stride, sums);
   }
+  next = ahead;
   JAXOPS_UNROLL
   for (int i = 0; i < kTokens * kPanelVectors; ++i) {
     Store(sums[i / kPanelVectors][i % kPanelVectors], out + i * kLanes);
@@ -69,6 +77,8 @@ template <typename S>
   // The next slice is fetched meanwhile, or if it is not one run of memory, the next panel.
   const bool is_run = part.weight->interleaved && kPanelRows == kGroupRows;
   const int64_t lead = is_run ? step * chunk_bytes : panel_bytes;
+  const float lines_per_token =
+      (1 - ShareOfPacking(part.token_count)) * chunk_bytes / 64 / part.token_count;
   const auto* const x = reinterpret_cast<const ChunkOf<S>*>(part.tokens);
   const Scratch<Packed<S>> panel(step * kPanelVectors);
   const Scratch<float> sums(part.token_count * kPanelRows);
@@ -88,7 +98,8 @@ template <typename S>
         const auto [tokens, tile] = NextTile<S>(part.token_count - token);
         float* const out = sums + token * kPanelRows;
         if (is_last) part.sink.Prefetch(token, tokens, row);
-        tile(panel, x + token * stride + first, stride, count, out, next, end);
+        tile(panel, x + token * stride + first, stride, count, out, next, end,
+             tokens * lines_per_token + 1);
         if (is_last) part.sink.Put(token, tokens, row, height, out, kPanelRows);
         token += tokens;
       }

@@ -13,19 +13,20 @@ constexpr int kStreamVectors = kVectorBytes == 32 && !Format::kGridEntries ? 2 :
 // Each shape of StreamTile is compiled apart, so only the most common formats have several.
 template <typename Format>
 constexpr bool kHasManyTiles =
-    kVectorBytes == 32 &&
+    kVectorBytes >= 32 &&
     (std::is_same_v<Format, Q4_0> || std::is_same_v<Format, Q8_0> || std::is_same_v<Format, Q4_K>);
 template <typename Format>
 constexpr int kTiledTokens = kHasManyTiles<Format> ? 4 : 1;
 
 // A core reads several long streams of memory at once up to a third faster than one, provided that
-// they are left to the hardware's prefetcher.
-constexpr int kMaxStreams = 4;
+// they are left to the hardware's prefetcher. That holds for a Zen 3; a Zen 5, with AVX-512, loses.
+constexpr int kMaxStreams = kVectorBytes == 32 ? 4 : 1;
 constexpr int64_t kMinStreamBytes = 16 << 10;
 
-// The most tokens that are not given to panels. AVX2 packs those quickly, unless it widens them.
+// The most tokens that are not given to panels. x86 packs those quickly, unless it widens them.
 template <typename Format>
-constexpr int kStreamedTokens = kVectorBytes != 32         ? 16
+constexpr int kStreamedTokens = kVectorBytes == 16         ? 16
+                                : kVectorBytes == 64       ? 4
                                 : kWidens<ShapeOf<Format>> ? 7
                                                            : kTiledTokens<Format>;
 
@@ -52,7 +53,7 @@ JAXOPS_INLINE void MultiplyRows(const Part& part, int64_t begin, int64_t length)
       };
       const Rows<kStreams * kVectors> these = {first + row, length};
       Prefetcher next = PrefetcherAfter<Format>(part, these, all);
-      ForEachChunk<Format, kStreams == 1 ? 2 : 0>(part, these, all, next, 2, add);
+      ForEachChunk<Format, kStreams == 1 ? 2 : 0>(part, these, all, next, 1, add);
       JAXOPS_UNROLL
       for (int i = 0; i < kStreams * kTokens; ++i) {
         JAXOPS_UNROLL
@@ -99,7 +100,7 @@ template <typename Format>
       ++x;
     };
     Prefetcher next = PrefetcherAfter<Format>(part, Rows<1>{row}, all);
-    ForEachChunk<Format, 2>(part, Rows<1>{row}, all, next, 2, add);
+    ForEachChunk<Format, 2>(part, Rows<1>{row}, all, next, 1, add);
     alignas(Floats) float out[kStreamedTokens<Format> * kLanes];
     for (int64_t t = 0; t < tokens; ++t) Store(sums[t][0][0], out + t * kLanes);
     part.sink.Put(0, tokens, row, std::min<int64_t>(kLanes, part.row_count - row), out, kLanes);
@@ -112,7 +113,7 @@ void Stream(const Part& part) {
     if (part.token_count > kTiledTokens<Format>) return StreamInTurn<Format>(part);
   }
   int64_t done = 0;
-  if constexpr (kHasManyTiles<Format>) {
+  if constexpr (kHasManyTiles<Format> && kMaxStreams > 1) {
     const int64_t length = part.row_count / (kMaxStreams * kGroupRows) * kGroupRows;
     if (part.token_count == 1 && part.weight->interleaved &&
         length * part.weight->row_bytes >= kMinStreamBytes) {
