@@ -51,7 +51,7 @@ if(has__x86_64__)
     SKIP_PRECOMPILE_HEADERS ON)  # They were compiled with other options.
   add_isa(avx2 VECTOR_BYTES 32 FLAGS ${avx2} SOURCES ${all_ops})
   add_isa(avx512 VECTOR_BYTES 64 FLAGS ${avx512} SOURCES ${all_ops})
-  # Only the matrix products, and decoding over an int8 cache, gain from these two.
+  # Only the matrix products, forwards and backwards, and decoding over an int8 cache gain.
   objects_of(avx512 "/(linear/linear|quant/decode)[.]cc" shared)
   objects_of(avx512 "/linear/dense[.]cc" dense)
   add_isa(avx512_vnni VECTOR_BYTES 64 FLAGS ${avx512} -mavx512vnni

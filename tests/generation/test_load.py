@@ -1,6 +1,7 @@
 """Many calls, at once and one after another."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -14,7 +15,16 @@ import pytest
 import jaxops
 from tests.generation.support import EXACT, PROMPT, with_letters
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+@pytest.fixture
+def _small_pages():
+    """Or Linux fills out earlier tests' heaps to huge pages, which looks like a leak."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    assert prctl(set_thp_disable, 1, 0, 0, 0) == 0
+    yield
+    prctl(set_thp_disable, 0, 0, 0, 0)
 
 
 def memory():
@@ -35,7 +45,7 @@ def test_eight_threads_get_what_each_would_alone(model):
     assert together == [tokens(seed) for seed in range(16)]
 
 
-@on_linux
+@pytest.mark.usefixtures("_small_pages")
 @pytest.mark.slow
 def test_memory_stays_flat_over_2000_mixed_requests_from_8_threads(load):
     engine = jaxops.Engine(with_letters(load("hybrid")), max_sequences=4, cache_tokens=640)
@@ -64,7 +74,7 @@ def test_memory_stays_flat_over_2000_mixed_requests_from_8_threads(load):
     assert later[2] - resident < 16e6  # The threads' heaps take up to 10 MB more to settle.
 
 
-@on_linux
+@pytest.mark.usefixtures("_small_pages")
 def test_memory_stays_flat_over_200_calls_and_10000_steps(model):
     def after(calls):
         for seed in range(calls):

@@ -103,7 +103,8 @@ def test_weights_keep_the_files_dtype(tmp_path, dtype):
     widened = {key: x.astype(np.float32) for key, x in weights.items()}
     exact = jaxops.load(tiny.write(tmp_path, "llama", weights=widened))
     assert_same_model(jax.tree.map(lambda x: np.asarray(x, np.float32), model), exact)
-    assert_close(*(float32_logits(x) for x in (model, exact)), 1e-4)
+    with jaxops.options(implementation="xla"):  # A kernel may round x to the weights' dtype.
+        assert_close(*(float32_logits(x) for x in (model, exact)), 1e-4)
 
 
 def test_projections_of_different_types_stay_apart(tmp_path):

@@ -92,7 +92,7 @@ def test_the_weight_stays_packed_and_the_input_is_not_kept():
     assert program.memory_analysis().temp_size_in_bytes < 6 * x.nbytes
 
 
-@needs_cpu_kernels
+@pytest.mark.same_kernels_on("avx512_bf16")
 def test_a_rounded_gradient_is_close_for_cotangents_of_any_size():
     weight = jaxops.quantize(np.abs(normal(0, 203, 288)).clip(0, 1), "q8_0")
     cotangent = normal(1, 103, 203) * np.float32(10 ** np.linspace(-28, 30, 103))[:, None]
