@@ -12,6 +12,7 @@ from jaxops import LoRA
 from tests.devices.support import make_mesh
 from tests.files import samples
 from tests.models import tiny
+from tests.ops.weights import random_blocks
 from tests.support import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -95,6 +96,15 @@ def test_merging_keeps_formats_and_the_bytes_of_other_matrices(tmp_path, mix):
     change = 2 / 3 * pair["B"] @ pair["A"]
     assert np.linalg.norm(new[:256] - old[:256] - change) < 0.4 * np.linalg.norm(change)
     assert_same_bits(new[256:], old[256:])
+
+
+def test_merging_into_a_format_that_can_only_be_read_is_refused(tmp_path):
+    model = jaxops.load(samples.wide(tmp_path, "llama", layers=1))
+    matrices = tiny.block(model, 0, 0)["input"].matrices
+    packed = random_blocks("iq3_s", *matrices[0].shape)
+    model = jax.tree.map(lambda x: packed if x is matrices[0] else x, model)
+    with pytest.raises(ValueError, match="attn_q.*IQ3_S can only be read"):
+        model.with_adapter(tiny.adapter(model, ["q_proj"])).merge()
 
 
 def test_files_come_back_and_apply_on_loading(tmp_path, llama):
