@@ -103,7 +103,7 @@ def test_merging_into_a_format_that_can_only_be_read_is_refused(tmp_path):
     matrices = tiny.block(model, 0, 0)["input"].matrices
     packed = random_blocks("iq3_s", *matrices[0].shape)
     model = jax.tree.map(lambda x: packed if x is matrices[0] else x, model)
-    with pytest.raises(ValueError, match="attn_q.*IQ3_S can only be read"):
+    with pytest.raises(ValueError, match=r"attn_q.*IQ3_S can only be read"):
         model.with_adapter(tiny.adapter(model, ["q_proj"])).merge()
 
 
