@@ -53,14 +53,12 @@ class Batcher:
 
     def _new_speculator(self) -> speculation.Speculator:
         draft, longest = self._settings.draft, self._longest_draft
-        fixed_length = self._settings.draft_tokens and longest
+        is_fixed = self._settings.draft_tokens is not None
         if not isinstance(draft, Model):
-            return speculation.Speculator(
-                self.target, speculation.NgramDrafter(longest), fixed_length
-            )
+            return speculation.Speculator(self.target, speculation.NgramDrafter(longest), is_fixed)
         self._draft.clear()
         drafter = speculation.ModelDrafter(draft, self._draft, longest)
-        return speculation.Speculator(self.target, drafter, fixed_length)
+        return speculation.Speculator(self.target, drafter, is_fixed)
 
     def step(self, only_let_out: bool = False) -> None:
         # An exception, such as Ctrl-C's, can come anywhere, even while a program has the cache.

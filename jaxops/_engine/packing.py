@@ -42,9 +42,11 @@ def pack(
     pages = {window: filled(NOWHERE, rows, capacity.longest) for window in (0, *capacity.windows)}
     dst_slots = filled(NOWHERE, rows, LONGEST_DRAFT + 1)
     leaders, controls = np.arange(rows, dtype=np.int32), np.zeros(rows, CONTROLS)
+    limits = np.zeros(rows, np.float32)
     for turn, leader, start in starts(turns):
         if turn.draws:
-            budgets[leader], controls[leader] = turn.draws, controls_of(turn.job)
+            budgets[leader], limits[leader] = turn.draws, turn.doubt_limit
+            controls[leader] = controls_of(turn.job)
         for row, piece in enumerate(turn.pieces, leader):
             sequence, count = piece.sequence, len(piece.ids)
             span, end = slice(start, start := start + count), sequence.held + count
@@ -61,5 +63,5 @@ def pack(
     places_of_rows = np.ones_like(lengths) if kind is Kind.DECODE else lengths
     cu_seqlens = np.append(0, places_of_rows.cumsum()).astype(np.int32)
     places = Places(pages, slots, dst_slots if kind is Kind.VERIFY else dst_slots[:, 0], owners)
-    words = controls.view(np.int32).reshape(rows, -1)
-    return Batch(cu_seqlens, kv_lengths, positions, places, ids, targets, leaders, budgets, words)
+    drawing = leaders, budgets, limits, controls.view(np.int32).reshape(rows, -1)
+    return Batch(cu_seqlens, kv_lengths, positions, places, ids, targets, *drawing)

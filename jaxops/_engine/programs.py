@@ -45,6 +45,8 @@ class Batch:
         targets: [T], the next token where its log-probability is wanted, and else NO_TOKEN.
         leaders: [R], the row that draws for each: itself, or the one before a negative prompt.
         budgets: [R], the most tokens that each draws.
+        doubt_limits: [R]. A draw's *doubt* is 1 less its probability, if that was asked for. The
+            steps stop once the doubts of all rows add up to more than their limits.
         controls: [R, ...], as `Sampler` takes them.
     """
 
@@ -56,6 +58,7 @@ class Batch:
     targets: Any
     leaders: Any
     budgets: Any
+    doubt_limits: Any
     controls: Any
 
 
@@ -175,9 +178,11 @@ def _decode(
         logits = _logits(model, h, is_live)
         draws = sampler.draw(draws, logits, batch.cu_seqlens[:-1], due.astype(jnp.int32))
         if model.mesh and model.mesh.is_multi_process:  # Unlike hosts may round apart.
-            draws = dataclasses.replace(draws, tokens=parallel.of_first_shard(draws.tokens))
+            tokens, logprobs = map(parallel.of_first_shard, (draws.tokens, draws.logprobs))
+            draws = dataclasses.replace(draws, tokens=tokens, logprobs=logprobs)
         is_end = (draws.last()[:, None] == end_tokens).any(axis=1)
         ends = due & (is_end | (draws.counts == batch.budgets))
+        is_unsure = (1 - jnp.exp(draws.logprobs)).sum() > batch.doubt_limits.sum()
         batch = dataclasses.replace(
             batch,
             ids=draws.last()[batch.leaders],
@@ -185,6 +190,6 @@ def _decode(
             kv_lengths=batch.kv_lengths + is_live,
             places=dataclasses.replace(batch.places, slots=batch.places.dst_slots),
         )
-        return ~ends.any(), batch, draws, cache
+        return ~(ends.any() | is_unsure), batch, draws, cache
 
     return lax.while_loop(lambda carry: carry[0], advance, (due.any(), batch, draws, cache))[2:]

@@ -11,9 +11,9 @@ import jaxops
 from jaxops._core import compiling
 from jaxops._engine.programs import Kind
 from jaxops._engine.runner import Runner
-from jaxops._engine.speculation import ModelDrafter, ngram
+from jaxops._engine.speculation import ModelDrafter, ngram, pacer
 from tests.files import samples
-from tests.generation.support import EXACT, PROMPT, next_logits, perturbed
+from tests.generation.support import EXACT, PROMPT, log_softmax, next_logits, perturbed
 from tests.models import scripted, tiny
 from tests.models.scripted import REPLY
 from tests.support import needs_cpu_kernels
@@ -51,8 +51,8 @@ def test_a_checked_token_has_the_bits_of_a_plain_step(tmp_path, monkeypatch, nam
     settings = {"max_new_tokens": 40, "ignore_eos": True, "logprobs": 20, "temperature": 3}
     plain = jaxops.generate(model, PROMPT, **settings)
 
-    def propose(self, requests, lengths):
-        return [plain.tokens[len(requests[0].draws) :][: lengths[0]]]
+    def propose(self, requests, most, aim):
+        return [plain.tokens[len(requests[0].draws) :][: most[0]]]
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
     drafted = jaxops.generate(model, PROMPT, draft=model, draft_tokens=20, **settings)
@@ -105,6 +105,30 @@ def test_a_draft_model_rolls_back_to_what_it_would_have_read(load, monkeypatch, 
             logits = next_logits(draft, before + drafted[:place])
             logits[2] = -np.inf
             assert token == logits.argmax()
+
+
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_a_draft_ends_once_its_doubts_add_up(load, monkeypatch, name):
+    model, rounds = load(name), []
+    draft, propose = perturbed(model, 0.3), ModelDrafter.propose
+
+    def record(self, requests, most, aim):
+        before, limit = requests[0].sequences[0].tokens.tolist(), 2.5 * self._doubt.value
+        [drafted] = propose(self, requests, most, 3)
+        rounds.append((before, drafted, limit, most[0]))
+        return [drafted]
+
+    monkeypatch.setattr(ModelDrafter, "propose", record)
+    monkeypatch.setattr(pacer.Pacer, "length", lambda *_: 3)
+    settings = EXACT | {"max_new_tokens": 30, "temperature": 0.0}
+    completion = jaxops.generate(model, PROMPT, draft=draft, **settings)
+    assert completion.tokens == jaxops.generate(model, PROMPT, **settings).tokens
+    assert len({len(drafted) for _, drafted, _, most in rounds if len(drafted) < most}) > 1
+    for before, drafted, limit, most in rounds:
+        logits = (next_logits(draft, before + drafted[:n]) for n in range(len(drafted)))
+        doubts = [1 - np.exp(log_softmax(x)[t]) for x, t in zip(logits, drafted, strict=True)]
+        assert sum(doubts[:-1]) <= limit
+        assert sum(doubts) > limit or len(drafted) == most
 
 
 @pytest.mark.parametrize(

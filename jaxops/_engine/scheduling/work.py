@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import math
 from array import array
 from typing import Generic, TypeVar
 
@@ -117,12 +118,14 @@ class Turn(Generic[AnyJob]):
     Attributes:
         draws: The most tokens that it draws; none if its pieces do not reach the end.
         is_tentative: Some of what it reads may be taken back.
+        doubt_limit: As in `Batch`.
     """
 
     job: AnyJob
     pieces: list[Piece]
     draws: int
     is_tentative: bool = False
+    doubt_limit: float = math.inf
 
     @property
     def is_decoding(self) -> bool:

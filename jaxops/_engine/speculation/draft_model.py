@@ -1,6 +1,7 @@
 """Drafts with a smaller model."""
 
 import dataclasses
+import math
 from array import array
 from collections.abc import Sequence
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from jaxops._engine import scheduling
 from jaxops._engine.programs import Kind
-from jaxops._engine.request import NO_TOKEN, Request
+from jaxops._engine.request import NO_TOKEN, Draw, Request
 from jaxops._engine.runner import Runner
 from jaxops._engine.scheduling import Piece, Turn
-from jaxops._engine.speculation.estimate import Estimate, shared_length
+from jaxops._engine.speculation.estimate import Drafts, Estimate, shared_length
 from jaxops._models import Model
 
 _NEAR = 16  # Further behind, its time is mostly that of catching up, and says nothing of drafting.
@@ -33,17 +34,25 @@ def check_vocabulary(target: Model, draft: Model) -> None:
             )
 
 
+def _doubts(draws: Sequence[Draw]) -> list[float]:
+    return [1 - math.exp(draw.logprob) for draw in draws if draw.token != NO_TOKEN]
+
+
 class ModelDrafter:
     """It draws with the target's settings and random numbers, so that the two tend to agree.
 
     Each request has a *twin* in the draft model's cache, whose sequences follow the same tokens.
+
+    It is mostly wrong where it is unsure. So a draft ends when its doubts add up to what they
+    usually do over the length aimed at: later where the text is easy, and sooner where it is not.
     """
 
     guessed_cost = 0.25
 
     def __init__(self, model: Model, runner: Runner, longest: int) -> None:
         self._model, self._runner, self._longest = model, runner, longest
-        self._rate = Estimate(0.75, guess_weight=2)
+        self._rate = Estimate(0.6, guess_weight=2)
+        self._doubt = Estimate(0.25, guess_weight=2)  # Of a token.
         self._twins: dict[Request, Request] = {}
         self._unsettled: list[tuple[Turn[Request], int]] = []  # With how many tokens each read.
         self.seconds_per_token: float | None = None
@@ -51,11 +60,15 @@ class ModelDrafter:
     def chances(self, requests: Sequence[Request]) -> np.ndarray:
         for request in self._twins.keys() - set(requests):
             self._runner.remove(self._twins.pop(request))
-        return np.full((len(requests), self._longest), self._rate.value).cumprod(axis=1)
+        chances = np.full((len(requests), self._longest), self._rate.value).cumprod(axis=1)
+        # It learns only while it drafts, so a few early misses must not stop it altogether.
+        chances[:, 0] = min(self._rate.value + self._rate.error, 1)
+        return chances
 
-    def propose(self, requests: Sequence[Request], lengths: list[int]) -> list[list[int]]:
+    def propose(self, requests: Sequence[Request], most: list[int], aim: int | None) -> Drafts:
         twins = [self._twin(request) for request in requests]
-        ends = {twin: len(twin.draws) + n for twin, n in zip(twins, lengths, strict=True)}
+        spans = {x: slice(len(x.draws), len(x.draws) + n) for x, n in zip(twins, most, strict=True)}
+        limit = (aim - 0.5) * self._doubt.value if aim else math.inf
         turns, seconds = self._runner.plan(), 0.0
         was_near = all(piece.sequence.unread <= _NEAR for turn in turns for piece in turn.pieces)
         # It is behind after plain steps or a wholly accepted draft.
@@ -63,15 +76,18 @@ class ModelDrafter:
             seconds += self._run(Kind.READ, turns)
             for turn in turns:
                 self._runner.cache_of(turn).commit(turn)
-        if turns := list(filter(None, (self._burst(twin, ends[twin]) for twin in twins))):
+        left = {twin: limit - sum(_doubts(twin.draws[spans[twin]])) for twin in twins}
+        bursts = (self._burst(twin, spans[twin].stop, left[twin]) for twin in twins)
+        if sum(left.values()) >= 0 and (turns := list(filter(None, bursts))):
             before = [len(turn.job.draws) for turn in turns]
             seconds += self._run(Kind.DECODE, turns)
             self._unsettled = [
                 (x, len(x.job.draws) - n) for x, n in zip(turns, before, strict=True)
             ]
 
-        pairs = zip(requests, twins, strict=True)
-        guesses = (twin.draws[len(request.draws) : ends[twin]] for request, twin in pairs)
+        guesses = [twin.draws[spans[twin]] for twin in twins]
+        for doubts in map(_doubts, guesses):
+            self._doubt.add(sum(doubts), samples=len(doubts))
         drafts = [[draw.token for draw in guess if draw.token != NO_TOKEN] for guess in guesses]
         for request in requests:
             request.stats.decode_seconds += seconds
@@ -86,15 +102,18 @@ class ModelDrafter:
                 scheduling.Sequence(x.tokens, x.prompt_end, x.limit, x.holds_back)
                 for x in request.sequences
             ]
-            self._twins[request] = dataclasses.replace(request, sequences=own, matcher=None)
-            self._runner.add(self._twins[request])
+            settings = request.rules.settings.overridden({"logprobs": 0})
+            rules = dataclasses.replace(request.rules, settings=settings)
+            twin = dataclasses.replace(request, rules=rules, sequences=own, matcher=None)
+            self._twins[request] = twin
+            self._runner.add(twin)
         twin = self._twins[request]
         twin.draws = request.draws.copy()
         for sequence in twin.sequences:  # How a draft rounds does not matter, so all is a prompt.
             sequence.prompt_end = len(sequence.tokens) - sequence.holds_back
         return twin
 
-    def _burst(self, twin: Request, end: int) -> Turn[Request] | None:
+    def _burst(self, twin: Request, end: int, doubt_limit: float) -> Turn[Request] | None:
         """The steps that take it to `end` draws, if it has caught up."""
         wanted = end - len(twin.draws)
         if wanted <= 0 or twin.draws[-1].token in (NO_TOKEN, *twin.rules.end_tokens):
@@ -102,7 +121,7 @@ class ModelDrafter:
         if any(x.unread > 1 for x in twin.sequences):
             return None
         pieces = [Piece(x, array("i", [twin.draws[-1].token])) for x in twin.sequences]
-        turn = Turn(twin, pieces, draws=1, is_tentative=True)
+        turn = Turn(twin, pieces, draws=1, is_tentative=True, doubt_limit=doubt_limit)
         if not (cache := self._runner.cache_of(turn)).reserve(turn):
             return None
         turn.draws += cache.stretch(turn, wanted - 1)
@@ -114,10 +133,11 @@ class ModelDrafter:
             turn.job.draws += outcome.draws[turn.job]
         return outcome.seconds
 
-    def learn(self, drafts: list[list[int]], drawn: list[list[int]]) -> None:
+    def learn(self, drafts: Drafts, drawn: list[list[int]]) -> None:
         while self._unsettled:
             self._settle(*self._unsettled.pop())
-        self._rate.fade(max(map(len, drawn)))
+        for estimate in self._rate, self._doubt:
+            estimate.fade(max(map(len, drawn)))
         for draft, tokens in zip(drafts, drawn, strict=True):
             right = shared_length(draft, tokens)
             self._rate.add(right, samples=min(right + 1, len(draft), len(tokens)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops._engine.request import Request
-from jaxops._engine.speculation.estimate import Estimate, shared_length
+from jaxops._engine.speculation.estimate import Drafts, Estimate, shared_length
 
 # How often a match of 1, 2 to 3, 4 to 7, 8 to 15, and 16 or more tokens goes on for one more.
 _GUESSES = (0.25, 0.45, 0.65, 0.8, 0.92)
@@ -43,10 +43,10 @@ class NgramDrafter:
             row[: len(draft)] = [self._rate(matched + place).value for place in range(len(draft))]
         return rates.cumprod(axis=1)
 
-    def propose(self, requests: Sequence[Request], lengths: list[int]) -> list[list[int]]:
-        return [draft[:length] for (draft, _), length in zip(self._found, lengths, strict=True)]
+    def propose(self, requests: Sequence[Request], most: list[int], aim: int | None) -> Drafts:
+        return [draft[:n][:aim] for (draft, _), n in zip(self._found, most, strict=True)]
 
-    def learn(self, drafts: list[list[int]], drawn: list[list[int]]) -> None:
+    def learn(self, drafts: Drafts, drawn: list[list[int]]) -> None:
         for rate in self._rates:
             rate.fade(max(map(len, drawn)))
         for (draft, matched), tokens in zip(self._found, drawn, strict=True):

@@ -10,7 +10,7 @@ from jaxops._engine.request import Request
 from jaxops._engine.runner import Outcome, Runner
 from jaxops._engine.scheduling import Turn
 from jaxops._engine.speculation import pacer
-from jaxops._engine.speculation.estimate import shared_length
+from jaxops._engine.speculation.estimate import Drafts, shared_length
 
 # A return to the host costs about a sixth of a small model's step. So plain steps run one more at a
 # time for every _PATIENCE tokens that drafts did not help with.
@@ -26,17 +26,18 @@ class Drafter(Protocol):
     def chances(self, requests: Sequence[Request]) -> np.ndarray:
         """[B, K]: that a draft would be accepted up to each place; 0 where it has no token."""
 
-    def propose(self, requests: Sequence[Request], lengths: list[int]) -> list[list[int]]: ...
+    def propose(self, requests: Sequence[Request], most: list[int], aim: int | None) -> Drafts:
+        """Drafts of each request's `most` tokens; or of about `aim`, if that is given and less."""
 
-    def learn(self, drafts: list[list[int]], drawn: list[list[int]]) -> None:
+    def learn(self, drafts: Drafts, drawn: list[list[int]]) -> None:
         """Is told what the target has `drawn`, with which the requests now end."""
 
 
 class Speculator:
     """A step in which all requests decode is a `draft`, the target's pass, and a `learn`."""
 
-    def __init__(self, target: Runner, drafter: Drafter, fixed_length: int | None) -> None:
-        self._target, self._drafter, self._fixed_length = target, drafter, fixed_length
+    def __init__(self, target: Runner, drafter: Drafter, has_fixed_length: bool) -> None:
+        self._target, self._drafter, self._has_fixed_length = target, drafter, has_fixed_length
         kind = pacer.TimedPacer if target.is_exact else pacer.Pacer
         # Checking costs more in a larger batch, so each power of two has its own estimates.
         self._pacers = collections.defaultdict[int, pacer.Pacer](lambda: kind(drafter.guessed_cost))
@@ -47,7 +48,7 @@ class Speculator:
     def longest_burst(self) -> int:
         """Of plain steps, if nothing is drafted."""
         most = min(1 + self._unhelped_tokens // _PATIENCE, _LONGEST_BURST)
-        return 1 if self._fixed_length else most
+        return 1 if self._has_fixed_length else most
 
     def draft(self, turns: Sequence[Turn[Request]]) -> bool:
         """Adds drafts to the turns where that pays, and says whether it did."""
@@ -57,10 +58,10 @@ class Speculator:
         # The target adds a token of its own to every draft.
         room = np.minimum([request.room for request in requests], self._target.share_of_check())
         chances = np.where(np.arange(1, chances.shape[1] + 1) < room[:, None], chances, 0)
-        length = self._fixed_length or timing.length(chances)
-        if not any(lengths := np.count_nonzero(chances[:, :length], axis=1).tolist()):
+        aim = None if self._has_fixed_length else timing.length(chances)
+        if aim == 0 or not any(most := np.count_nonzero(chances, axis=1).tolist()):
             return False
-        for turn, draft in zip(turns, self._drafter.propose(requests, lengths), strict=True):
+        for turn, draft in zip(turns, self._drafter.propose(requests, most, aim), strict=True):
             allowed = turn.job.matcher.count_allowed(draft) if turn.job.matcher else len(draft)
             count = self._target.cache_of(turn).stretch(turn, allowed)
             turn.draws, turn.is_tentative = 1 + count, count > 0
