@@ -32,7 +32,7 @@ JAXOPS_INLINE void MultiplyTile(const Matrix& a, const Matrix& b, const Matrix& 
 
 }  // namespace
 
-void Multiply(const Matrix& a, const Matrix& b, const Matrix& to, Lookaheads& ahead,
+void Multiply(const Matrix& a, const Matrix& b, const Matrix& to, Lookahead& ahead,
               const ProductOptions& options) {
   // All of `a` passes a block of b's columns, which stays in the cache.
   const int64_t block =

@@ -59,11 +59,11 @@ struct ProductOptions {
 };
 
 // to = a b. It takes a step of `ahead` for each tile.
-void Multiply(const Matrix& a, const Matrix& b, const Matrix& to, Lookaheads& ahead,
+void Multiply(const Matrix& a, const Matrix& b, const Matrix& to, Lookahead& ahead,
               const ProductOptions& options = {});
 inline void Multiply(const Matrix& a, const Matrix& b, const Matrix& to,
                      const ProductOptions& options = {}) {
-  Lookaheads none;
+  Lookahead none;
   Multiply(a, b, to, none, options);
 }
 

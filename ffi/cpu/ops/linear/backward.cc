@@ -136,7 +136,7 @@ class Strip {
                          columns_ == sums_.columns && batch_.count <= 32;
   const bool rounds_ = Rounds(args_);
   RoundedProduct<kSlabRows, kRoundedStripColumns> rounded_;
-  Lookaheads ahead_;
+  Lookahead ahead_;
 };
 
 void Pull(const LinearArgs& args, int64_t rows, Threads& threads) {

@@ -39,7 +39,7 @@ class RoundedProduct {
   // to = a b, or with `add` to += a b, where `a(i, place)` gives each of `count` rows, which must
   // last until that place in a tile is asked for again. It takes a step of `ahead` for each tile.
   template <typename Rows>
-  void Multiply(Rows a, int64_t count, const Matrix& to, bool add, Lookaheads& ahead) {
+  void Multiply(Rows a, int64_t count, const Matrix& to, bool add, Lookahead& ahead) {
     for (int64_t first = 0; first < count; first += kTileRows) {
       WithConstant<kTileRows>(count - first, [&](auto rows) {
         SetLeft<rows>([&](int i) { return a(first + i, i); });

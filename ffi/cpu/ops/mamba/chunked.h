@@ -85,11 +85,14 @@ class ChunkedScan {
     const int64_t next = position_ + kChunk,
                   tokens = std::min<int64_t>(kChunk, first.s.length - next);
     const int64_t tiles = heads_ * CeilDiv(pitch_, kStrip) * CeilDiv(a_.state_size, kTileRows);
-    Lookahead* lookahead = lookaheads_;
-    for (const Tensor* x : {&a_.x, &a_.y, &a_.z}) {
-      lookahead++->Plan(*x, first.s.row, first.Entry(next) * a_.head_size, heads_ * a_.head_size,
-                        tokens, std::max<int64_t>(tiles, 1));
+    ahead_.Clear();
+    if (tokens <= 0) return;
+    const int64_t row = first.s.row, token = first.s.begin + next, group = a_.GroupOf(first.index);
+    for (const Tensor* x : {&a_.B, &a_.C}) ahead_.Add(*x, row, token, tokens, group, 1);
+    for (const Tensor* x : {&a_.dt, &a_.x, &a_.z, &a_.y}) {
+      ahead_.Add(*x, row, token, tokens, first.index, heads_);
     }
+    ahead_.Spread(tiles);
   }
 
   // Fills B_, C_ and scores_[i, j] = C[i] . B[j] for j <= i.
@@ -201,7 +204,7 @@ class ChunkedScan {
     }
     const float decay = since_start_[tokens - 1];
     for (int64_t n = 0; n < a_.state_size; n += kTileRows) {
-      for (Lookahead& lookahead : lookaheads_) lookahead.Step();
+      ahead_.Step();
       float* rows = strip + n * kWidth;
       Tile<kTileRows, kVectors> tile;
       tile.ForEach([&](Floats& sum, int r, int c) { sum = Load(rows + r * kWidth + c) * decay; });
@@ -221,7 +224,7 @@ class ChunkedScan {
   const Scratch<float> B_transposed_{state_pitch_ * kChunk}, C_transposed_{state_pitch_ * kChunk};
   const Scratch<float> x_{kChunk * pitch_}, inputs_{kChunk * pitch_}, sums_{kChunk * pitch_};
   const OutputWriter output_{a_, kChunk, pitch_};
-  Lookahead lookaheads_[3];
+  Lookahead ahead_;
   alignas(Floats) float scores_[kChunk * kChunk] = {};
   alignas(Floats) float mixing_[kChunk * kChunk] = {};
   float steps_[kChunk], since_start_[kChunk] = {}, to_end_[kChunk];

@@ -95,7 +95,7 @@ class Recurrence {
     float* const tile = tiles_ + column * rows_;
     Columns recalled = Recall(tile, rows_, kTileWidth, keys_, [] {});
     for (int64_t t = 0; t < tokens; ++t) {
-      for (Lookahead& lookahead : lookaheads_) lookahead.Step();
+      ahead_.Step();
       const float* next_key = keys_ + std::min(t + 1, tokens - 1) * rows_;
       recalled = Update(tile, tile, rows_, kTileWidth, TokenOfBlock(t, column), recalled, next_key,
                         outputs_ + t * pitch_ + column, [] {});
@@ -168,14 +168,16 @@ class Recurrence {
   }
 
   void PlanLookahead(int64_t position, int64_t tokens) {
-    const int64_t token = s_.begin + position, steps = CeilDiv(tokens * pitch_, kTileWidth);
-    Lookahead* lookahead = lookaheads_;
-    for (const Tensor* x : {&a_.q, &a_.k}) {
-      lookahead++->Plan(*x, s_.row, a_.KeyAt(token, head_), rows_, tokens, steps);
-    }
-    for (const Tensor* x : {&a_.v, &a_.o}) {
-      lookahead++->Plan(*x, s_.row, a_.ValueAt(token, head_) + first_, width_, tokens, steps);
-    }
+    ahead_.Clear();
+    if (tokens <= 0) return;
+    const auto add = [&](const Tensor& x, int64_t first, int64_t count) {
+      const int64_t size = SizeOf(x.dtype);
+      ahead_.Add(x.Row(s_.row, first), count * size, tokens, x.dims[2] * x.dims[3] * size);
+    };
+    const int64_t token = s_.begin + position;
+    for (const Tensor* x : {&a_.q, &a_.k}) add(*x, a_.KeyAt(token, head_), rows_);
+    for (const Tensor* x : {&a_.v, &a_.o}) add(*x, a_.ValueAt(token, head_) + first_, width_);
+    ahead_.Spread(CeilDiv(tokens * pitch_, kTileWidth));
   }
 
   const DeltaRuleArgs& a_;
@@ -184,7 +186,7 @@ class Recurrence {
   const Scratch<float> queries_{kBlock * rows_}, keys_{kBlock * rows_};
   const Scratch<float> values_{kBlock * pitch_}, outputs_{kBlock * pitch_};
   float decays_[kBlock], betas_[kBlock];
-  Lookahead lookaheads_[4];
+  Lookahead ahead_;
   Sequence s_;
   int64_t head_;
 };
