@@ -36,8 +36,7 @@ struct Addresses {
 };
 
 // While one product computes, it fetches what the next will read, at an even pace. It goes through
-// four runs of tokens side by side: memory gives those half as fast again as one run, and three
-// times as fast as four neighbouring tokens.
+// kRuns runs of tokens side by side, which is three times as fast as neighbouring tokens.
 class Fetch {
  public:
   static int64_t RoomFor(int64_t token_bytes) {
@@ -50,13 +49,13 @@ class Fetch {
   // Plans for `count` tokens, during products that read `bytes` in all. `lines` is its memory.
   Fetch(const Addresses& next, int64_t count, int64_t token_bytes, int64_t bytes, uintptr_t* lines)
       : lines_(lines) {
-    using Four = Vector<uintptr_t, kRuns * sizeof(uintptr_t)>;
     for (int64_t i = 0, run = count / kRuns; i < run; ++i) {
-      const auto at = [&](int r) { return reinterpret_cast<uintptr_t>(next.of[r * run + i]); };
-      const Four tokens = {at(0), at(1), at(2), at(3)};
+      Vector<uintptr_t, kRuns * sizeof(uintptr_t)> at;
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRuns; ++r) at[r] = reinterpret_cast<uintptr_t>(next.of[r * run + i]);
       for (int64_t offset = 0; offset < std::max<int64_t>(token_bytes, 1); offset += kCacheLine) {
-        const Four four = tokens + static_cast<uintptr_t>(offset);
-        std::memcpy(std::exchange(lines, lines + kRuns), &four, sizeof(four));
+        const auto each = at + static_cast<uintptr_t>(offset);
+        std::memcpy(std::exchange(lines, lines + kRuns), &each, sizeof(each));
       }
     }
     pace_ = ((lines - lines_) << kFraction) / std::max<int64_t>(bytes, 1);
@@ -73,7 +72,9 @@ class Fetch {
   }
 
  private:
-  static constexpr int kRuns = 4, kFraction = 24;
+  // A Zen 3 reads four runs half as fast again as one. A Zen 5, with AVX-512, reads one faster.
+  static constexpr int kRuns = kVectorBytes == 64 ? 1 : 4;
+  static constexpr int kFraction = 24;
   static constexpr uintptr_t kNoLine = 0;
 
   const uintptr_t* lines_ = &kNoLine;
