@@ -25,6 +25,9 @@ _TOKENS = np.random.default_rng(0).integers(1000, 30000, (4, 256))
 _TARGETS: dict[str, Any] = {"all-linear": "all-linear", "qv": ["q_proj", "v_proj"]}
 _PEER = "PEFT, float32"
 _RATE = 1e-5
+# Of the loss and the gradient. A product may round its input to bfloat16, or to int8.
+_TOLERANCES = {"f32": (1e-5, 1e-3), "f16": (1e-5, 1e-3), "bf16": (1e-5, 1e-2)}
+_ROUNDED_TO_INT8 = 2e-3, 0.1
 
 Step = Callable[[], tuple[float, list[Any]]]  # Gives the loss, and the gradients by their names.
 _step: Step  # That of this process.
@@ -124,8 +127,8 @@ def _prepared(mix: str, targets: str) -> tuple[str, Path, np.ndarray, int]:
 def _errors(mix: str, answer: np.ndarray, expected: np.ndarray) -> str:
     loss = abs(answer[0] / expected[0] - 1)
     gradient = np.linalg.norm(answer[1:] - expected[1:]) / np.linalg.norm(expected[1:])
-    # The kernels round the inputs of quantised products to int8.
-    if not (loss < 1e-5 and gradient < 1e-3 if "f" in mix else loss < 2e-3 and gradient < 0.1):
+    most_loss, most_gradient = _TOLERANCES.get(mix, _ROUNDED_TO_INT8)
+    if not (loss < most_loss and gradient < most_gradient):
         raise RuntimeError(f"{mix}: the loss differs by {loss:.1e}, the gradient by {gradient:.1e}")
     return f"{loss:.0e}, {gradient:.0e}"
 
