@@ -177,12 +177,12 @@ def _decode(
         h, cache = _hidden_states(model, cache, batch, longest=1)
         logits = _logits(model, h, is_live)
         draws = sampler.draw(draws, logits, batch.cu_seqlens[:-1], due.astype(jnp.int32))
+        is_unsure = (1 - jnp.exp(draws.logprobs)).sum() > batch.doubt_limits.sum()
         if model.mesh and model.mesh.is_multi_process:  # Unlike hosts may round apart.
-            tokens, logprobs = map(parallel.of_first_shard, (draws.tokens, draws.logprobs))
-            draws = dataclasses.replace(draws, tokens=tokens, logprobs=logprobs)
+            draws = dataclasses.replace(draws, tokens=parallel.of_first_shard(draws.tokens))
+            is_unsure = parallel.of_first_shard(is_unsure.astype(jnp.int32)) > 0
         is_end = (draws.last()[:, None] == end_tokens).any(axis=1)
         ends = due & (is_end | (draws.counts == batch.budgets))
-        is_unsure = (1 - jnp.exp(draws.logprobs)).sum() > batch.doubt_limits.sum()
         batch = dataclasses.replace(
             batch,
             ids=draws.last()[batch.leaders],

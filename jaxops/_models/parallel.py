@@ -231,6 +231,6 @@ def all_rows(x: Array) -> Array:
 
 
 def of_first_shard(x: Array) -> Array:
-    """Inside `per_device`, the values of the first device that has the same rows."""
+    """Inside `per_device`, the integers of the first device that has the same rows."""
     axes = tuple(name for name in jax.sharding.get_abstract_mesh().manual_axes if name != DATA)
     return lax.psum(jnp.where(lax.axis_index(axes) == 0, x, 0), axes) if axes else x

@@ -36,7 +36,7 @@ struct Addresses {
 };
 
 // While one product computes, it fetches what the next will read, at an even pace. It goes through
-// kRuns runs of tokens side by side, which is three times as fast as neighbouring tokens.
+// kRuns runs of tokens side by side.
 class Fetch {
  public:
   static int64_t RoomFor(int64_t token_bytes) {
@@ -72,7 +72,8 @@ class Fetch {
   }
 
  private:
-  // A Zen 3 reads four runs half as fast again as one. A Zen 5, with AVX-512, reads one faster.
+  // A Zen 3 reads four runs half as fast again as one, and three times as fast as four neighbouring
+  // tokens. A Zen 5, with AVX-512, reads one run fastest.
   static constexpr int kRuns = kVectorBytes == 64 ? 1 : 4;
   static constexpr int kFraction = 24;
   static constexpr uintptr_t kNoLine = 0;
