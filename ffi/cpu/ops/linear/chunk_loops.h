@@ -32,7 +32,8 @@ struct Rows {
 template <typename Format, int kVectors>
 JAXOPS_INLINE Prefetcher PrefetcherAfter(const Part& part, Rows<kVectors> rows, Chunks chunks) {
   // Whole lines want it nearer, but past the block, which is read out of order.
-  constexpr int kAhead = kVectors > 1 ? 1024 + kGroupRows * Format::kBlockBytes : 4096;
+  constexpr int kFar = kVectorBytes == 64 ? 6144 : 4096;
+  constexpr int kAhead = kVectors > 1 ? 1024 + kGroupRows * Format::kBlockBytes : kFar;
   constexpr int kRows = kVectors * kLanes;
   const int64_t row = rows.first + (part.weight->interleaved ? kGroupRows - kRows : kRows);
   const int64_t byte = chunks.first * kChunk / Format::kBlockSize * Format::kBlockBytes;
