@@ -144,10 +144,12 @@ def test_guided_sampling_matches_one_device(tmp_path):
     assert generated(split, **settings) == generated(jaxops.load(folder), **settings)
 
 
-def test_rejected_drafts_leave_every_device(tmp_path):
+@pytest.mark.parametrize("length", [2, None])
+def test_rejected_drafts_leave_every_device(tmp_path, length):
     folder, mesh = tiny.write(tmp_path / "target", "hybrid"), make_mesh(data=2, model=2)
     draft = jaxops.load(tiny.write(tmp_path / "draft", "mamba2"), mesh=mesh)
-    actual = generated(jaxops.load(folder, mesh=mesh), temperature=1.0, draft=draft, draft_tokens=2)
+    split = jaxops.load(folder, mesh=mesh)
+    actual = generated(split, temperature=1.0, draft=draft, draft_tokens=length)
     assert actual == generated(jaxops.load(folder), temperature=1.0)
 
 

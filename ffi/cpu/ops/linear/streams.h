@@ -49,6 +49,10 @@ JAXOPS_INLINE void MultiplyRows(const Part& part, int64_t begin, int64_t length)
       const auto add = [&](const auto* weights) __attribute__((always_inline)) {
         JAXOPS_UNROLL
         for (int s = 0; s < kStreams; ++s) AddChunk(weights + s * kVectors, x, stride, sums[s]);
+#if defined(__AVX512F__)
+        // Or GCC issues all of a long block's prefetches before most of its products.
+        asm volatile("" : "+v"(sums[0][0][0]));
+#endif
         ++x;
       };
       const Rows<kStreams * kVectors> these = {first + row, length};
