@@ -25,9 +25,6 @@ _TOKENS = np.random.default_rng(0).integers(1000, 30000, (4, 256))
 _TARGETS: dict[str, Any] = {"all-linear": "all-linear", "qv": ["q_proj", "v_proj"]}
 _PEER = "PEFT, float32"
 _RATE = 1e-5
-# Of the loss and the gradient. A product may round its input to bfloat16, or to int8.
-_TOLERANCES = {"f32": (1e-5, 1e-3), "f16": (1e-5, 1e-3), "bf16": (1e-5, 1e-2)}
-_ROUNDED_TO_INT8 = 2e-3, 0.1
 
 Step = Callable[[], tuple[float, list[Any]]]  # Gives the loss, and the gradients by their names.
 _step: Step  # That of this process.
@@ -124,11 +121,19 @@ def _prepared(mix: str, targets: str) -> tuple[str, Path, np.ndarray, int]:
     return path, folder, np.load(folder / "answer.npy"), threads()
 
 
-def _errors(mix: str, answer: np.ndarray, expected: np.ndarray) -> str:
+def _tolerances(mix: str) -> tuple[float, float]:
+    """Of the loss and the gradient, by what the products round their inputs to."""
+    import jaxops
+
+    if "f" not in mix:  # To int8.
+        return 2e-3, 0.1
+    return 1e-5, 1e-2 if (mix, jaxops.info()["isa"]) == ("bf16", "avx512_bf16") else 1e-3
+
+
+def _errors(mix: str, answer: np.ndarray, expected: np.ndarray, most: tuple[float, float]) -> str:
     loss = abs(answer[0] / expected[0] - 1)
     gradient = np.linalg.norm(answer[1:] - expected[1:]) / np.linalg.norm(expected[1:])
-    most_loss, most_gradient = _TOLERANCES.get(mix, _ROUNDED_TO_INT8)
-    if not (loss < most_loss and gradient < most_gradient):
+    if not (loss < most[0] and gradient < most[1]):
         raise RuntimeError(f"{mix}: the loss differs by {loss:.1e}, the gradient by {gradient:.1e}")
     return f"{loss:.0e}, {gradient:.0e}"
 
@@ -164,7 +169,10 @@ def main() -> None:
         notes = {}
         for key, worker in workers.items():
             seconds, answer = worker.submit(_start, contenders[key]).result()
-            errors = "" if key[0] == _PEER else _errors(key[0], answer, expected[key[0]])
+            mix, errors = key[0], ""
+            if mix != _PEER:
+                most = worker.submit(_tolerances, mix).result()
+                errors = _errors(mix, answer, expected[mix], most)
             notes[key] = f"{seconds:.0f} s | {errors}"
         rounds = [
             {key: worker.submit(_turn).result() for key, worker in workers.items()}
