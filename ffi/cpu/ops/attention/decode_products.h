@@ -73,7 +73,7 @@ class Fetch {
 
  private:
   // A Zen 3 reads four runs half as fast again as one, and three times as fast as four neighbouring
-  // tokens. A Zen 5, with AVX-512, reads one run fastest.
+  // tokens. A Zen 5, with AVX-512, reads one run faster, except for float32.
   static constexpr int kRuns = kVectorBytes == 64 ? 1 : 4;
   static constexpr int kFraction = 24;
   static constexpr uintptr_t kNoLine = 0;
