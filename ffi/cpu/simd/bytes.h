@@ -93,6 +93,8 @@ struct ByteDot {
     sum = AddByteProducts(sum, codes, BroadcastLane(run + 4 * step));
   }
   JAXOPS_INLINE Ints Total(int, Ints) const { return sum; }
+  // Two that add up to a total that fits in one.
+  JAXOPS_INLINE Shorts Halves() const { return (Shorts)(sum & 0xFFFF); }
 };
 
 template <int kMaxCode>
@@ -134,7 +136,8 @@ struct ShortDot {
   JAXOPS_INLINE void Add(int step, Uints codes, const int8_t* run) {
     halves += (Vector<uint16_t>)PairProducts(codes, BroadcastLane(run + 4 * step));
   }
-  JAXOPS_INLINE Ints Total(int, Ints) const { return AddPairs((Shorts)halves); }
+  JAXOPS_INLINE Shorts Halves() const { return (Shorts)halves; }
+  JAXOPS_INLINE Ints Total(int, Ints) const { return AddPairs(Halves()); }
 };
 
 #endif

@@ -10,7 +10,7 @@ namespace {
 template <typename Shape>
 struct Unpacked {
   using S = Shape;
-  static constexpr int kOffsets = S::kScales, kMultiples = kOffsets + S::kHasOffset * S::kRuns;
+  static constexpr int kOffsets = S::kScales, kMultiples = kOffsets + S::kOffsets;
   Uints codes[kChunk / 4];
   Floats numbers[kMultiples + S::kHasMultiples * S::kRuns];  // Scales, offsets and multiples.
 
@@ -34,6 +34,21 @@ JAXOPS_INLINE Unpacked<Merged> MergedRuns(const Unpacked<S>& chunk) {
   return out;
 }
 
+template <typename Format>
+JAXOPS_INLINE auto FoldedRuns(const Unpacked<ShapeOf<Format>>& chunk) {
+  using Halves = Vector<uint16_t>;
+  Unpacked<PanelShapeOf<Format>> out;
+  JAXOPS_UNROLL
+  for (int k = 0; k < kChunk / 4; ++k) {
+    // Two codes at a time: what one borrows from the other on the way, it has returned in the end.
+    const Halves centred = (Halves)chunk.codes[k] - uint16_t{Format::kZero * 0x101};
+    out.codes[k] =
+        (Uints)(centred * (Halves)chunk.Multiple(k / 4) + uint16_t{kFoldedZero<Format> * 0x101});
+  }
+  std::copy_n(chunk.numbers, std::size(out.numbers), out.numbers);
+  return out;
+}
+
 // Scales the integer products that share scale `i`, and adds them to `sum`.
 template <typename S>
 JAXOPS_INLINE void AddScaled(Ints products, const auto& weights, const Chunk& x, int i,
@@ -41,7 +56,7 @@ JAXOPS_INLINE void AddScaled(Ints products, const auto& weights, const Chunk& x,
   sum = MulAdd(ToFloats(products), weights.Scale(i) * x.scale, sum);
   if constexpr (S::kHasOffset) {
     JAXOPS_UNROLL
-    for (int run = i; run < i + S::kRuns / S::kScales; ++run)
+    for (int run = i; run < i + S::kOffsets / S::kScales; ++run)
       sum = MulAdd(weights.Offset(run), Splat(x.sum[run]), sum);
   }
 }
@@ -84,7 +99,7 @@ JAXOPS_INLINE void AddChunk(const Weights* weights, const auto* x, int64_t strid
         const Chunk& chunk = x[t * stride];
         if constexpr (S::kHasMultiples) {
           Ints& total = totals[t][v];
-          total = MulAddPairs((Shorts)dots[t][v].halves, weights[v].Multiple(run), total);
+          total = MulAddPairs(dots[t][v].Halves(), weights[v].Multiple(run), total);
           if (run == S::kRuns - 1) AddScaled<S>(total, weights[v], chunk, 0, sums[t][v]);
         } else {
           AddScaled<S>(dots[t][v].Total(kSteps, bias(t)), weights[v], chunk, run, sums[t][v]);
@@ -172,7 +187,7 @@ JAXOPS_INLINE void AddChunk(const Widened<S>* weights, const auto* x, int64_t st
 }
 
 template <typename S>
-using Packed = std::conditional_t<kWidens<S>, Widened<S>, Unpacked<S> >;
+using Packed = std::conditional_t<kWidens<S>, Widened<S>, Unpacked<S>>;
 #else
 template <typename S>
 using Packed = Unpacked<S>;

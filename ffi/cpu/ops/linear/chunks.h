@@ -21,11 +21,11 @@ struct alignas(16) Chunk {
 };
 
 // All that the multiplication, once the weights are unpacked, needs to know of a format.
-template <typename Dot_, int kRun, bool kOffset, bool kMultiples>
+template <typename Dot_, int kRun, int kOffsets_, bool kMultiples>
 struct Shape {
   using Dot = Dot_;
-  static constexpr int kRuns = kChunk / kRun;
-  static constexpr bool kHasOffset = kOffset;
+  static constexpr int kRuns = kChunk / kRun, kOffsets = kOffsets_;
+  static constexpr bool kHasOffset = kOffsets > 0;
   // Widening a run's sum then multiplies it for nothing, and only the chunk's sum is scaled.
   static constexpr bool kHasMultiples = kMultiples;
   static constexpr int kScales = kHasMultiples ? 1 : kRuns;
@@ -50,9 +50,25 @@ using DotOf = ByteDotFor<Format::kMaxCode>;
 template <typename Format>
 concept HasMultiples = requires(LaneReader reader) { Format::Multiples(reader, 0); };
 
+// Where codes of any size cost the same, panels *fold* each run's multiple into its codes, if the
+// products fit in a byte. A chunk is then one run, whose zero code is kFoldedZero.
+#if defined(JAXOPS_HAS_BYTE_DOT)
 template <typename Format>
-using ShapeOf = Shape<DotOf<Format>, Format::kRun, Format::kHasOffset,
-                      kSumsInShorts<Format> && HasMultiples<Format>>;
+constexpr bool kFolds = HasMultiples<Format> && Format::kMaxCode < 8;
+#else
+template <typename Format>
+constexpr bool kFolds = false;
+#endif
+template <typename Format>
+constexpr int kFoldedZero = Format::kZero ? 127 : 0;  // Q3_K's products lie in [-124, 128].
+
+template <typename Format, int kRun, bool kMultiples>
+using ShapeWith =
+    Shape<DotOf<Format>, kRun, Format::kHasOffset ? kChunk / Format::kRun : 0, kMultiples>;
+
+template <typename Format>
+using ShapeOf = ShapeWith<Format, Format::kRun,
+                          kFolds<Format> || (kSumsInShorts<Format> && HasMultiples<Format>)>;
 
 // Panels *merge* a chunk's two runs if they can: the low half of each lane sums the first and the
 // high half the second, so that one instruction widens both, each with its multiple.
@@ -62,7 +78,8 @@ constexpr bool kMerges =
 
 template <typename Format>
 using PanelShapeOf =
-    std::conditional_t<kMerges<Format>, Shape<DotOf<Format>, kChunk, false, true>, ShapeOf<Format>>;
+    std::conditional_t<kMerges<Format> || kFolds<Format>,
+                       ShapeWith<Format, kChunk, kMerges<Format>>, ShapeOf<Format>>;
 
 // AVX2 multiplies codes of eight bits sooner in 16 bits, once a panel has widened them.
 template <typename S>
@@ -173,6 +190,15 @@ void MergeRuns(void* token, int64_t width) {
               chunk->values + 16);
     const auto whole = [](uint32_t halves) { return (halves + (halves >> 16)) & 0xFFFF; };
     chunk->bias[0] = whole(chunk->bias[0]) | whole(chunk->bias[1]) << 16;
+  }
+}
+
+// Gives a prepared token the bias of folded codes.
+template <typename Format>
+void FoldBiases(void* token, int64_t width) {
+  Chunk* const chunks = static_cast<Chunk*>(token);
+  for (Chunk* chunk = chunks; chunk < chunks + ChunksOf<Format>(width); ++chunk) {
+    chunk->bias[0] = (chunk->bias[0] + chunk->bias[1]) / Format::kZero * kFoldedZero<Format>;
   }
 }
 

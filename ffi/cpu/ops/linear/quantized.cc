@@ -23,6 +23,8 @@ void Pack(const Part& part, int64_t first_row, Chunks chunks, Packed<PanelShapeO
   const auto pack = [&](const auto* chunk) __attribute__((always_inline)) {
     if constexpr (kMerges<Format>) {
       *panel = MergedRuns<PanelShapeOf<Format>, ShapeOf<Format>>(*chunk);
+    } else if constexpr (kFolds<Format>) {
+      *panel = FoldedRuns<Format>(*chunk);
     } else {
       *panel = Unpacked<ShapeOf<Format>>(*chunk);
     }
@@ -118,6 +120,7 @@ Product QuantizedProduct(std::string_view format, int64_t width) {
     };
     decltype(Product::arrange) arrange = nullptr;
     if constexpr (kMerges<Format>) arrange = MergeRuns<Format>;
+    if constexpr (kFolds<Format> && Format::kZero) arrange = FoldBiases<Format>;
     // An odd number of chunks, so that tokens do not share a cache set.
     return {.token_bytes = (ChunksOf<Format>(width) | 1) * kChunkBytes,
             .streamed_tokens = kStreamedTokens<Format>,
