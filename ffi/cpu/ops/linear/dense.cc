@@ -3,6 +3,8 @@
 // Streaming and panels add in one order, so a token's bits do not depend on how many come with it.
 // A row is cut into blocks. In a block, each *strand* (every kLanes-th lane) is summed by itself,
 // and the strands then as `Sum` adds lanes. The blocks' sums are added in turn.
+#include <bit>
+
 #include "cpu/ops/linear/product.h"
 #include "cpu/simd/bytes.h"
 
@@ -125,6 +127,12 @@ void Stream(const Part& part) {
   }
 }
 
+// Panels take the strands in the order that has `Sum` add neighbours: 0, 8, 4, 12, ... of 16.
+JAXOPS_INLINE int PlaceOf(int strand) {
+  constexpr int kReversedBits[] = {0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15};
+  return kReversedBits[strand] * kLanes / 16;
+}
+
 // Puts each strand of a token in a run of its own, with zeros at the end.
 template <typename Lane>
 void Arrange(void* token, int64_t width) {
@@ -144,7 +152,7 @@ void Arrange(void* token, int64_t width) {
       for (int i = 0; i < kLanes; ++i) square[i] = Load(copy + first + (k + i) * kLanes);
       Transpose(square);
       JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) Store(square[i], lanes + first + i * pitch + k);
+      for (int i = 0; i < kLanes; ++i) Store(square[i], lanes + first + PlaceOf(i) * pitch + k);
     }
   }
 }
@@ -156,7 +164,7 @@ struct Panel {
 
   // A strand's length is made odd, so that those being packed do not share a cache set.
   static int64_t VectorsFor(int64_t depth) { return kLanes * (depth | 1) * kPanelVectors; }
-  Floats* Strand(int strand) const { return vectors + strand * (depth | 1) * kPanelVectors; }
+  Floats* Strand(int place) const { return vectors + place * (depth | 1) * kPanelVectors; }
 };
 
 template <typename W>
@@ -171,49 +179,45 @@ void Pack(const Part& part, int64_t first_row, int64_t first_lane, int64_t size,
       for (int r = 0; r < kLanes; ++r) square[r] = Load(rows[r] + k, lanes);
       Transpose(square);
       JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) panel.Strand(i)[k / kLanes * kPanelVectors + v] = square[i];
+      for (int i = 0; i < kLanes; ++i)
+        panel.Strand(PlaceOf(i))[k / kLanes * kPanelVectors + v] = square[i];
     });
-  }
-}
-
-// Adds vectors that lie kStride apart, in the order in which `Sum` adds lanes.
-template <int kStride, int kCount = kLanes>
-JAXOPS_INLINE Floats SumOfStrands(const Floats* strands) {
-  if constexpr (kCount == 1) {
-    return *strands;
-  } else {
-    return SumOfStrands<2 * kStride, kCount / 2>(strands) +
-           SumOfStrands<2 * kStride, kCount / 2>(strands + kStride);
   }
 }
 
 // Sets, or adds to, out[token * kPanelRows + row]. Tokens are `stride` apart, and strands `pitch`.
 template <typename Lane, int kTokens>
 [[gnu::noinline]] void Tile(Panel panel, const float* tokens, int64_t stride, int64_t pitch,
-                            bool add, float* out, Prefetcher& next, const Prefetcher& end) {
-  constexpr int kSums = kTokens * kPanelVectors;
-  Floats strands[kLanes * kSums];
-  for (int strand = 0; strand < kLanes; ++strand) {
-    next.AdvanceTowards(end, 16);
-    Floats sums[kTokens][kPanelVectors] = {};
-    const Floats* w = panel.Strand(strand);
-    const float *x = tokens + strand * pitch, *const last = x + panel.depth;
+                            bool add, float* out, Prefetcher& next, const Prefetcher& end,
+                            int64_t lines) {
+  constexpr int kSums = kTokens * kPanelVectors, kLevels = std::countr_zero(unsigned{kLanes});
+  Floats waiting[kLevels][kSums];  // The sums of 1, 2, 4, ... strands, each for as many more.
+  for (int place = 0;; ++place) {
+    next.AdvanceTowards(end, lines);
+    Floats sums[kSums] = {};
+    const Floats* w = panel.Strand(place);
+    const float *x = tokens + place * pitch, *const last = x + panel.depth;
     _Pragma("GCC unroll 4") for (; x < last; ++x, w += kPanelVectors) {
       JAXOPS_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        const Floats value = (Floats)BroadcastLane(x + t * stride);
-        JAXOPS_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = Lane::Add(sums[t][v], w[v], value);
+      for (int i = 0; i < kSums; ++i) {
+        const Floats value = (Floats)BroadcastLane(x + i / kPanelVectors * stride);
+        sums[i] = Lane::Add(sums[i], w[i % kPanelVectors], value);
       }
     }
-    JAXOPS_UNROLL
-    for (int i = 0; i < kSums; ++i) {
-      strands[strand * kSums + i] = sums[i / kPanelVectors][i % kPanelVectors];
+    int level = 0;
+    for (; place >> level & 1; ++level) {
+      JAXOPS_UNROLL
+      for (int i = 0; i < kSums; ++i) sums[i] += waiting[level][i];
     }
-  }
-  for (int i = 0; i < kSums; ++i) {
-    float* const total = out + i * kLanes;
-    Store((add ? Load(total) : Floats{}) + SumOfStrands<kSums>(strands + i), total);
+    if (level == kLevels) {
+      JAXOPS_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        Store((add ? Load(out + i * kLanes) : Floats{}) + sums[i], out + i * kLanes);
+      }
+      return;
+    }
+    JAXOPS_UNROLL
+    for (int i = 0; i < kSums; ++i) waiting[level][i] = sums[i];
   }
 }
 
@@ -221,6 +225,9 @@ template <typename W, typename Lane>
 void Panels(const Part& part) {
   const Blocks blocks(part.weight->width / Lane::kPerLane);
   const int64_t pitch = blocks.pitch(), panel_bytes = kPanelRows * part.weight->row_bytes;
+  // The next panel is fetched at an even pace: so many lines of memory for each strand.
+  const int64_t lines =
+      CeilDiv(panel_bytes / 64, blocks.count * CeilDiv(part.token_count, kTileTokens) * kLanes);
   const Scratch<Floats> vectors(Panel::VectorsFor(blocks.step / kLanes));
   const Scratch<float> sums(part.token_count * kPanelRows);
   for (int64_t row = 0; row < part.row_count; row += kPanelRows) {
@@ -231,8 +238,10 @@ void Panels(const Part& part) {
       for (int64_t token = 0; token < part.token_count; token += kTileTokens) {
         WithConstant<kTileTokens>(part.token_count - token, [&](auto tokens) {
           float* out = sums + token * kPanelRows;
+          if (block + 1 == blocks.count) part.sink.Prefetch(token, tokens, row);
           Tile<Lane, tokens>(panel, Token(part, token) + block * kLanes * pitch,
-                             part.token_bytes / 4, pitch, block > 0, out, next, end);
+                             part.token_bytes / 4, pitch, block > 0, out, next, end,
+                             std::min<int64_t>(lines, 16));
           if (block + 1 < blocks.count) return;
           part.sink.Put(token, tokens, row, std::min<int64_t>(kPanelRows, part.row_count - row),
                         out, kPanelRows);

@@ -37,10 +37,14 @@ namespace {
 
 // Tokens are taken in batches that stay in a core's cache while every panel passes them.
 constexpr int64_t kBatchBytes = 768 << 10, kMinBatch = 192;
+// Wide panels read tokens slowly enough for the shared cache, and a larger batch packs them less
+// often. It grows only while the threads have enough parts.
+constexpr int64_t kGrownBatchBytes = kVectorBytes == 64 ? 4 << 20 : kBatchBytes;
+constexpr int64_t kPartsPerThread = 8;
 
 class Multiplication {
  public:
-  Multiplication(const LinearArgs& args, const FusedSteps& steps, int64_t rows)
+  Multiplication(const LinearArgs& args, const FusedSteps& steps, int64_t rows, int threads)
       : args_(args),
         steps_(steps),
         weight_(args.weight),
@@ -50,8 +54,7 @@ class Multiplication {
                      ? DenseProduct(weight_.rows.dtype, weight_.width, args.exact)
                  : decode_ ? DenseProduct(DType::kF32, weight_.width, true)
                            : QuantizedProduct(weight_.format, weight_.width)),
-        tokens_(args, steps.where, rows,
-                std::max(kMinBatch, kBatchBytes / (product_.token_bytes + 1))),
+        tokens_(args, steps.where, rows, LargestBatch(rows, threads)),
         outs_(rows),
         streamed_(rows),
         prepared_(rows * product_.token_bytes) {
@@ -87,6 +90,15 @@ class Multiplication {
   }
 
  private:
+  int64_t LargestBatch(int64_t rows, int threads) const {
+    const auto fitting = [&](int64_t bytes) {
+      return std::max(kMinBatch, bytes / (product_.token_bytes + 1));
+    };
+    const int64_t panels = args_.out.dims[0] / product_.panel_rows;
+    return Clamp(rows * panels / (kPartsPerThread * threads), fitting(kBatchBytes),
+                 fitting(kGrownBatchBytes));
+  }
+
   bool IsStreamed(const Batch& batch) const { return batch.count <= product_.streamed_tokens; }
 
   void Prepare(int64_t begin, int64_t end) const {
@@ -161,7 +173,7 @@ class Multiplication {
 };
 
 void Multiply(const LinearArgs& args, const FusedSteps& steps, Call& call, Threads& threads) {
-  if (args.out.row_size > 0) Multiplication(args, steps, call.rows()).Run(threads);
+  if (args.out.row_size > 0) Multiplication(args, steps, call.rows(), threads.count()).Run(threads);
 }
 
 void Linear(Call& call, Threads& threads) {
