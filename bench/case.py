@@ -1,11 +1,13 @@
 """A benchmark as data: who competes, on what work, and how their answers must agree."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 import jaxops
 
@@ -74,6 +76,13 @@ class Case:
 def threads() -> int:
     """What every contender is given."""
     return jaxops.info()["threads"]
+
+
+def shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty array that JAX takes without a copy, so that all contenders read the same memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def jax_run(

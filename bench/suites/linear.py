@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxops
 from bench import ggml
-from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
+from bench.case import OURS, Case, Run, import_torch, jax_run, shareable, to_torch
 from bench.limits import beyond_cache_bytes
 from jaxops._quant.array import repacked_in_place
 from jaxops._quant.formats import FORMATS
@@ -39,10 +39,7 @@ def _rows(kind: str, width: int) -> np.ndarray:
 
 
 def _copies(rows: np.ndarray, out: int, copies: int) -> list[np.ndarray]:
-    size = copies * out * rows[0].nbytes
-    memory = np.empty(size + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]  # JAX shares only what is aligned.
-    stack = aligned.view(rows.dtype).reshape(copies, out, -1)
+    stack = shareable((copies, out, rows.shape[1]), rows.dtype)
     stack[:] = np.resize(rows, stack.shape[1:])
     return list(stack)
 

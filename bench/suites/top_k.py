@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import jaxops
-from bench.case import OURS, Case, Run, import_torch, jax_run, to_torch
+from bench.case import OURS, Case, Run, import_torch, jax_run, shareable, to_torch
 
 _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "random": lambda x: x,
@@ -21,8 +21,9 @@ _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @functools.lru_cache(maxsize=1)
 def _data(rows: int, n: int, dtype: str, order: str) -> np.ndarray:
-    x = np.random.default_rng(0).standard_normal((rows, n), np.float32)
-    return _ORDERS[order](x).astype(jnp.dtype(dtype))
+    x = shareable((rows, n), jnp.dtype(dtype))
+    x[:] = _ORDERS[order](np.random.default_rng(0).standard_normal((rows, n), np.float32))
+    return x
 
 
 def _values(result: Any) -> np.ndarray:

@@ -45,6 +45,19 @@ void SortByRank(const int32_t* keys, const int32_t* indices, int count, int32_t*
 
 }  // namespace
 
+// Far more groups than k are joined first. With 8k of them, random data leaves 1.07k candidates.
+int32_t Selector::Bar(int64_t blocks, int64_t k) {
+  const int64_t joined = CeilDiv(8 * k, kLanes);
+  if (blocks < 2 * joined) return KthLargest(maxima_, blocks * kLanes, k);
+  for (int64_t i = 0; i < joined; ++i) {
+    const auto block = [&](int64_t j) {
+      return LoadBits<Ints>(maxima_ + (j * joined + i) * kLanes);
+    };
+    StoreBits(MaxOver(CeilDiv(blocks - i, joined), Splat(INT32_MIN), block), keys_ + i * kLanes);
+  }
+  return KthLargest(keys_, joined * kLanes, k);
+}
+
 int32_t Selector::KthLargest(const int32_t* keys, int64_t count, int64_t k) {
   int32_t *const above = work_, *const below = spare_;
   Pivots pivots;

@@ -39,6 +39,7 @@ class Selector {
  private:
   static constexpr int64_t kMaxBlock = 32 * kLanes;  // Each of its vectors gets one bit of a word.
 
+  int32_t Bar(int64_t blocks, int64_t k);
   int32_t KthLargest(const int32_t* keys, int64_t count, int64_t k);
   void Sort(int64_t first, int64_t count, int64_t k, Pivots& pivots);
   int64_t Partition(int64_t first, int64_t count, int32_t bar);
@@ -67,7 +68,7 @@ void Selector::Scan(const Row& shared_row, int64_t n, int64_t k, const Threads* 
   } else {
     take_maxima(0, blocks);
   }
-  const Ints bar = Splat(blocks ? KthLargest(maxima, blocks * kLanes, k) : INT32_MIN);
+  const Ints bar = Splat(blocks ? Bar(blocks, k) : INT32_MIN);
 
   int32_t *const keys = keys_, *const indices = indices_;
   int64_t count = 0;
