@@ -102,8 +102,8 @@ def fused_linear(
             there, and the CPU's kernel skips them.
         exact: As for `linear`.
         exact_gradient: If it and `exact` are False, a kernel may round the cotangent and a
-            quantised weight to int16. That is faster, and changes the gradient of `x` by about
-            4e-4 of its norm.
+            quantised or 16-bit weight to int16. That is faster, and changes the gradient of `x` by
+            about 4e-4 of its norm.
         implementation: "xla", "native", or None for the fastest.
     """
     op = "fused_linear"

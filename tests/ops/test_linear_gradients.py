@@ -93,8 +93,11 @@ def test_the_weight_stays_packed_and_the_input_is_not_kept():
 
 
 @pytest.mark.same_kernels_on("avx512_bf16")
-def test_a_rounded_gradient_is_close_for_cotangents_of_any_size():
-    weight = jaxops.quantize(np.abs(normal(0, 203, 288)).clip(0, 1), "q8_0")
+@pytest.mark.parametrize("kind", ["q8_0", "bfloat16", "float16", "float32"])
+def test_a_rounded_gradient_is_close_for_cotangents_of_any_size(kind):
+    values = np.abs(normal(0, 203, 288)).clip(0, 1)
+    weight = jaxops.quantize(values, kind) if kind == "q8_0" else jnp.asarray(values, kind)
+    values = jaxops.dequantize(weight) if kind == "q8_0" else weight
     cotangent = normal(1, 103, 203) * np.float32(10 ** np.linspace(-28, 30, 103))[:, None]
     cotangent[:3] = np.float32([[1], [0], [2]])  # The largest sums, and none.
     cotangent[2, 200] = np.nan
@@ -104,14 +107,12 @@ def test_a_rounded_gradient_is_close_for_cotangents_of_any_size():
         product = functools.partial(jaxops.fused_linear, weight=weight, exact_gradient=False)
         return jax.vjp(product, jnp.zeros((103, 288)))[1](cotangent)[0]
 
-    found, expected = (
-        f64(gradient(weight, cotangent)),
-        f64(cotangent) @ f64(jaxops.dequantize(weight)),
-    )
+    found, expected = f64(gradient(weight, cotangent)), f64(cotangent) @ f64(values)
     assert not found[1].any() and np.isnan(found[2]).all()
     found, expected, cotangent = (
         np.delete(f64(x), [1, 2], 0) for x in (found, expected, cotangent)
     )
     errors = np.abs(found - expected).max(axis=1) / np.linalg.norm(cotangent, axis=1)
     assert errors.max() < 2e-3
-    assert errors.mean() > 1e-5 or jaxops.info()["isa"].startswith("neon")
+    rounds = kind != "float32" and not jaxops.info()["isa"].startswith("neon")
+    assert (errors.mean() > 1e-5) == rounds

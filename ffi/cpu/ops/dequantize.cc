@@ -33,7 +33,7 @@ class RowWriter {
       return Narrow(AsFloats(row, weight_.rows.dtype, width, spare_), width, dtype, out);
     {
       const KeepSubnormals keep;
-      decode_(weight_, row, spare_);
+      decode_(weight_, {row}, {spare_, 1, width});
     }
     if (scale) {
       ForEachVector(width, [&](int64_t i, auto lanes) {
@@ -75,7 +75,7 @@ void Embed(Call& call, Threads& threads) {
         continue;
       }
       const float* scale = weight.scale ? ScaleOf(weight.scale, row, 0, id) : nullptr;
-      const uint8_t* bytes = WholeRow(weight, row, 0, id, gathered);
+      const uint8_t* bytes = WholeRow(weight, row, 0, id, gathered).first;
       writer.Write(bytes, scale, args.out.dtype, args.out.Row(row));
     }
   });

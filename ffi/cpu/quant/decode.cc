@@ -1,36 +1,55 @@
 #include "cpu/quant/decode.h"
 
 #include "cpu/quant/quad_reader.h"
+#include "cpu/simd/int8.h"
 
 namespace jaxops {
 namespace {
 
+// Blocks that lie evenly apart, as do the places for their values.
+struct Series {
+  int64_t count, bytes, floats;
+};
+
 template <typename Format>
-void DecodeRow(const Weight& weight, const uint8_t* row, float* out) {
-  const int64_t blocks = CeilDiv(weight.width, Format::kBlockSize);
-  for (int64_t first = 0; first < blocks; first += kQuads) {
-    const int64_t count = std::min<int64_t>(kQuads, blocks - first);
-    const QuadReader<Format> reader(row + first * Format::kBlockBytes, Format::kBlockBytes, count,
-                                    weight.grid);
-    for (int piece = 0; piece < Format::kBlockSize / 16; ++piece) {
-      const int run = piece * 16 / Format::kRun;
-      const Uints codes = Format::Codes(reader, piece);
-      const Floats scale = Format::Scale(reader, run);
-      Floats values[4];
+void DecodeSeries(const uint8_t* from, Series blocks, const uint8_t* grid, float* out) {
+  constexpr int kPieces = Format::kRun / 16;
+  for (int64_t first = 0; first < blocks.count; first += kQuads) {
+    const int64_t count = std::min<int64_t>(kQuads, blocks.count - first);
+    const QuadReader<Format> reader(from + first * blocks.bytes, blocks.bytes, count, grid);
+    for (int run = 0; run < Format::kBlockSize / Format::kRun; ++run) {
+      float scales[kLanes], offsets[kLanes];
+      int8_t codes[kPieces][kQuads][16];
+      Store(Format::Scale(reader, run), scales);
+      if constexpr (Format::kHasOffset) Store(Format::Offset(reader, run), offsets);
       JAXOPS_UNROLL
-      for (int byte = 0; byte < 4; ++byte) {
-        values[byte] = scale * ToFloats((Ints)(codes >> 8 * byte & 255) - Format::kZero);
-        if constexpr (Format::kHasOffset) values[byte] += Format::Offset(reader, run);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const Bytes stored = (Bytes)Format::Codes(reader, run * kPieces + piece);
+        StoreBits(stored - uint8_t{Format::kZero}, codes[piece]);
       }
-      TransposeQuads(values[0], values[1], values[2], values[3]);
       for (int64_t q = 0; q < count; ++q) {
-        float* to = out + (first + q) * Format::kBlockSize + piece * 16;
+        float* const to = out + (first + q) * blocks.floats + run * Format::kRun;
         JAXOPS_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          std::memcpy(to + 4 * i, reinterpret_cast<const float*>(&values[i]) + 4 * q, 16);
+        for (int i = 0; i < Format::kRun; i += kLanes) {
+          Floats values = scales[4 * q] * Load(codes[i / 16][q] + i % 16);
+          if constexpr (Format::kHasOffset) values += offsets[4 * q];
+          Store(values, to + i);
         }
       }
     }
+  }
+}
+
+template <typename Format>
+void DecodeRows(const Weight& weight, StoredRows rows, const Matrix& out) {
+  Series outer = {out.rows, rows.stride, out.pitch};
+  Series inner = {CeilDiv(out.columns, Format::kBlockSize), Format::kBlockBytes,
+                  Format::kBlockSize};
+  // Short rows would leave quads idle, so they are decoded side by side.
+  if (inner.count % kQuads && outer.count > inner.count) std::swap(inner, outer);
+  for (int64_t i = 0; i < outer.count; ++i) {
+    DecodeSeries<Format>(rows.first + i * outer.bytes, inner, weight.grid,
+                         out.data + i * outer.floats);
   }
 }
 
@@ -38,18 +57,25 @@ void DecodeRow(const Weight& weight, const uint8_t* row, float* out) {
 
 RowDecoder DecoderOf(std::string_view format) {
   return WithFormat(format,
-                    []<typename Format>(Format) -> RowDecoder { return DecodeRow<Format>; });
+                    []<typename Format>(Format) -> RowDecoder { return DecodeRows<Format>; });
 }
 
-const uint8_t* PartOfRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
-                         int64_t begin, int64_t end, uint8_t* spare) {
-  if (!weight.interleaved) return RowOf(weight.rows, row, matrix, index);
-  const int64_t place = index % kGroupRows;
-  const uint8_t* const group = RowOf(weight.rows, row, matrix, index - place);
-  for (int64_t at = begin / 4 * 4; at < end; at += 4) {
-    std::memcpy(spare + at, group + at * kGroupRows + place * 4, 4);
+StoredRows PartsOfRows(const Weight& weight, int64_t row, int64_t matrix, int64_t first,
+                       int64_t count, int64_t begin, int64_t end, uint8_t* spare) {
+  if (!weight.interleaved) {
+    return {RowOf(weight.rows, row, matrix, first) + begin, weight.row_bytes};
   }
-  return spare;
+  const int64_t start = begin / 4 * 4, stride = RoundUp(end, 4) - start;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t place = (first + i) % kGroupRows;
+    const uint8_t* const words =
+        RowOf(weight.rows, row, matrix, first + i - place) + start * kGroupRows + place * 4;
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < stride; at += 4) {
+      std::memcpy(spare + i * stride + at, words + at * kGroupRows, 4);
+    }
+  }
+  return {spare + (begin - start), stride};
 }
 
 }  // namespace jaxops

@@ -1,25 +1,32 @@
 #pragma once
 
 #include "common/ops/weights.h"
+#include "cpu/matrix/matrix.h"
 
 namespace jaxops {
 
-// The floats that DecodeRow may write for a row of `width`: it decodes whole blocks.
+// The floats that a decoder may write for a row of `width`: it decodes whole blocks.
 constexpr int64_t DecodedSize(int64_t width) { return RoundUp(width, 256); }
 
-using RowDecoder = void (*)(const Weight& weight, const uint8_t* row, float* out);
+// Some rows' bytes, in GGUF's order and from the start of a block.
+struct StoredRows {
+  const uint8_t* first;
+  int64_t stride = 0;
+};
 
-// Gives the values of a quantised row, without the weight's scale.
+using RowDecoder = void (*)(const Weight& weight, StoredRows rows, const Matrix& out);
+
+// Gives the values of quantised rows, without the weight's scale.
 RowDecoder DecoderOf(std::string_view format);
 
-// As RowOf, but of an interleaved row the bytes [begin, end) are first gathered into `spare`, at
-// the same places.
-const uint8_t* PartOfRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
-                         int64_t begin, int64_t end, uint8_t* spare);
+// The bytes [begin, end) of `count` rows from `first`. Interleaved ones are gathered into `spare`,
+// as the whole words that hold them.
+StoredRows PartsOfRows(const Weight& weight, int64_t row, int64_t matrix, int64_t first,
+                       int64_t count, int64_t begin, int64_t end, uint8_t* spare);
 
-inline const uint8_t* WholeRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
-                               uint8_t* spare) {
-  return PartOfRow(weight, row, matrix, index, 0, weight.row_bytes, spare);
+inline StoredRows WholeRow(const Weight& weight, int64_t row, int64_t matrix, int64_t index,
+                           uint8_t* spare) {
+  return PartsOfRows(weight, row, matrix, index, 1, 0, weight.row_bytes, spare);
 }
 
 }  // namespace jaxops

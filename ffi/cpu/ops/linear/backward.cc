@@ -19,7 +19,8 @@ constexpr int64_t kSlabRows = 192, kPieceTokens = 96;
 constexpr int64_t kMaxBatch = 512, kTasksPerThread = 2;
 
 bool Rounds(const LinearArgs& args) {
-  return kRoundingPays && !args.weight.format.empty() && !args.exact && !args.exact_gradient;
+  return kRoundingPays && args.weight.rows.dtype != DType::kF32 && !args.exact &&
+         !args.exact_gradient;
 }
 
 int64_t StripColumns(const LinearArgs& args) {
@@ -65,16 +66,14 @@ class Strip {
   }
 
   void Decode(int64_t first_row) const {
-    Weight strip = weight_;
-    strip.width = columns_;
-    for (int64_t i = 0; i < RowsFrom(first_row); ++i) {
-      const int64_t row = first_row + i;
-      const uint8_t* const bytes =
-          PartOfRow(weight_, batch_.row, batch_.matrix, row, begin_, end_, gathered_) + begin_;
-      decode_ ? decode_(strip, bytes, slab_[i])
-              : Widen(bytes, strip.rows.dtype, columns_, slab_[i]);
+    const Matrix slab = slab_.Rows(0, RowsFrom(first_row)).Columns(0, columns_);
+    const StoredRows stored = PartsOfRows(weight_, batch_.row, batch_.matrix, first_row, slab.rows,
+                                          begin_, end_, gathered_);
+    if (decode_) decode_(weight_, stored, slab);
+    for (int64_t i = 0; i < slab.rows; ++i) {
+      if (!decode_) Widen(stored.first + i * stored.stride, weight_.rows.dtype, columns_, slab[i]);
       if (!weight_.scale) continue;
-      const float scale = *ScaleOf(weight_.scale, batch_.row, batch_.matrix, row);
+      const float scale = *ScaleOf(weight_.scale, batch_.row, batch_.matrix, first_row + i);
       ScaleRows(slab_.Rows(i, 1), &scale, slab_.Rows(i, 1));
     }
   }
@@ -127,7 +126,7 @@ class Strip {
   const int64_t first_, columns_, depth_ = weight_.rows.dims[1];
   const int64_t begin_ = BytesBefore(first_), end_ = BytesBefore(first_ + columns_);
   const RowDecoder decode_ = weight_.format.empty() ? nullptr : DecoderOf(weight_.format);
-  const Scratch<uint8_t> gathered_{weight_.interleaved ? weight_.row_bytes : 0};
+  const Scratch<uint8_t> gathered_{weight_.interleaved ? kSlabRows * (end_ - begin_ + 8) : 0};
   const ScratchMatrix slab_{kSlabRows, StripColumns(args_)}, piece_{kPieceTokens, kSlabRows};
   const ScratchMatrix sums_{RoundUp(batch_.count, kRowMultiple),
                             RoundUp(columns_, kColumnMultiple)};

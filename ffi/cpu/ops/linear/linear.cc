@@ -151,8 +151,8 @@ class Multiplication {
       Part part = PartOf(batch, begin, std::min(begin + product_.panel_rows, end));
       for (int64_t row = 0; row < part.row_count; ++row) {
         float* values = reinterpret_cast<float*>(rows + row * decoded.row_bytes);
-        const uint8_t* bytes = WholeRow(weight_, batch.row, batch.matrix, begin + row, gathered);
-        decode_(weight_, bytes, values);
+        const StoredRows bytes = WholeRow(weight_, batch.row, batch.matrix, begin + row, gathered);
+        decode_(weight_, bytes, {values, 1, weight_.width});
       }
       part.weight = &decoded;
       part.rows = rows;
