@@ -3,6 +3,8 @@
 
 #include "cpu/kernel.h"
 #include "cpu/quant/small_floats.h"
+#include "cpu/simd/bytes.h"
+#include "cpu/simd/int8.h"
 
 namespace jaxops {
 namespace {
@@ -63,10 +65,33 @@ template <typename Recipe>
 JAXOPS_INLINE Uints Encode(const Recipe& recipe, const Floats* x) {
   Uints word = {};
 #pragma GCC unroll 2  // Unrolled whole, it spills.
-  for (int i = 7; i >= 0; --i) {
-    word = (word << 4) | (Uints)recipe.Magnitude(x[i]) | ((Uints)recipe.Sign(x[i]) >> 28 & 8);
+  for (int i = 0; i < 8; ++i) {
+    word = word >> 4 | (Uints)recipe.Magnitude(x[i]) << 28 | ((Uints)recipe.Sign(x[i]) & 1u << 31);
   }
   return recipe.Checked(word);
+}
+
+// bfloat16 is transposed two to a lane, and only then widened.
+JAXOPS_INLINE void LoadPairs(const BFloat16* from, Transposed& x) {
+  constexpr int kPairs = std::min(kLanes, kNvfp4Block / 2);
+  for (int first = 0; first < kNvfp4Block; first += 2 * kPairs) {
+    Uints square[kPairs];
+    JAXOPS_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      const auto* const block = reinterpret_cast<const uint8_t*>(from + i * kNvfp4Block + first);
+#if JAXOPS_VECTOR_BYTES == 64
+      square[i] = LoadHalves(block, block + kGroup);
+#else
+      square[i] = LoadBits<Uints>(block);
+#endif
+    }
+    Transpose(square);
+    JAXOPS_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      x[first + 2 * i] = (Floats)(square[i] << 16);
+      x[first + 2 * i + 1] = (Floats)(square[i] & 0xFFFF0000);
+    }
+  }
 }
 
 template <typename T>
@@ -76,6 +101,7 @@ JAXOPS_INLINE void LoadGroup(const T* from, int64_t count, Transposed& x) {
     std::fill(std::copy_n(from, count, padded), padded + kGroup, T{});
     from = padded;
   }
+  if constexpr (std::is_same_v<T, BFloat16>) return LoadPairs(from, x);
   for (int i = 0; i < kNvfp4Block; i += kLanes) {
     Floats square[kLanes];
     JAXOPS_UNROLL
@@ -133,7 +159,7 @@ void QuantizeRow(const Nvfp4Args& args, int64_t matrix, int64_t row) {
         std::memcpy(codes + first / 2, words, count / 2);
       }
       uint8_t bytes[kLanes];
-      StoreBits(__builtin_convertvector(recipes[i].scales, ScaleBytes), bytes);
+      StoreLowBytes(recipes[i].scales, bytes);
       ForEachScaleRun(layout, row, first / kNvfp4Block, [&](int i, int64_t at, int64_t run) {
         std::memcpy(scales + at, bytes + i, run);
       });
