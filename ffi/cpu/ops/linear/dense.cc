@@ -29,8 +29,8 @@ struct Blocks {
 
   int64_t SizeOf(int64_t block) const { return Clamp(lanes - block * step, 0, step); }
   // From one strand to the next in a token that is arranged for panels.
-  int64_t pitch() const { return RoundUp(step / kLanes, kLanes); }
-  int64_t arranged_lanes() const { return count * kLanes * pitch(); }
+  int64_t pitch() const { return step / kLanes; }
+  int64_t arranged_lanes() const { return count * step + kLanes; }  // The last store runs over.
 };
 
 // A lane holds one value, widened to float32.
@@ -137,23 +137,26 @@ JAXOPS_INLINE int PlaceOf(int strand) {
 template <typename Lane>
 void Arrange(void* token, int64_t width) {
   const Blocks blocks(width / Lane::kPerLane);
-  const Scratch<float> copy(blocks.arranged_lanes());
   const int64_t pitch = blocks.pitch();
+  alignas(Floats) float copy[kBlockLanes];
   float* const lanes = static_cast<float*>(token);
-  std::memset(copy, 0, blocks.arranged_lanes() * sizeof(float));
   for (int64_t block = 0; block < blocks.count; ++block) {
-    std::memcpy(copy + block * kLanes * pitch, lanes + block * blocks.step,
-                blocks.SizeOf(block) * sizeof(float));
-  }
-  for (int64_t first = 0; first < blocks.arranged_lanes(); first += kLanes * pitch) {
-    for (int64_t k = 0; k < pitch; k += kLanes) {
+    float* const first = lanes + block * blocks.step;
+    const int64_t size = blocks.SizeOf(block);
+    ForEachVector(size, [&](int64_t i, auto lanes) { Store(Load(first + i, lanes), copy + i); });
+    const Floats next = Load(first + blocks.step);
+    // A strand's last store runs into the next strand, so the ends go first, and in order.
+    for (int64_t k = RoundUp(pitch, kLanes) - kLanes; k >= 0; k -= kLanes) {
       Floats square[kLanes];
       JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = Load(copy + first + (k + i) * kLanes);
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = (k + i) * kLanes < size ? Load(copy + (k + i) * kLanes) : Floats{};
+      }
       Transpose(square);
       JAXOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) Store(square[i], lanes + first + PlaceOf(i) * pitch + k);
+      for (int i = 0; i < kLanes; ++i) Store(square[PlaceOf(i)], first + i * pitch + k);
     }
+    Store(next, first + blocks.step);
   }
 }
 
@@ -239,9 +242,8 @@ void Panels(const Part& part) {
         WithConstant<kTileTokens>(part.token_count - token, [&](auto tokens) {
           float* out = sums + token * kPanelRows;
           if (block + 1 == blocks.count) part.sink.Prefetch(token, tokens, row);
-          Tile<Lane, tokens>(panel, Token(part, token) + block * kLanes * pitch,
-                             part.token_bytes / 4, pitch, block > 0, out, next, end,
-                             std::min<int64_t>(lines, 16));
+          Tile<Lane, tokens>(panel, Token(part, token) + block * blocks.step, part.token_bytes / 4,
+                             pitch, block > 0, out, next, end, std::min<int64_t>(lines, 16));
           if (block + 1 < blocks.count) return;
           part.sink.Put(token, tokens, row, std::min<int64_t>(kPanelRows, part.row_count - row),
                         out, kPanelRows);
