@@ -40,7 +40,7 @@ struct Addresses {
 class Fetch {
  public:
   static int64_t RoomFor(int64_t token_bytes) {
-    return kTileTokens * std::max<int64_t>(CeilDiv(token_bytes, kCacheLine), 1);
+    return kTileTokens * LinesOf(token_bytes) + kListed;
   }
 
   // Fetches nothing.
@@ -49,14 +49,21 @@ class Fetch {
   // Plans for `count` tokens, during products that read `bytes` in all. `lines` is its memory.
   Fetch(const Addresses& next, int64_t count, int64_t token_bytes, int64_t bytes, uintptr_t* lines)
       : lines_(lines) {
-    for (int64_t i = 0, run = count / kRuns; i < run; ++i) {
-      Vector<uintptr_t, kRuns * sizeof(uintptr_t)> at;
+    const int64_t run = count / kRuns, entries = kRuns * LinesOf(token_bytes);
+    Vector<uintptr_t, kListed * sizeof(uintptr_t)> offsets, at;
+    JAXOPS_UNROLL
+    for (int j = 0; j < kListed; ++j) offsets[j] = j / kRuns * kCacheLine;
+    for (int64_t i = 0; i < run; ++i, lines += entries) {
       JAXOPS_UNROLL
-      for (int r = 0; r < kRuns; ++r) at[r] = reinterpret_cast<uintptr_t>(next.of[r * run + i]);
-      for (int64_t offset = 0; offset < std::max<int64_t>(token_bytes, 1); offset += kCacheLine) {
-        const auto each = at + static_cast<uintptr_t>(offset);
-        std::memcpy(std::exchange(lines, lines + kRuns), &each, sizeof(each));
+      for (int j = 0; j < kListed; ++j) {
+        at[j] = reinterpret_cast<uintptr_t>(next.of[j % kRuns * run + i]);
       }
+      at += offsets;
+      int64_t entry = 0;
+      do {
+        std::memcpy(lines + entry, &at, sizeof(at));
+        at += kListed / kRuns * kCacheLine;
+      } while ((entry += kListed) < entries);
     }
     pace_ = ((lines - lines_) << kFraction) / std::max<int64_t>(bytes, 1);
   }
@@ -75,8 +82,11 @@ class Fetch {
   // A Zen 3 reads four runs half as fast again as one, and three times as fast as four neighbouring
   // tokens. A Zen 5, with AVX-512, reads one run faster, except for float32.
   static constexpr int kRuns = kVectorBytes == 64 ? 1 : 4;
+  static constexpr int kListed = 4;  // Lines at a time.
   static constexpr int kFraction = 24;
   static constexpr uintptr_t kNoLine = 0;
+
+  static int64_t LinesOf(int64_t bytes) { return std::max<int64_t>(CeilDiv(bytes, kCacheLine), 1); }
 
   const uintptr_t* lines_ = &kNoLine;
   uint64_t at_ = 0, pace_ = 0;  // In lines, and lines for each byte, both with a fraction.
