@@ -29,7 +29,7 @@ class Lookahead {
     int64_t at = at_;
     Runs* runs = runs_ + current_;
     for (int64_t lines = current_ < count_ ? lines_ : 0; lines > 0; --lines) {
-      __builtin_prefetch(reinterpret_cast<const void*>(runs->address + at), 0, 2);
+      FetchLine(runs->address + at);
       if ((at += kLine) < runs->bytes) continue;
       at = 0;
       runs->address += runs->stride;

@@ -43,6 +43,12 @@ JAXOPS_INLINE void StoreBits(V v, void* to) {
   std::memcpy(to, &v, sizeof(V));
 }
 
+// Asks for a line of memory that a stream will reach. It cannot fault. A Zen 5, with AVX-512, is up
+// to a fifth faster if that goes to L1 and not only to L2.
+JAXOPS_INLINE void FetchLine(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kVectorBytes == 64 ? 3 : 2);
+}
+
 JAXOPS_INLINE Ints Splat(int32_t x) { return x + Ints{}; }
 JAXOPS_INLINE Floats Splat(float x) {
 #if defined(JAXOPS_VSX)

@@ -74,7 +74,7 @@ class Fetch {
     constexpr int kLines = CeilDiv(kBytes, kCacheLine);
     JAXOPS_UNROLL
     for (int i = 0; i < kLines; ++i, at_ += pace_ * (kBytes / kLines)) {
-      __builtin_prefetch(reinterpret_cast<const void*>(lines_[at_ >> kFraction]), 0, kLocality);
+      FetchLine(lines_[at_ >> kFraction]);
     }
   }
 
@@ -82,8 +82,7 @@ class Fetch {
   // A Zen 3 reads four runs half as fast again as one, and three times as fast as four neighbouring
   // tokens. A Zen 5, with AVX-512, reads one run faster, except for float32.
   static constexpr int kRuns = kVectorBytes == 64 ? 1 : 4;
-  static constexpr int kLocality = kVectorBytes == 64 ? 3 : 2;  // A Zen 5 gains from going to L1.
-  static constexpr int kListed = 4;                             // Lines at a time.
+  static constexpr int kListed = 4;  // Lines at a time.
   static constexpr int kFraction = 24;
   static constexpr uintptr_t kNoLine = 0;
 

@@ -66,7 +66,7 @@ Product QuantizedProduct(std::string_view format, int64_t width);
 // The neighbouring rows whose sums `stream` writes together.
 constexpr int64_t kStreamRows = kGroupRows;
 
-// Asks for weights some way ahead of their use. A prefetch cannot fault, so it may overshoot.
+// Asks for weights some way ahead of their use. It may overshoot.
 class Prefetcher {
  public:
   Prefetcher(const void* from, int64_t ahead) : at_(reinterpret_cast<uintptr_t>(from) + ahead) {}
@@ -74,7 +74,7 @@ class Prefetcher {
   template <int kBytes>
   JAXOPS_INLINE void Advance(int64_t by = kBytes) {
     JAXOPS_UNROLL
-    for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(at_ + i), 0, 2);
+    for (int i = 0; i < kBytes; i += 64) FetchLine(at_ + i);
     at_ += by;
   }
 

@@ -80,7 +80,7 @@ class ChunkedScan {
     }
   }
 
-  // It is spread over the tiles of UpdateState, which are short and many.
+  // It takes a step for each tile of UpdateState, and about as many in ComputeOutputs.
   void PlanLookahead(const Head& first) {
     const int64_t next = position_ + kChunk,
                   tokens = std::min<int64_t>(kChunk, first.s.length - next);
@@ -92,7 +92,7 @@ class ChunkedScan {
     for (const Tensor* x : {&a_.dt, &a_.x, &a_.z, &a_.y}) {
       ahead_.Add(*x, row, token, tokens, first.index, heads_);
     }
-    ahead_.Spread(tiles);
+    ahead_.Spread(2 * tiles);
   }
 
   // Fills B_, C_ and scores_[i, j] = C[i] . B[j] for j <= i.
@@ -147,15 +147,26 @@ class ChunkedScan {
     for (int j = 0; j < kChunk; j += kLanes) Store(weights[j / kLanes], to_end_ + j);
   }
 
+  // Fills x_, and inputs_ with u.
+  void LoadInputs(const Head& head) const {
+    WithFloat(a_.x.dtype, [&]<typename T>(T*) {
+      const T* from = static_cast<const T*>(head.Channels(a_.x, position_));
+      const int64_t tokens = tokens_, size = a_.head_size, stride = head.token_stride();
+      for (int64_t t = 0; t < tokens; ++t, from += stride) {
+        float *const x = x_ + t * pitch_, *const inputs = inputs_ + t * pitch_;
+        const float step = steps_[t];
+        ForEachVector(size, [=](int64_t p, auto lanes) __attribute__((always_inline)) {
+          const Floats value = Load(from + p, lanes);
+          Store(value, x + p);
+          Store(value * step, inputs + p);
+        });
+      }
+    });
+  }
+
   void Advance(const Head& head, float* state) {
     LoadDecays(head);
-    WidenRows(head.Channels(a_.x, position_), a_.x.dtype, head.token_stride(), tokens_,
-              a_.head_size, x_, pitch_);
-    for (int64_t t = 0; t < tokens_; ++t) {
-      for (int64_t i = t * pitch_; i < (t + 1) * pitch_; i += kLanes) {
-        Store(Load(x_ + i) * steps_[t], inputs_ + i);
-      }
-    }
+    LoadInputs(head);
     ForEachStrip(state, [&](float* strip, int64_t p, int64_t width) {
       WithConstant<kTileVectors>(width / kLanes, [&](auto vectors) {
         if constexpr (kInShortTiles > 0)
@@ -168,15 +179,17 @@ class ChunkedScan {
   }
 
   template <int kRows, int kVectors>
-  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p, int64_t begin,
-                                        int64_t end) const {
+  [[gnu::noinline]] void ComputeOutputs(const float* strip, int64_t p, int64_t begin, int64_t end) {
     const int64_t size = a_.state_size, pitch = pitch_;
     const float* x = inputs_ + p;
     for (int64_t i = begin; i < end; i += kRows) {
       Tile<kRows, kVectors> tile = {};
       const float* C = C_transposed_ + i;
-      for (int64_t n = 0; n < size; ++n) {
-        tile.AddOuter(C + n * kChunk, 1, strip + n * kVectors * kLanes);
+      for (int64_t first = 0; first < size; first += kChunk) {
+        ahead_.Step();
+        for (int64_t n = first, last = std::min(first + kChunk, size); n < last; ++n) {
+          tile.AddOuter(C + n * kChunk, 1, strip + n * kVectors * kLanes);
+        }
       }
       tile.ForEach([&](Floats& sum, int r, int) { sum *= since_start_[i + r]; });
       const float* mixing = mixing_ + i * kChunk;

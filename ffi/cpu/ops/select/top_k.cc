@@ -36,7 +36,7 @@ struct Order {
 
 // Hardware prefetchers stop at the end of each page.
 JAXOPS_INLINE void PrefetchAhead(const void* at) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096), 0, 2);
+  FetchLine(reinterpret_cast<uintptr_t>(at) + 4096);
 }
 
 template <typename T>
