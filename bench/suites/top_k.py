@@ -16,6 +16,7 @@ _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ascending": np.sort,
     "all equal": np.ones_like,
     "mostly -inf": lambda x: np.where(x > 3, x, -np.inf),
+    "periodic": lambda x: x + 10 * (np.arange(x.shape[-1]) % 16 == 0),
 }
 
 

@@ -95,7 +95,8 @@ def test_the_weight_stays_packed_and_the_input_is_not_kept():
 @pytest.mark.same_kernels_on("avx512_bf16")
 @pytest.mark.parametrize("kind", ["q8_0", "bfloat16", "float16", "float32"])
 def test_a_rounded_gradient_is_close_for_cotangents_of_any_size(kind):
-    values = np.abs(normal(0, 203, 288)).clip(0, 1)
+    width = 288 if kind == "q8_0" else 283
+    values = np.abs(normal(0, 203, width)).clip(0, 1)
     weight = jaxops.quantize(values, kind) if kind == "q8_0" else jnp.asarray(values, kind)
     values = jaxops.dequantize(weight) if kind == "q8_0" else weight
     cotangent = normal(1, 103, 203) * np.float32(10 ** np.linspace(-28, 30, 103))[:, None]
@@ -105,7 +106,7 @@ def test_a_rounded_gradient_is_close_for_cotangents_of_any_size(kind):
     @jax.jit
     def gradient(weight, cotangent):
         product = functools.partial(jaxops.fused_linear, weight=weight, exact_gradient=False)
-        return jax.vjp(product, jnp.zeros((103, 288)))[1](cotangent)[0]
+        return jax.vjp(product, jnp.zeros((103, width)))[1](cotangent)[0]
 
     found, expected = f64(gradient(weight, cotangent)), f64(cotangent) @ f64(values)
     assert not found[1].any() and np.isnan(found[2]).all()

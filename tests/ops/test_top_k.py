@@ -43,7 +43,7 @@ def hard_rows(n, dtype=np.float32):
     masked = np.where(random > 2.7, random, -np.inf)
     ramp = np.sort(random)
     rows = [random, ramp, ramp[::-1], np.ones(n), np.round(random), masked, np.arange(n) % 16]
-    return np.stack(rows).astype(dtype)
+    return np.stack([*rows, random + 10 * (np.arange(n) % 16 == 0)]).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)

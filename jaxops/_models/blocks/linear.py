@@ -42,7 +42,7 @@ class Adapted:
 def product(x: Array, matrix: Any, bias: Array | None = None, **steps: Any) -> Array:
     """`fused_linear`, for an `Adapted` matrix too. Where its b is zero, no bit changes."""
     if not isinstance(matrix, Adapted):
-        # The forward pass rounds x to int8, which moves the gradient far more.
+        # That error is about float16's rounding of the weights, and far below that of x to int8.
         return jaxops.fused_linear(x, matrix, bias, exact_gradient=False, **steps)
     if (norm := steps.pop("norm", None)) is not None:
         x = jaxops.rms_norm(x, norm, eps=steps["eps"])

@@ -285,6 +285,10 @@ void AddWeightCases(Suite& suite) {
     LinearBackward(b, Quantized(suite, "q8_0"), 7, 203, 288);
     b.SetInt("exact_gradient", false);
   });
+  suite.Add("linear_backward", 2e-3, [&](Builder& b) {
+    LinearBackward(b, {kF16}, 7, 203, 37);
+    b.SetInt("exact_gradient", false);
+  });
   // Every 16-bit float, widened and rounded.
   for (const DType from : kFloatTypes) {
     for (const DType to : kFloatTypes) {

@@ -55,7 +55,11 @@ int32_t Selector::Bar(int64_t blocks, int64_t k) {
     };
     StoreBits(MaxOver(CeilDiv(blocks - i, joined), Splat(INT32_MIN), block), keys_ + i * kLanes);
   }
-  return KthLargest(keys_, joined * kLanes, k);
+  const int32_t bar = KthLargest(keys_, joined * kLanes, k);
+  // It is too low if the best entries share few joined groups, as those of a periodic row can.
+  Ints passing = {};
+  for (int64_t b = 0; b < blocks; ++b) passing -= LoadBits<Ints>(maxima_ + b * kLanes) > bar;
+  return Sum(passing) < 2 * k ? bar : KthLargest(maxima_, blocks * kLanes, k);
 }
 
 int32_t Selector::KthLargest(const int32_t* keys, int64_t count, int64_t k) {

@@ -1,8 +1,8 @@
 // Selects the k largest of a row's int32 keys; ties go to the lower index.
 //
-// One pass takes the maxima of small groups of the row. The k-th largest of those is a bar that at
-// least k entries reach and fewer than k groups pass, whatever the order of the data, so a second
-// pass skips most of the row and leaves few candidates.
+// One pass takes the maxima of small groups of the row. Those give a bar that at least k
+// entries reach and fewer than 2k groups pass, whatever the order of the data, so a second pass
+// skips most of the row and leaves few candidates.
 #pragma once
 
 #include "cpu/ops/select/lanes.h"
